@@ -1,0 +1,32 @@
+/* compiler.h - the few GCC and Clang extensions, and small macros, used everywhere. */
+#pragma once
+
+#include <stddef.h>
+
+#define ALWAYS_INLINE       inline __attribute__((always_inline))
+#define MUST_CHECK          __attribute__((warn_unused_result))
+#define PRINTF(format_, at) __attribute__((format(printf, format_, at)))
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+enum { CACHE_LINE = 64 };
+
+static inline size_t min_size(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline size_t max_size(size_t a, size_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline size_t divide_up(size_t n, size_t unit)
+{
+    return (n + unit - 1) / unit;
+}
+
+static inline size_t round_up(size_t n, size_t unit)
+{
+    return divide_up(n, unit) * unit;
+}

@@ -1,0 +1,51 @@
+/* checkpoint.h - what a model's files hold, found without reading any weights.
+ *
+ * Whatever the family and the container, the result has this one shape, which mirrors layer.h.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "experts/activation.h"
+#include "experts/formats/stored.h"
+#include "router/router.h"
+
+struct stored_projection {
+    struct stored matrix, bias;
+};
+
+struct stored_expert {
+    struct stored_projection gate, up, down;
+    struct activation activation;
+};
+
+struct stored_layer {
+    unsigned index;
+    struct routing_rule rule;
+    struct stored_projection router;
+    struct stored selection_bias;
+    bool weights_scale_input;
+    struct stored_expert *experts; /* [rule.experts] */
+    struct stored_expert shared;
+    struct stored_projection shared_gate;
+};
+
+struct checkpoint {
+    const char *name, *model_type; /* valid UTF-8 */
+    size_t d_model;
+    bool random_weights;
+    struct stored_layer *layers; /* those asked for, by ascending index; at least one */
+    size_t layer_count;
+    unsigned *servable; /* the indexes of all the layers that could have been asked for */
+    size_t servable_count;
+};
+
+struct checkpoint_options {
+    const char *model;  /* a folder, a config or .gguf file, preset:NAME, or NULL for the demo */
+    const char *layers; /* such as "0-15,31"; NULL for the default */
+    bool random_weights;
+};
+
+/* The checkpoint keeps its files open, and owns every string and array reached from it. */
+MUST_CHECK enum status checkpoint_open(const struct checkpoint_options *options,
+                                       struct checkpoint **checkpoint, struct error *err);
+void checkpoint_close(struct checkpoint *checkpoint);

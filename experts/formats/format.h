@@ -1,0 +1,122 @@
+/* format.h - the in-memory weight formats: one table, which drives both packing and the kernels.
+ *
+ * A matrix is cut into panels of PANEL_ROWS outputs. A panel is one stream, read front to back:
+ *
+ *     | header | step | step | ... | header | step | step | ...
+ *     '------ one group of inputs -'
+ *
+ * A step holds STEP inputs of every row, and a header holds what a group of steps shares. Both
+ * consist of planes, and a plane has one element for each row. So a row keeps to its own vector
+ * lane, and one layout serves every vector width:
+ *
+ *     header   scale[32]   min[32]
+ *     step     subscale[32]...   submin[32]   then `bits` planes of uint32_t[32]
+ *
+ * Planes that a format has no use for are left out. A quantized weight is worth
+ *
+ *     scale * subscale * (code - offset) + min * submin
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/compiler.h"
+
+enum {
+    PANEL_ROWS = 32,
+    STEP = 32,
+    MAX_GROUP = 256,
+    WORD_PLANE = PANEL_ROWS * 4, /* the bytes in a plane of 32-bit words */
+};
+
+enum format_id {
+    FORMAT_F32,
+    FORMAT_F16,
+    FORMAT_BF16,
+    FORMAT_FP8,
+    FORMAT_Q8_0,
+    FORMAT_Q4_0,
+    FORMAT_Q4_1,
+    FORMAT_Q5_0,
+    FORMAT_Q5_1,
+    FORMAT_Q4_K,
+    FORMAT_Q5_K,
+    FORMAT_Q6_K,
+    FORMAT_MXFP4,
+    FORMAT_INT4,       /* symmetric with bf16 scales, as most int4 checkpoints are */
+    FORMAT_INT4_ZEROS, /* any other int4: f32 scales, and zero points */
+    FORMAT_COUNT,
+};
+
+/* What a weight's bits mean. */
+enum coding { CODING_F32, CODING_F16, CODING_BF16, CODING_E4M3, CODING_UINT, CODING_E2M1 };
+
+enum scale_type { SCALE_NONE, SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0 };
+
+/* A min is always an f16. MIN_IN_SCALES is a negated zero point: it is multiplied by the scale. */
+enum min_type { MIN_NONE, MIN_PLAIN, MIN_IN_SCALES };
+
+struct format {
+    const char *name;
+    enum coding coding;
+    unsigned bits;
+    unsigned offset;
+    enum scale_type scale;
+    enum min_type min;
+    unsigned subscales; /* in a step: 1 comes with a submin, and 2 cover half a step each */
+    unsigned group;     /* inputs under one header, or 0 where each matrix has its own figure */
+};
+
+/* In the header, so that a kernel's format is a constant and every test of it folds away. */
+// clang-format off
+static const struct format formats[FORMAT_COUNT] = {
+    /*                      name          coding     bits offset scale       min   subscales group */
+    [FORMAT_F32]        = {"f32",        CODING_F32,  32,   0, SCALE_NONE, MIN_NONE,      0,  32},
+    [FORMAT_F16]        = {"f16",        CODING_F16,  16,   0, SCALE_NONE, MIN_NONE,      0,  32},
+    [FORMAT_BF16]       = {"bf16",       CODING_BF16, 16,   0, SCALE_NONE, MIN_NONE,      0,  32},
+    [FORMAT_FP8]        = {"fp8",        CODING_E4M3,  8,   0, SCALE_F32,  MIN_NONE,      0,   0},
+    [FORMAT_Q8_0]       = {"q8_0",       CODING_UINT,  8, 128, SCALE_F16,  MIN_NONE,      0,  32},
+    [FORMAT_Q4_0]       = {"q4_0",       CODING_UINT,  4,   8, SCALE_F16,  MIN_NONE,      0,  32},
+    [FORMAT_Q4_1]       = {"q4_1",       CODING_UINT,  4,   0, SCALE_F16,  MIN_PLAIN,     0,  32},
+    [FORMAT_Q5_0]       = {"q5_0",       CODING_UINT,  5,  16, SCALE_F16,  MIN_NONE,      0,  32},
+    [FORMAT_Q5_1]       = {"q5_1",       CODING_UINT,  5,   0, SCALE_F16,  MIN_PLAIN,     0,  32},
+    [FORMAT_Q4_K]       = {"q4_k",       CODING_UINT,  4,   0, SCALE_F16,  MIN_PLAIN,     1, 256},
+    [FORMAT_Q5_K]       = {"q5_k",       CODING_UINT,  5,   0, SCALE_F16,  MIN_PLAIN,     1, 256},
+    [FORMAT_Q6_K]       = {"q6_k",       CODING_UINT,  6,  32, SCALE_F16,  MIN_NONE,      2, 256},
+    [FORMAT_MXFP4]      = {"mxfp4",      CODING_E2M1,  4,   0, SCALE_E8M0, MIN_NONE,      0,  32},
+    [FORMAT_INT4]       = {"int4",       CODING_UINT,  4,   8, SCALE_BF16, MIN_NONE,      0,   0},
+    [FORMAT_INT4_ZEROS] = {"int4_zeros", CODING_UINT,  4,   0, SCALE_F32,  MIN_IN_SCALES, 0,   0},
+};
+// clang-format on
+
+/* One row's step in any format that has a scale: the form in which such weights get packed.
+ * scale and min repeat through a group, and must fit the format's types exactly. */
+struct quant_step {
+    uint8_t codes[STEP];
+    float scale, min;
+    int8_t subscale[2], submin;
+};
+
+static ALWAYS_INLINE size_t format_scale_bytes(const struct format *f)
+{
+    static const size_t bytes[] = {
+        [SCALE_F32] = 4, [SCALE_F16] = 2, [SCALE_BF16] = 2, [SCALE_E8M0] = 1};
+    return PANEL_ROWS * bytes[f->scale];
+}
+
+static ALWAYS_INLINE size_t format_header_bytes(const struct format *f)
+{
+    return format_scale_bytes(f) + (f->min ? PANEL_ROWS * sizeof(uint16_t) : 0);
+}
+
+/* Where a step's words begin. */
+static ALWAYS_INLINE size_t format_subscale_bytes(const struct format *f)
+{
+    return f->subscales ? 2 * PANEL_ROWS : 0;
+}
+
+static ALWAYS_INLINE size_t format_step_bytes(const struct format *f)
+{
+    return format_subscale_bytes(f) + (size_t)f->bits * WORD_PLANE;
+}

@@ -1,0 +1,41 @@
+/* matrix.h - a weight matrix, packed for the kernels. format.h draws the layout. */
+#pragma once
+
+#include "experts/formats/format.h"
+
+struct matrix {
+    enum format_id format;
+    unsigned group;     /* inputs under one header: 32, 64, 128 or 256 */
+    size_t rows, cols;  /* outputs and inputs, before padding; no rows means no matrix */
+    size_t panel_bytes; /* a multiple of CACHE_LINE */
+    uint8_t *panels;    /* borrowed: matrix_bytes() of zeroed memory, aligned to CACHE_LINE */
+};
+
+/* A matrix with no panels yet. group counts only where the format leaves it open. */
+struct matrix matrix_shape(enum format_id format, size_t rows, size_t cols, unsigned group);
+
+static inline size_t matrix_panels(const struct matrix *m)
+{
+    return divide_up(m->rows, PANEL_ROWS);
+}
+
+static inline size_t matrix_steps(const struct matrix *m)
+{
+    return divide_up(m->cols, STEP);
+}
+
+static inline size_t matrix_bytes(const struct matrix *m)
+{
+    return matrix_panels(m) * m->panel_bytes;
+}
+
+/* The size of one row as matrix_pack takes it. A format with no scale takes cols values of its
+ * own type. The others take matrix_steps() of struct quant_step, padded with any finite codes. */
+size_t matrix_row_bytes(const struct matrix *m);
+
+/* Fills one panel from its rows, which lie back to back: PANEL_ROWS of them, or as many as the
+ * matrix has left. Threads may pack different panels at once. Fails only for want of memory. */
+MUST_CHECK bool matrix_pack(const struct matrix *m, size_t panel, const void *rows);
+
+/* Frees whatever matrix_pack allocated, which is not the panels. */
+void matrix_release(const struct matrix *m);

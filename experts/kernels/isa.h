@@ -1,0 +1,16 @@
+/* isa.h - the instruction sets that have kernels, and which of them this CPU runs. */
+#pragma once
+
+#include "base/error.h"
+#include "experts/formats/format.h"
+
+struct isa;
+
+/* The best instruction set that the CPU runs, up to cap: "auto", or a name such as "avx2". An
+ * unknown name is ERR_USAGE, with the known ones in the message. */
+MUST_CHECK enum status isa_choose(const char *cap, const struct isa **isa, struct error *err);
+
+const char *isa_name(const struct isa *isa);
+
+/* The kernel that multiplies this format, such as "bf16/avx2". */
+const char *isa_kernel_name(const struct isa *isa, enum format_id format);

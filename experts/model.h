@@ -1,0 +1,35 @@
+/* model.h - a checkpoint's layers in memory: first their shapes, then their weights. */
+#pragma once
+
+#include "experts/checkpoint/checkpoint.h"
+#include "experts/layer.h"
+
+enum weights { WEIGHTS_STORED, WEIGHTS_F32, WEIGHTS_BF16, WEIGHTS_Q8, WEIGHTS_Q4, WEIGHTS_COUNT };
+
+/* As --weights spells them. */
+extern const char *const weights_names[WEIGHTS_COUNT];
+
+struct model {
+    const struct checkpoint *checkpoint; /* borrowed */
+    struct layer *layers;                /* one for each of the checkpoint's */
+    size_t layer_count;
+    size_t bytes; /* the memory that the weights take once loaded */
+};
+
+/* Gives every layer its shapes and formats. It is quick, and reads no weights. */
+MUST_CHECK enum status model_plan(const struct checkpoint *checkpoint, enum weights weights,
+                                  const struct isa *isa, struct model **model, struct error *err);
+
+/* Hears how many of model->bytes are done, many times a second, on the thread that called
+ * model_load. Returning false ends the load with ERR_CANCELLED. */
+typedef bool load_progress(void *context, size_t bytes_done);
+
+/* Reads and packs the weights on a team of threads, and sets the fingerprints. progress may be
+ * NULL. After a failure the model can only be destroyed. */
+MUST_CHECK enum status model_load(struct model *model, unsigned threads, load_progress *progress,
+                                  void *context, struct error *err);
+
+void model_destroy(struct model *model);
+
+/* NULL if that layer is not among those asked for. */
+const struct layer *model_layer(const struct model *model, unsigned index);

@@ -1,0 +1,36 @@
+/* router.h - from a token's logits to its experts and their weights. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { MAX_EXPERTS = 4096 };
+
+enum score {
+    SCORE_SOFTMAX, /* over all experts; with normalize, that equals a softmax over the chosen */
+    SCORE_SIGMOID,
+    SCORE_SPARSEMIXER, /* each pick gets a softmax over the remaining logits that are near it */
+};
+
+struct routing_rule {
+    enum score score;
+    unsigned experts; /* 1 to MAX_EXPERTS */
+    unsigned top_k;   /* the default; 1 to routing_most_experts() */
+    bool normalize;   /* divide the chosen scores by their sum */
+    float scale;      /* then multiply them by this */
+    float jitter;     /* sparsemixer: logits within twice this, relatively, are near */
+
+    /* With groups > 1, the experts form that many equal runs, each ranked by the sum of its
+     * group_best (1 or 2) best scores, and only the top_groups best runs are eligible. */
+    unsigned groups, top_groups, group_best;
+};
+
+/* The largest top_k that the rule can fill. */
+unsigned routing_most_experts(const struct routing_rule *rule);
+
+/* Chooses top_k experts, heaviest first; ties go to the lower index.
+ *
+ * logits, [rule->experts], must be finite. selection_bias, of the same length or NULL, is added
+ * to the scores for choosing and never enters the weights. */
+void route_token(const struct routing_rule *rule, const float *selection_bias, const float *logits,
+                 unsigned top_k, int32_t *experts, float *weights);
