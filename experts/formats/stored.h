@@ -1,8 +1,7 @@
 /* stored.h - a matrix as a file holds it: the storage types, and where its parts lie. */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "experts/formats/format.h"
 
 enum storage {
     STORAGE_F32,
@@ -28,6 +27,19 @@ enum storage {
 
     STORAGE_COUNT,
 };
+
+struct storage_type {
+    const char *name;
+    unsigned block_values, block_bytes; /* a row is a whole number of blocks */
+};
+
+extern const struct storage_type storage_types[STORAGE_COUNT];
+
+/* The bytes that so many consecutive values take, with the last block counted whole. */
+static inline size_t storage_bytes(enum storage type, size_t values)
+{
+    return divide_up(values, storage_types[type].block_values) * storage_types[type].block_bytes;
+}
 
 /* A two-dimensional array in an open file. Whoever makes one has checked that it lies inside. */
 struct view {
