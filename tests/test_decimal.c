@@ -1,0 +1,225 @@
+/* Holds the scanner and the printer against the C library.
+ *
+ * `test_decimal PART PARTS` instead checks the printer on one part of all 2^32 bit patterns:
+ * `test_decimal 0 1` covers them all.
+ */
+#include "base/decimal.h"
+#include "base/half.h"
+
+#include <float.h>
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+
+static float random_float(void)
+{
+    float value;
+    do
+        value = f32_from_bits((uint32_t)mrand48());
+    while (!isfinite(value));
+    return value;
+}
+
+static const char *printed(char text[static DECIMAL_ROOM], float value)
+{
+    *decimal_print(text, value) = '\0';
+    return text;
+}
+
+/* Parses from a block of exactly the text's size, so that a sanitizer sees any overrun. */
+static enum decimal_result parse(const char *text, float *value, size_t *used)
+{
+    size_t length = strlen(text);
+    char *copy = malloc(length + !length);
+    assert_non_null(copy);
+    const char *cursor = memcpy(copy, text, length);
+
+    enum decimal_result result = decimal_parse(&cursor, copy + length, value);
+    *used = (size_t)(cursor - copy);
+    free(copy);
+    return result;
+}
+
+static void expect_as_strtof(const char *text)
+{
+    char *end;
+    float expected = strtof(text, &end), value = 0;
+    size_t used;
+    enum decimal_result result = parse(text, &value, &used);
+
+    if (isinf(expected) ? result != DECIMAL_NOT_FINITE
+                        : result != DECIMAL_OK || text + used != end ||
+                              f32_to_bits(value) != f32_to_bits(expected))
+        fail_msg("%s gave %a (result %d), not %a", text, value, result, expected);
+}
+
+static void test_refuses_what_json_does(void **state)
+{
+    static const char *const texts[] = {"",    "-",    "+1",       ".5",    "-.5", "1.",  "1.e3",
+                                        "1e",  "1e+",  "1.5E-",    "01",    "-00", " 1",  "--1",
+                                        "NaN", "-nan", "Infinity", "1e-+2", "1.:", "1./", "1.\xb5"};
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(texts); i++) {
+        float value = 7;
+        size_t used;
+        if (parse(texts[i], &value, &used) != DECIMAL_SYNTAX || used != 0 || value != 7)
+            fail_msg("took \"%s\"", texts[i]);
+    }
+}
+
+static void test_reads_edge_cases(void **state)
+{
+    static const char *const texts[] = {
+        "0",
+        "-0",
+        "-0.0e-0",
+        "0e999999999999999999999999",
+        "1e-999999999999999999999999",
+        "1e999999999999999999999999",
+        "1E+0000000000000000000000002",
+        "3.4028235677973365e38",
+        "-3.4028235677973367e38",
+        "7.006492321624085e-46",
+        "7.006492321624086e-46",
+        "7.038531e-26",
+        "16777217",
+        "16777219",
+        "9999999999999999999",
+        "18446744073709551617",
+        "0.5,12345678901234567890123456",
+        "0.12345678]2345678901234567890",
+        "1.5.5",
+    };
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(texts); i++)
+        expect_as_strtof(texts[i]);
+
+    static char text[100100];
+    snprintf(text, sizeof text, "0.%0100000de100001", 25);
+    expect_as_strtof(text);
+    snprintf(text, sizeof text, "16777217.%0100000d", 1);
+    expect_as_strtof(text);
+    snprintf(text, sizeof text, "3%0100000de-100000", 0);
+    expect_as_strtof(text);
+}
+
+static void test_reads_a_sample(void **state)
+{
+    char text[256];
+    (void)state;
+    srand48(1);
+    for (int i = 0; i < 50000; i++) {
+        float value = i % 2 ? random_float() : (float)(8 * drand48() - 4);
+        double tie = ((double)value + nextafterf(value, 0)) / 2;
+        const double cases[] = {value, tie, nextafter(tie, 0), nextafter(tie, 2 * tie)};
+        for (size_t c = 0; c < COUNT_OF(cases); c++) {
+            int digits = (int)(lrand48() % (i % 8 ? 28 : 150));
+            snprintf(text, sizeof text, lrand48() % 2 ? "%.*e" : "%.*f", digits, cases[c]);
+            expect_as_strtof(text);
+        }
+    }
+}
+
+static void test_prints_as_python_does(void **state)
+{
+    static const char *const texts[] = {
+        "0.0",    "-0.0",           "0.1",        "-2.0",  "100.0",   "12.75",          "0.0001",
+        "1e-05",  "0.33333334",     "16777216.0", "1e+08", "1.5e-07", "-3.4028235e+38", "1e-45",
+        "1234.5", "-0.00012345678",
+    };
+    char text[DECIMAL_ROOM];
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(texts); i++)
+        assert_string_equal(printed(text, strtof(texts[i], NULL)), texts[i]);
+}
+
+static void test_keeps_short_numbers_short(void **state)
+{
+    char typed[32], text[DECIMAL_ROOM];
+    (void)state;
+    srand48(2);
+    for (int i = 0; i < 50000; i++) {
+        snprintf(typed, sizeof typed, "%lde%ld", lrand48() % 1000000, lrand48() % 38 - 37);
+        if (strtod(printed(text, strtof(typed, NULL)), NULL) != strtod(typed, NULL))
+            fail_msg("%s came back as %s", typed, text);
+    }
+}
+
+/* strtof is only asked when the double is a tie between two floats, or subnormal as a float:
+ * otherwise the cast cannot round differently. */
+static bool reads_back(float value)
+{
+    char text[DECIMAL_ROOM], *end = decimal_print(text, value), *stop;
+    *end = '\0';
+    double wide = strtod(text, &stop);
+    uint64_t bits;
+    memcpy(&bits, &wide, sizeof bits);
+    bool delicate = (bits & 0x1fffffff) == 0x10000000 || fabs(wide) <= FLT_MIN;
+
+    const char *cursor = text;
+    float parsed;
+    return end - text <= DECIMAL_MAX_LENGTH && stop == end &&
+           f32_to_bits((float)wide) == f32_to_bits(value) &&
+           (!delicate || strtof(text, NULL) == value) &&
+           decimal_parse(&cursor, end, &parsed) == DECIMAL_OK && cursor == end &&
+           f32_to_bits(parsed) == f32_to_bits(value);
+}
+
+static void test_prints_a_sample(void **state)
+{
+    (void)state;
+    assert_true(reads_back(f32_from_bits(0x15ae43fd))); /* its shortest form fails as a double */
+    for (uint32_t exponent = 1; exponent < 255; exponent++)
+        for (uint32_t step = 0; step < 3; step++)
+            assert_true(reads_back(f32_from_bits((exponent << 23) - 1 + step)));
+    srand48(3);
+    for (int i = 0; i < 1000000; i++) {
+        float value = random_float();
+        if (!reads_back(value))
+            fail_msg("%a does not read back", value);
+    }
+}
+
+/* A negative value must print as a minus sign and its magnitude, which halves the work. */
+static bool mirrors(float magnitude)
+{
+    char plus[DECIMAL_ROOM], minus[DECIMAL_ROOM];
+    size_t length = (size_t)(decimal_print(plus, magnitude) - plus);
+    return decimal_print(minus, -magnitude) == minus + 1 + length && length < DECIMAL_MAX_LENGTH &&
+           minus[0] == '-' && memcmp(plus, minus + 1, length) == 0;
+}
+
+static int check_every_float(uint64_t part, uint64_t parts)
+{
+    uint64_t finite = f32_to_bits(INFINITY), wrong = 0;
+    uint64_t first = finite * part / parts, last = finite * (part + 1) / parts;
+
+#pragma omp parallel for schedule(dynamic, 1 << 16) reduction(+ : wrong)
+    for (uint64_t bits = first; bits < last; bits++) {
+        float magnitude = f32_from_bits((uint32_t)bits);
+        wrong += !reads_back(magnitude) || !mirrors(magnitude);
+    }
+    printf("%llu floats, %llu wrong\n", 2ULL * (last - first), (unsigned long long)wrong);
+    return wrong != 0;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 3)
+        return check_every_float(strtoull(argv[1], NULL, 10), strtoull(argv[2], NULL, 10));
+
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_refuses_what_json_does),
+        cmocka_unit_test(test_reads_edge_cases),
+        cmocka_unit_test(test_reads_a_sample),
+        cmocka_unit_test(test_prints_as_python_does),
+        cmocka_unit_test(test_keeps_short_numbers_short),
+        cmocka_unit_test(test_prints_a_sample),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
