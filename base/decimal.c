@@ -236,9 +236,8 @@ static char *print_fixed(char *text, uint32_t digits, int shift)
     return fraction + (length > least ? length : least);
 }
 
-char *decimal_print(char text[static DECIMAL_ROOM], float value)
+static char *print_number(char *text, float value, struct scientific s)
 {
-    struct scientific s = shorten(fabsf(value));
     bool fixed = s.exponent >= -4 && s.exponent <= 7;
 
     *text = '-';
@@ -252,4 +251,26 @@ char *decimal_print(char text[static DECIMAL_ROOM], float value)
     *p++ = (char)('0' + abs(s.exponent) / 10);
     *p++ = (char)('0' + abs(s.exponent) % 10);
     return p;
+}
+
+/* Shortening a few values ahead lets their long chains of arithmetic overlap. */
+char *decimal_print_list(char *text, const float *values, size_t count)
+{
+    struct scientific ahead[32];
+
+    for (size_t at = 0; at < count; at += COUNT_OF(ahead)) {
+        size_t group = min_size(count - at, COUNT_OF(ahead));
+        for (size_t i = 0; i < group; i++)
+            ahead[i] = shorten(fabsf(values[at + i]));
+        for (size_t i = 0; i < group; i++) {
+            text = print_number(text, values[at + i], ahead[i]);
+            *text++ = ',';
+        }
+    }
+    return text - (count > 0);
+}
+
+char *decimal_print(char text[static DECIMAL_ROOM], float value)
+{
+    return decimal_print_list(text, &value, 1);
 }

@@ -26,3 +26,7 @@ enum {
  * The text reads back as value, whether rounded to f32 at once or by way of a double. It always
  * has a point or an exponent, so that clients see a float: "0.1", "-2.0", "1.5e-07". */
 char *decimal_print(char text[static DECIMAL_ROOM], float value);
+
+/* The same for count values with commas between them, and faster. text needs room for
+ * count * (DECIMAL_MAX_LENGTH + 1) + DECIMAL_ROOM bytes. */
+char *decimal_print_list(char *text, const float *values, size_t count);

@@ -138,6 +138,22 @@ static void test_prints_as_python_does(void **state)
         assert_string_equal(printed(text, strtof(texts[i], NULL)), texts[i]);
 }
 
+static void test_prints_lists(void **state)
+{
+    enum { MOST = 70 };
+    float values[MOST];
+    char list[MOST * (DECIMAL_MAX_LENGTH + 1) + DECIMAL_ROOM], expected[sizeof list] = "";
+    char text[DECIMAL_ROOM], *end = expected;
+    (void)state;
+    srand48(4);
+    for (size_t count = 0; count < MOST; count++) {
+        *decimal_print_list(list, values, count) = '\0';
+        assert_string_equal(list, expected);
+        values[count] = random_float();
+        end = stpcpy(stpcpy(end, count ? "," : ""), printed(text, values[count]));
+    }
+}
+
 static void test_keeps_short_numbers_short(void **state)
 {
     char typed[32], text[DECIMAL_ROOM];
@@ -218,6 +234,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_reads_edge_cases),
         cmocka_unit_test(test_reads_a_sample),
         cmocka_unit_test(test_prints_as_python_does),
+        cmocka_unit_test(test_prints_lists),
         cmocka_unit_test(test_keeps_short_numbers_short),
         cmocka_unit_test(test_prints_a_sample),
     };
