@@ -1,0 +1,22 @@
+/* log.h - one line on stderr for each event, as text or JSON. Any thread may log, and no
+ * argument can break or forge a line. */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/compiler.h"
+
+enum log_format { LOG_TEXT, LOG_JSON, LOG_FORMAT_COUNT };
+enum log_level { LOG_INFO, LOG_WARNING, LOG_ERROR };
+
+/* As --log-format spells them. */
+extern const char *const log_format_names[LOG_FORMAT_COUNT];
+
+/* Call it before other threads start. */
+void log_use(enum log_format format);
+
+PRINTF(2, 3) void log_line(enum log_level level, const char *format, ...);
+
+/* The same, with the members of an object after the message. It takes over fields, which may be
+ * NULL. */
+PRINTF(3, 4) void log_fields(enum log_level level, json_t *fields, const char *format, ...);

@@ -1,0 +1,100 @@
+#include "base/resources.h"
+
+#include <limits.h>
+#include <math.h>
+#include <omp.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* The limit that one cgroup's folder sets, or infinity. */
+typedef double read_limit(const char *folder);
+
+static FILE *open_in(const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
+}
+
+/* The nth number in a file. Infinity stands for "max", -1 and a file that is not there. */
+static double read_number(const char *folder, const char *name, int nth)
+{
+    FILE *file = open_in(folder, name);
+    char line[64] = "", *at = line;
+    double number = 0;
+
+    if (!file)
+        return INFINITY;
+    if (fgets(line, sizeof line, file))
+        for (int i = 0; i <= nth; i++)
+            number = strtod(at, &at);
+    fclose(file);
+    return number > 0 ? number : INFINITY;
+}
+
+/* fmin ignores the NaN that infinity over infinity gives. */
+static double cpu_limit(const char *folder)
+{
+    double v1 =
+        read_number(folder, "cpu.cfs_quota_us", 0) / read_number(folder, "cpu.cfs_period_us", 0);
+    return fmin(v1, read_number(folder, "cpu.max", 0) / read_number(folder, "cpu.max", 1));
+}
+
+static double memory_limit(const char *folder)
+{
+    return fmin(read_number(folder, "memory.limit_in_bytes", 0),
+                read_number(folder, "memory.max", 0));
+}
+
+static bool lists(char *names, const char *name)
+{
+    for (const char *next; (next = strsep(&names, ","));)
+        if (strcmp(next, name) == 0)
+            return true;
+    return false;
+}
+
+/* The tightest limit from the process's cgroup up to the mount point. In a container the lower
+ * folders may not exist, since the mount point is then the container's own cgroup. */
+static double tightest(const char *root, const char *controller, read_limit *read)
+{
+    FILE *file = open_in(root, "proc/self/cgroup");
+    char line[PATH_MAX], folder[2 * PATH_MAX];
+    double limit = INFINITY;
+
+    while (file && fgets(line, sizeof line, file)) {
+        char *rest = line; /* "4:cpu,cpuacct:/a/b" in v1, "0::/a/b" in v2 */
+        strsep(&rest, ":");
+        char *names = strsep(&rest, ":"), *path = strsep(&rest, "\n");
+        bool v1 = path && *names;
+        if (!path || (v1 && !lists(names, controller)))
+            continue;
+        for (char *end = strchr(path, '\0'); end; end = strrchr(path, '/')) {
+            *end = '\0';
+            snprintf(folder, sizeof folder, "%s/sys/fs/cgroup/%s%s", root, v1 ? controller : "",
+                     path);
+            limit = fmin(limit, read(folder));
+        }
+    }
+    if (file)
+        fclose(file);
+    return limit;
+}
+
+unsigned usable_cpus(const char *root)
+{
+    return (unsigned)fmax(1, fmin(omp_get_num_procs(), tightest(root, "cpu", cpu_limit)));
+}
+
+struct memory_limit usable_memory(const char *root)
+{
+    size_t machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    double cgroup = tightest(root, "memory", memory_limit);
+
+    if (cgroup < (double)machine)
+        return (struct memory_limit){(size_t)cgroup, "the cgroup"};
+    return (struct memory_limit){machine, "the machine"};
+}

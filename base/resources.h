@@ -1,0 +1,18 @@
+/* resources.h - how much of the machine this process may use, by cgroup v1 and v2.
+ *
+ * root is where /proc and /sys are found: "", except in tests.
+ */
+#pragma once
+
+#include <stddef.h>
+
+/* The lesser of the affinity mask and the cgroups' CPU quota, rounded down; at least 1. */
+unsigned usable_cpus(const char *root);
+
+struct memory_limit {
+    size_t bytes;
+    const char *owner; /* "the machine" or "the cgroup" */
+};
+
+/* The lesser of the machine's memory and the cgroups' limit. */
+struct memory_limit usable_memory(const char *root);

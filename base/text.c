@@ -1,0 +1,49 @@
+#include "base/text.h"
+
+#include <stdint.h>
+#include <stdio.h>
+
+#include "base/compiler.h"
+
+/* The bytes in the printable character at text, or 0 if there is none. */
+static size_t printable_length(const unsigned char *text)
+{
+    static const uint32_t least[] = {[2] = 0xa0, [3] = 0x800, [4] = 0x10000};
+
+    if (text[0] < 0xc0 || text[0] > 0xf4)
+        return text[0] >= ' ' && text[0] <= '~';
+
+    size_t length = 2 + (text[0] >= 0xe0) + (text[0] >= 0xf0);
+    uint32_t code = text[0] & 0x7fU >> length;
+    for (size_t i = 1; i < length; i++) {
+        if ((text[i] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (text[i] & 0x3f);
+    }
+    bool surrogate = code >= 0xd800 && code <= 0xdfff, separator = code == 0x2028 || code == 0x2029;
+    return code < least[length] || code > 0x10ffff || surrogate || separator ? 0 : length;
+}
+
+void make_printable(char *text)
+{
+    while (*text) {
+        size_t length = printable_length((const unsigned char *)text);
+        if (length)
+            text += length;
+        else
+            *text++ = '?';
+    }
+}
+
+struct size_text size_text(size_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+    struct size_text size;
+    double value = (double)bytes;
+    size_t unit = 0;
+
+    for (; value >= 1024 && unit + 1 < COUNT_OF(units); unit++)
+        value /= 1024;
+    snprintf(size.text, sizeof size.text, "%.*f %s", unit > 0, value, units[unit]);
+    return size;
+}

@@ -1,0 +1,26 @@
+/* text.h - small things to do with text. */
+#pragma once
+
+#include <stdbool.h>
+#include <string.h>
+
+static inline bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* The length of the UTF-8 byte-order mark with which text begins: 3 or 0. */
+static inline size_t byte_order_mark(const char *text, size_t size)
+{
+    return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+}
+
+/* Leaves one line of valid UTF-8: control characters, line breaks and stray bytes become '?'. */
+void make_printable(char *text);
+
+struct size_text {
+    char text[16];
+};
+
+/* Such as "512 B", "3.2 MiB" or "84.0 GiB": `printf("%s", size_text(bytes).text)`. */
+struct size_text size_text(size_t bytes);

@@ -1,0 +1,50 @@
+/* options.h - every option of every command, from flags, the environment and a file.
+ *
+ * An option is one member here and one row of the table in options.c. For --max-body-mb, the
+ * variable is MOED_MAX_BODY_MB and the file's key is "max-body-mb" or "max_body_mb".
+ * Flag beats environment beats file.
+ */
+#pragma once
+
+#include <jansson.h>
+#include <stdio.h>
+
+#include "experts/model.h"
+
+/* Bits, so that a row can name several. */
+enum command { COMMAND_SERVE = 1, COMMAND_INSPECT = 2, COMMAND_BENCH = 4 };
+
+/* Text that was not given, or is empty, is NULL. */
+struct options {
+    struct checkpoint_options checkpoint;
+    unsigned weights; /* an enum weights */
+    const char *isa;
+    unsigned threads; /* at least 1 */
+    unsigned max_batch_tokens;
+
+    const char *host, *unix_path;
+    unsigned port;
+    const char *tls_cert, *tls_key;
+    const char *api_key, *api_key_file; /* at most one of the two */
+    bool no_auth;
+
+    unsigned max_body_mb, max_queue_tokens, max_buffer_mb, max_connections;
+    unsigned header_seconds, transfer_seconds, idle_seconds, drain_seconds;
+
+    unsigned log_format; /* an enum log_format */
+    bool log_requests;
+
+    const char *config;
+    json_t *file; /* owns the text that came from the file; the rest is borrowed */
+};
+
+/* arguments are those after the command's name; both lists end with NULL. Options that only
+ * other commands take are refused as flags, and ignored elsewhere. Every failure is ERR_USAGE.
+ * Call options_release afterwards, whatever the result. */
+MUST_CHECK enum status options_parse(enum command command, char *const *arguments,
+                                     char *const *environment, struct options *options,
+                                     struct error *err);
+void options_release(struct options *options);
+
+/* Lists the command's options, for --help. */
+void options_describe(enum command command, FILE *out);

@@ -1,0 +1,8 @@
+/* commands.h - what `moed COMMAND` runs. Each is one file here, and one row in main.c. */
+#pragma once
+
+#include "config/options.h"
+
+#define MOED_VERSION "0.1.0"
+
+MUST_CHECK enum status serve(const struct options *options, struct error *err);

@@ -1,0 +1,104 @@
+/* main.c - picks the command, reads its options, and turns its status into an exit code. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "server/commands.h"
+
+enum { EXIT_USAGE = 2 };
+
+struct entry {
+    const char *name;
+    enum command command;
+    enum status (*run)(const struct options *options, struct error *err);
+    bool needs_model;
+    const char *summary;
+};
+
+static const struct entry commands[] = {
+    {"serve", COMMAND_SERVE, serve, false, "Serves MODEL over HTTP; with none, a small demo."},
+};
+
+static const char about_models[] =
+    "MODEL is a Hugging Face folder, a .gguf file, or preset:NAME, such as preset:mixtral-8x7b.\n";
+
+static void describe_commands(void)
+{
+    printf("moed serves a model's mixture-of-experts layers from CPU memory.\n\n"
+           "Usage: moed COMMAND [MODEL] [OPTION]...\n\n");
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        printf("  %-9s %s\n", commands[i].name, commands[i].summary);
+    printf("\n%s`moed COMMAND --help` lists the options, and `moed --version` the version.\n",
+           about_models);
+}
+
+static void describe(const struct entry *entry)
+{
+    printf("Usage: moed %s %s [OPTION]...\n\n%s\n%s\n", entry->name,
+           entry->needs_model ? "MODEL" : "[MODEL]", entry->summary, about_models);
+    options_describe(entry->command, stdout);
+    printf("\nEach option is also a variable, such as MOED_MAX_BATCH_TOKENS, and so is MOED_MODEL."
+           "\nFlag beats environment beats file.\n");
+}
+
+static bool mentions(char *const *arguments, const char *flag)
+{
+    while (*arguments && strcmp(*arguments, flag) != 0)
+        arguments++;
+    return *arguments;
+}
+
+static const struct entry *find_command(const char *name)
+{
+    for (size_t i = 0; name && i < COUNT_OF(commands); i++)
+        if (strcmp(commands[i].name, name) == 0)
+            return &commands[i];
+    return NULL;
+}
+
+static enum status run(char *const *arguments, struct options *options, struct error *err)
+{
+    const struct entry *entry = find_command(arguments[0]);
+
+    if (mentions(arguments, "--version")) {
+        puts("moed " MOED_VERSION);
+        return OK;
+    }
+    if (mentions(arguments, "--help") || mentions(arguments, "-h")) {
+        entry ? describe(entry) : describe_commands();
+        return OK;
+    }
+    if (!arguments[0])
+        return fail(err, ERR_USAGE, "no command given; try `moed serve`, or `moed --help`");
+    if (!entry)
+        return fail(err, ERR_USAGE, "unknown command %s; `moed --help` lists them", arguments[0]);
+
+    TRY(options_parse(entry->command, arguments + 1, environ, options, err));
+    if (entry->needs_model && !options->checkpoint.model)
+        return fail(err, ERR_USAGE, "%s needs a MODEL, such as preset:mixtral-8x7b", entry->name);
+    log_use(options->log_format);
+    return entry->run(options, err);
+}
+
+int main(int count, char **arguments)
+{
+    struct options options = {0};
+    struct error err;
+
+    json_object_seed(0); /* before there are threads */
+    enum status status = run(arguments + (count > 0), &options, &err);
+    options_release(&options);
+    if (status == OK)
+        return EXIT_SUCCESS;
+
+    make_printable(err.message);
+    if (options.log_format == LOG_JSON) {
+        log_use(LOG_JSON);
+        log_line(LOG_ERROR, "%s", err.message);
+    } else {
+        fprintf(stderr, "moed: %s\n", err.message);
+    }
+    return status == ERR_USAGE ? EXIT_USAGE : EXIT_FAILURE;
+}
