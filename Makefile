@@ -1,52 +1,132 @@
+# `make help` lists the targets. Everything is written under $(BUILD).
+
 BUILD  ?= build
 CFLAGS ?= -O2 -g
-ARCH   := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
+ARCH   := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine 2>/dev/null || uname -m)))
 
-PACKAGES := libmicrohttpd jansson
-WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
-# Contraction stays off so that a product rounds alike in every copy of an inlined loop.
-MOED_CFLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno $(WARNINGS)
-MOED_LIBS   := -fopenmp $(shell pkg-config --libs $(PACKAGES)) -lm
+MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(V),,--silent)
+ifeq ($(MAKELEVEL)$(filter clean,$(MAKECMDGOALS)),0)
+MAKEFLAGS += --jobs=$(shell nproc)
+endif
 
-KERNEL_DIR_x86_64  := experts/kernels/x86
-KERNEL_DIR_aarch64 := experts/kernels/arm
-DIRS    := base router experts experts/formats experts/kernels $(KERNEL_DIR_$(ARCH)) \
-           experts/checkpoint config server
-SOURCES := $(filter-out server/main.c,$(wildcard $(DIRS:%=%/*.c)))
-TESTS   := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
-SUPPORT := $(wildcard tests/support/*.c)
+PROGRAMS := $(BUILD)/moed $(if $(wildcard bench/load/main.c),$(BUILD)/moed-load)
 
-all: $(BUILD)/moed
+all: $(PROGRAMS) ## Build moed and moed-load; installs nothing
 
-# Only a kernel's own file is compiled for its instruction set.
-AVX2   := -mavx2 -mfma -mf16c
-AVX512 := $(AVX2) -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
-$(BUILD)/experts/kernels/x86/avx2.o:       ISA_CFLAGS := $(AVX2)
-$(BUILD)/experts/kernels/x86/avx512.o:     ISA_CFLAGS := $(AVX512)
-$(BUILD)/experts/kernels/x86/avx512bf16.o: ISA_CFLAGS := $(AVX512) -mavx512bf16
-$(BUILD)/experts/kernels/arm/neon.o:       ISA_CFLAGS := -march=armv8.2-a+dotprod
+run: all ## Serve the demo, or MODEL=... with ARGS=...
+	exec $(BUILD)/moed serve $(MODEL) $(ARGS)
 
-$(BUILD)/%.o: %.c
-	@mkdir -p $(@D)
-	$(CC) $(MOED_CFLAGS) $(ISA_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
+help: ## List the targets; V=1 shows their commands
+	awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-$(BUILD)/libmoed.a: $(SOURCES:%.c=$(BUILD)/%.o)
-	rm -f $@ && $(AR) rcs $@ $^
-
-$(BUILD)/tests/support.a: $(SUPPORT:%.c=$(BUILD)/%.o)
-	rm -f $@ && $(AR) rcs $@ $^
-
-$(BUILD)/moed: $(BUILD)/server/main.o $(BUILD)/libmoed.a
-	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(MOED_LIBS) -o $@
-
-$(TESTS): %: %.o $(BUILD)/tests/support.a $(BUILD)/libmoed.a
-	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(MOED_LIBS) -lcmocka -lcurl -o $@
-
-test: all $(TESTS)
-	@set -e; for test in $(TESTS); do MOED=$(BUILD)/moed $$test; done
-
-clean:
+clean: ## Remove all that was built
 	rm -rf $(BUILD)
 
-.PHONY: all test clean
--include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
+# Packages ----------------------------------------------------------------------------------------
+
+# Building and installing only name what is missing. Any other goal installs it where it can.
+REQUIRE := config/make/require $(if $(filter-out all install $(BUILD)/%,$(MAKECMDGOALS)),--install)
+PACKAGES := pkg-config libmicrohttpd-dev libjansson-dev libcurl4-openssl-dev
+
+packages:
+	command -v $(firstword $(CC)) >/dev/null || $(REQUIRE) gcc libc6-dev
+	$(REQUIRE) $(PACKAGES) $(if $(findstring clang,$(CC)),libomp-dev)
+
+test-packages: packages
+	$(REQUIRE) libcmocka-dev curl
+
+# Python's tools share one environment, and each target that uses it asks for its own packages.
+VENV ?= $(BUILD)/venv
+PIP_INSTALL = $(VENV)/bin/uv pip install --quiet --python $(VENV)
+
+$(VENV)/bin/uv:
+	$(REQUIRE) python3-venv
+	echo "  venv   $(VENV)"
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet uv
+
+# Compiling ---------------------------------------------------------------------------------------
+
+KERNELS_x86_64  := experts/kernels/x86
+KERNELS_aarch64 := experts/kernels/arm
+DIRS := base router experts experts/formats experts/kernels $(KERNELS_$(ARCH)) \
+        experts/checkpoint config server
+
+sources = $(wildcard $(1:%=%/*.c))
+objects = $(1:%.c=$(BUILD)/%.o)
+
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2
+# Contraction stays off so that a product rounds alike in every copy of an inlined loop.
+MOED_CFLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno $(WARNINGS)
+MOED_LIBS = $(shell pkg-config --libs libmicrohttpd jansson)
+CURL_LIBS = $(shell pkg-config --libs libcurl)
+
+# Only a kernel's own file is compiled for its instruction set, so one binary runs on every CPU.
+ISA_x86/avx2       := -mavx2 -mfma -mf16c
+ISA_x86/avx512     := $(ISA_x86/avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
+ISA_x86/avx512bf16 := $(ISA_x86/avx512) -mavx512bf16
+ISA_arm/neon       := -march=armv8.2-a+dotprod
+flags_for = $(MOED_CFLAGS) $(ISA_$(1:experts/kernels/%.c=%)) $(CPPFLAGS)
+
+# This file changes when the compiler or a flag does, and every object depends on it.
+SETTINGS = $(CC) $(MOED_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) \
+           $(foreach isa,$(sort $(filter ISA_%,$(.VARIABLES))),$($(isa)))
+$(BUILD)/settings: packages
+	mkdir -p $(@D)
+	{ $(CC) --version; echo '$(SETTINGS)'; } >$@.new
+	cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+
+$(BUILD)/%.o: %.c $(BUILD)/settings
+	echo "  cc     $<"
+	mkdir -p $(@D)
+	$(CC) $(call flags_for,$<) $(CFLAGS) -MMD -MP -c $< -o $@
+
+$(BUILD)/%.a:
+	mkdir -p $(@D)
+	rm -f $@
+	$(AR) rcs $@ $^
+
+define link
+	echo "  link   $@"
+	$(CC) $(CFLAGS) -fopenmp -Wl,--as-needed $(LDFLAGS) $^ $(MOED_LIBS) $1 -lm -o $@
+endef
+
+$(BUILD)/libmoed.a: $(call objects,$(filter-out server/main.c,$(call sources,$(DIRS))))
+
+$(BUILD)/moed: $(BUILD)/server/main.o $(BUILD)/libmoed.a
+	$(call link)
+
+$(BUILD)/moed-load: $(call objects,$(call sources,bench/load)) $(BUILD)/libmoed.a
+	$(call link,$(CURL_LIBS))
+
+# Testing -----------------------------------------------------------------------------------------
+
+TESTS   := $(patsubst tests/test_%.c,%,$(wildcard tests/test_*.c))
+SUPPORT := $(call sources,tests/support)
+TEST_PROGRAMS := $(TESTS:%=$(BUILD)/tests/test_%)
+
+$(call objects,$(SUPPORT)) $(TEST_PROGRAMS:=.o): | test-packages
+$(BUILD)/tests/support.a: $(call objects,$(SUPPORT))
+
+$(TEST_PROGRAMS): %: %.o $(BUILD)/tests/support.a $(BUILD)/libmoed.a
+	$(call link,-lcmocka $(CURL_LIBS))
+
+test: $(PROGRAMS) $(TEST_PROGRAMS) ## Run the tests, or only TESTS="router layer"
+	MOED=$(BUILD)/moed MOED_LOAD=$(BUILD)/moed-load tests/run $(TEST_PROGRAMS)
+
+# Unoptimized kernels would keep their accumulators in memory, and check each access to them.
+sanitize: test-packages ## Run the tests under AddressSanitizer and UBSan
+	$(MAKE) test BUILD=$(BUILD)/sanitize \
+	    CFLAGS="$(CFLAGS) -O2 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
+	$(REQUIRE) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 libgomp1:arm64
+	EMULATOR=qemu-aarch64 $(MAKE) test TESTS="kernels layer router" BUILD=$(BUILD)/arm \
+	    CC=aarch64-linux-gnu-gcc PROGRAMS= MOED_LIBS= CURL_LIBS= \
+	    SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
+
+include config/make/lint.mk
+
+.PHONY: all run help clean packages test-packages test sanitize test-arm
+.DELETE_ON_ERROR:
+-include $(wildcard $(foreach dir,$(DIRS) bench/load tests tests/support,$(BUILD)/$(dir)/*.d))
