@@ -14,6 +14,11 @@ struct model {
     struct layer *layers;                /* one for each of the checkpoint's */
     size_t layer_count;
     size_t bytes; /* the memory that the weights take once loaded */
+
+    /* The loader's own. */
+    struct part *parts; /* in the order in which they lie in memory */
+    size_t part_count;
+    uint8_t *memory;
 };
 
 /* Gives every layer its shapes and formats. It is quick, and reads no weights. */
@@ -25,7 +30,11 @@ MUST_CHECK enum status model_plan(const struct checkpoint *checkpoint, enum weig
 typedef bool load_progress(void *context, size_t bytes_done);
 
 /* Reads and packs the weights on a team of threads, and sets the fingerprints. progress may be
- * NULL. After a failure the model can only be destroyed. */
+ * NULL. After a failure the model can only be destroyed.
+ *
+ * A fingerprint is the 64-bit FNV-1a hash, in 16 hex digits, of the first 256 stored bytes (or all,
+ * if fewer) of: the router's weights; then, expert by routed expert, its gate's (up's, if it has no
+ * gate) and its down's. The bytes are taken as they lie in the file, from the matrix's first on. */
 MUST_CHECK enum status model_load(struct model *model, unsigned threads, load_progress *progress,
                                   void *context, struct error *err);
 

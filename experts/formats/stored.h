@@ -1,7 +1,7 @@
 /* stored.h - a matrix as a file holds it: the storage types, and where its parts lie. */
 #pragma once
 
-#include "experts/formats/format.h"
+#include "experts/formats/matrix.h"
 
 enum storage {
     STORAGE_F32,
@@ -28,9 +28,14 @@ enum storage {
     STORAGE_COUNT,
 };
 
+/* Turns a row of so many values into steps. Scales that lie in another tensor are given as 1. */
+typedef void storage_decoder(const uint8_t *row, size_t values, struct quant_step *steps);
+
 struct storage_type {
     const char *name;
     unsigned block_values, block_bytes; /* a row is a whole number of blocks */
+    enum format_id format;              /* the one with the same codes */
+    storage_decoder *decode;            /* NULL for plain floats */
 };
 
 extern const struct storage_type storage_types[STORAGE_COUNT];
@@ -69,3 +74,12 @@ struct stored {
     float deviation;
     uint64_t seed;
 };
+
+/* The shape, with no panels yet, of the smallest matrix that holds these values exactly. */
+struct matrix stored_shape(const struct stored *stored);
+
+/* How many scales a row has in another tensor. */
+static inline size_t stored_tiles(const struct stored *stored)
+{
+    return stored->scales.name ? divide_up(stored->cols, stored->tile_cols) : 0;
+}

@@ -1,0 +1,45 @@
+#include "experts/fingerprint.h"
+
+#include "experts/formats/normal.h"
+#include "experts/formats/view.h"
+
+enum { SAMPLE_BYTES = 256 };
+
+static void fnv1a(uint64_t *hash, const void *data, size_t size)
+{
+    const uint8_t *bytes = data;
+
+    for (size_t i = 0; i < size; i++)
+        *hash = (*hash ^ bytes[i]) * 0x100000001b3U;
+}
+
+static enum status add_sample(uint64_t *hash, const struct stored *matrix, struct error *err)
+{
+    size_t bytes = matrix->rows * storage_bytes(matrix->values.type, matrix->cols);
+    float sample[SAMPLE_BYTES / sizeof(float)];
+
+    if (!matrix->rows)
+        return OK;
+    bytes = min_size(bytes, sizeof sample);
+    if (matrix->deviation != 0)
+        normal_row(matrix->seed, 0, matrix->deviation, COUNT_OF(sample), sample);
+    else
+        TRY(view_read_bytes(&matrix->values, 0, bytes, sample, err));
+    fnv1a(hash, sample, bytes);
+    return OK;
+}
+
+enum status fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
+                              struct error *err)
+{
+    *fingerprint = 0xcbf29ce484222325U;
+    TRY(add_sample(fingerprint, &layer->router.matrix, err));
+    for (unsigned e = 0; e < layer->rule.experts; e++) {
+        const struct stored_expert *expert = &layer->experts[e];
+        const struct stored *gate = &expert->gate.matrix;
+
+        TRY(add_sample(fingerprint, gate->rows ? gate : &expert->up.matrix, err));
+        TRY(add_sample(fingerprint, &expert->down.matrix, err));
+    }
+    return OK;
+}
