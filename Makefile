@@ -81,6 +81,8 @@ $(BUILD)/%.o: %.c $(BUILD)/settings
 	mkdir -p $(@D)
 	$(CC) $(call flags_for,$<) $(CFLAGS) -MMD -MP -c $< -o $@
 
+$(BUILD)/experts/checkpoint/presets.o: $(wildcard config/presets/*.json)
+
 $(BUILD)/%.a:
 	mkdir -p $(@D)
 	rm -f $@

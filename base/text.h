@@ -9,6 +9,12 @@ static inline bool starts_with(const char *text, const char *prefix)
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
+static inline bool ends_with(const char *text, const char *suffix)
+{
+    size_t length = strlen(text), tail = strlen(suffix);
+    return length >= tail && strcmp(text + length - tail, suffix) == 0;
+}
+
 /* The length of the UTF-8 byte-order mark with which text begins: 3 or 0. */
 static inline size_t byte_order_mark(const char *text, size_t size)
 {

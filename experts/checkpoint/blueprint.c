@@ -1,0 +1,282 @@
+#include "experts/checkpoint/blueprint.h"
+
+#include <string.h>
+
+#include "experts/checkpoint/family.h"
+
+static const struct {
+    const char *names;
+    enum activation_function function;
+    float beta;
+} activation_names[] = {
+    {"silu swish", ACTIVATION_SWISH, 1},
+    {"quick_gelu", ACTIVATION_SWISH, 1.702F},
+    {"gelu gelu_python", ACTIVATION_GELU, 1},
+    {"gelu_pytorch_tanh gelu_new gelu_fast gelu_accurate gelu_python_tanh", ACTIVATION_GELU_TANH,
+     1},
+    {"relu", ACTIVATION_RELU, 1},
+    {"relu2", ACTIVATION_RELU_SQUARED, 1},
+    {"sigmoid", ACTIVATION_SIGMOID, 1},
+    {"linear", ACTIVATION_IDENTITY, 1},
+};
+
+void read_activation_name(struct reader *r, const char *name, struct blueprint *b)
+{
+    for (size_t i = 0; i < COUNT_OF(activation_names); i++) {
+        if (is_among(name, activation_names[i].names)) {
+            b->activation.function = activation_names[i].function;
+            b->activation.beta = activation_names[i].beta;
+            return;
+        }
+    }
+    reader_refuse(r,
+                  "unknown activation \"%s\"; moed knows silu, gelu, gelu_pytorch_tanh, "
+                  "quick_gelu, relu, relu2, sigmoid and linear",
+                  name);
+}
+
+static void read_activation(struct reader *r, const struct family *f, struct blueprint *b)
+{
+    const char *usual = f->activation ? f->activation : "silu";
+
+    read_activation_name(r, reader_text(r, f->activation_key, usual), b);
+    if (f->beta.fallback != 0)
+        b->activation.beta = reader_real(r, f->beta);
+    b->activation.limit = reader_real(r, f->limit);
+    b->activation.up_offset = f->up_offset;
+    if (b->activation.limit < 0)
+        reader_refuse(r, "%s must not be negative", f->limit.keys);
+}
+
+/* For figures where both nothing and 0 mean one. */
+static unsigned count_or_one(struct reader *r, struct setting setting, unsigned most)
+{
+    unsigned count = reader_count(r, setting, 0, most);
+    return count ? count : 1;
+}
+
+static void read_rule(struct reader *r, const struct family *f, struct routing_rule *rule)
+{
+    bool dense = !f->experts.keys;
+
+    *rule = (struct routing_rule){.score = f->score, .group_best = f->group_best == 2 ? 2 : 1};
+    rule->experts = dense ? 1 : reader_count(r, f->experts, 1, MAX_EXPERTS);
+    rule->top_k = dense ? 1 : reader_count(r, f->top_k, 1, MAX_EXPERTS);
+    rule->normalize = dense || reader_flag(r, f->normalize);
+    rule->jitter = reader_real(r, f->jitter);
+    rule->groups = count_or_one(r, f->groups, MAX_EXPERTS);
+    rule->top_groups = count_or_one(r, f->top_groups, MAX_EXPERTS);
+    rule->scale = reader_real(r, f->scale);
+    if (rule->scale == 0 && f->scale.fallback == 0)
+        rule->scale = 1;
+    if (rule->scale <= 0 || rule->jitter < 0)
+        reader_refuse(r, "%s is out of range", rule->jitter < 0 ? f->jitter.keys : f->scale.keys);
+}
+
+static void check_rule(struct reader *r, const struct routing_rule *rule)
+{
+    unsigned group = rule->experts / rule->groups;
+
+    if (rule->experts % rule->groups || (rule->groups > 1 && group < rule->group_best))
+        reader_refuse(r, "%u experts cannot form %u equal groups of at least %u", rule->experts,
+                      rule->groups, rule->group_best);
+    else if (rule->top_groups > rule->groups)
+        reader_refuse(r, "it routes to %u groups of experts, but has only %u", rule->top_groups,
+                      rule->groups);
+    else if (rule->top_k > group * rule->top_groups)
+        reader_refuse(r, "it routes each token to %u experts, but has only %u to choose from",
+                      rule->top_k, group * rule->top_groups);
+}
+
+static void read_widths(struct reader *r, const struct family *f, struct blueprint *b)
+{
+    size_t shared_count = reader_count(r, f->shared_count, 0, MAX_EXPERTS);
+
+    b->d_shared = reader_count(r, f->d_shared, 0, MAX_WIDTH);
+    b->d_hidden = f->d_hidden.keys ? reader_count(r, f->d_hidden, 1, MAX_WIDTH) : WIDTH_AS_STORED;
+    if (shared_count)
+        b->d_shared = f->d_hidden.keys ? shared_count * b->d_hidden : WIDTH_AS_STORED;
+    if (b->d_shared > MAX_WIDTH && b->d_shared != WIDTH_AS_STORED)
+        reader_refuse(r, "its shared experts are %zu wide, and the limit is %d", b->d_shared,
+                      MAX_WIDTH);
+}
+
+static bool lists_index(const json_t *list, unsigned layer)
+{
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (json_number_value(json_array_get(list, i)) == layer)
+            return true;
+    return false;
+}
+
+/* kinds has a letter, a word or a flag for each layer. */
+static bool kind_is_moe(const json_t *kinds, unsigned layer)
+{
+    if (json_is_string(kinds))
+        return layer < json_string_length(kinds) && json_string_value(kinds)[layer] == 'E';
+    const json_t *kind = json_array_get(kinds, layer);
+    if (json_is_string(kind))
+        return is_among(json_string_value(kind), "sparse moe");
+    return json_number_value(kind) != 0;
+}
+
+static void read_schedule(struct reader *r, const struct family *f, struct blueprint *b)
+{
+    const json_t *kinds = reader_get(r, f->kind_list), *moe = reader_get(r, f->moe_list);
+    const json_t *dense = reader_get(r, f->dense_list);
+    unsigned first = reader_count(r, f->first_moe, 0, MAX_LAYERS);
+    unsigned step = count_or_one(r, f->moe_step, MAX_LAYERS);
+
+    if (kinds && json_array_size(kinds) + json_string_length(kinds) < b->layers)
+        reader_refuse(r, "%s must have an entry for each of the %u layers", f->kind_list,
+                      b->layers);
+    for (unsigned i = 0; i < b->layers; i++)
+        b->servable[i] = kinds ? kind_is_moe(kinds, i)
+                         : moe ? lists_index(moe, i)
+                               : i >= first && (i + 1) % step == 0 && !lists_index(dense, i);
+}
+
+void add_decoder(struct reader *r, const char *count_key, struct blueprint *b)
+{
+    b->encoder_layers = b->layers;
+    b->layers += reader_count(r, (struct setting){count_key, b->layers}, 0, MAX_LAYERS - b->layers);
+    for (unsigned i = b->encoder_layers; i < b->layers; i++)
+        b->servable[i] = true;
+}
+
+/* b already has its width and its number of layers. */
+static void read_family(struct reader *r, const struct family *f, struct blueprint *b)
+{
+    for (void *at = json_object_iter(r->json); at; at = json_object_iter_next(r->json, at)) {
+        const char *key = json_object_iter_key(at);
+        if (is_among(key, f->unsupported) && reader_flag(r, (struct setting){key, false}))
+            reader_refuse(r, "moed does not serve %s models that set %s", b->model_type, key);
+    }
+    b->traits = f->traits | (f->experts.keys ? 0 : TRAIT_DENSE);
+    if (reader_flag(r, f->flag))
+        b->traits |= f->flag_traits;
+    read_rule(r, f, &b->rule);
+    read_widths(r, f, b);
+    read_activation(r, f, b);
+    read_schedule(r, f, b);
+    if (f->amend)
+        f->amend(r, b);
+    check_rule(r, &b->rule);
+}
+
+/* The type's first row, unless the model has no experts and there is a second. */
+static const struct family *find_family(const struct family *f, const char *type, struct reader *r)
+{
+    const struct family *found = NULL;
+
+    for (; f->types; f++) {
+        if (!is_among(type, f->types))
+            continue;
+        found = f;
+        if (reader_real(r, f->experts) != 0)
+            break;
+    }
+    return found;
+}
+
+static void add_tile(struct blueprint *b, double rows, double cols)
+{
+    if (b->tile_count < MAX_TILES && rows >= 1 && rows <= MAX_WIDTH && cols >= 1 &&
+        cols <= MAX_WIDTH)
+        b->tiles[b->tile_count++] = (struct tile){(size_t)rows, (size_t)cols};
+}
+
+static void add_block(struct blueprint *b, const json_t *pair)
+{
+    add_tile(b, json_number_value(json_array_get(pair, 0)),
+             json_number_value(json_array_get(pair, 1)));
+}
+
+/* The tensors say how each matrix is stored. This only adds what their shapes leave open. */
+static void read_quantization(struct reader *r, json_t *quantization, struct blueprint *b)
+{
+    const char *method = json_string_value(json_object_get(quantization, "quant_method"));
+    json_t *groups = json_object_get(quantization, "config_groups");
+
+    if (method && !is_among(method, "fp8 fbgemm_fp8 mxfp4 compressed-tensors"))
+        reader_refuse(r,
+                      "moed does not read weights with quant_method \"%s\"; use the model's "
+                      "bf16, FP8, MXFP4, compressed-tensors int4 or GGUF release",
+                      method);
+    if (json_object_size(json_object_get(quantization, "transform_config")))
+        reader_refuse(r, "moed does not apply a transform_config; use a release without one");
+
+    add_block(b, json_object_get(quantization, "weight_block_size"));
+    for (void *at = json_object_iter(groups); at; at = json_object_iter_next(groups, at)) {
+        const json_t *weights = json_object_get(json_object_iter_value(at), "weights");
+        add_block(b, json_object_get(weights, "block_structure"));
+        add_tile(b, 1, json_number_value(json_object_get(weights, "group_size")));
+    }
+    if (!b->tile_count)
+        add_tile(b, 128, 128);
+}
+
+/* A multimodal model keeps its language model's settings under text_config. */
+static void read_known_config(struct reader *r, struct blueprint *b)
+{
+    json_t *text_config = reader_get(r, "text_config");
+
+    if (json_is_object(text_config))
+        r->json = text_config;
+    const char *type = reader_text(r, "model_type", b->model_type);
+    const struct family *family = find_family(config_families, type, r);
+    if (!family) {
+        reader_refuse(r, "unknown model_type \"%s\"; docs/models.md lists those that moed serves",
+                      type);
+        return;
+    }
+    const json_t *kinds = reader_get(r, family->kind_list);
+    struct setting layers = {"num_layers num_hidden_layers",
+                             (double)(json_array_size(kinds) + json_string_length(kinds))};
+    b->layers = reader_count(r, layers, 1, MAX_LAYERS);
+    b->d_model = reader_count(r, (struct setting){"d_model hidden_size", 0}, 1, MAX_WIDTH);
+    read_family(r, family, b);
+}
+
+enum status blueprint_from_config(const char *path, json_t *config, bool with_weights,
+                                  struct blueprint *b, struct error *err)
+{
+    struct reader r = {.path = path, .json = config, .err = err};
+
+    *b = (struct blueprint){.model_type = reader_text(&r, "model_type", "custom")};
+    if (!reader_get(&r, "model_type d_model"))
+        reader_refuse(&r, "it has neither a model_type nor, as a hand-written description "
+                          "would, a d_model; see docs/models.md");
+    if (strcmp(b->model_type, "custom") == 0)
+        read_description(&r, b);
+    else
+        read_known_config(&r, b);
+
+    json_t *quantization = json_object_get(config, "quantization_config");
+    if (with_weights)
+        read_quantization(
+            &r, json_is_object(quantization) ? quantization : reader_get(&r, "quantization_config"),
+            b);
+    return r.status;
+}
+
+enum status blueprint_from_gguf(const char *path, json_t *metadata, struct blueprint *b,
+                                struct error *err)
+{
+    struct reader r = {.path = path, .json = metadata, .err = err};
+
+    *b = (struct blueprint){.model_type = reader_text(&r, "general.architecture", "")};
+    r.prefix = b->model_type;
+    const struct family *family = find_family(gguf_families, b->model_type, &r);
+    if (!family)
+        return fail(err, ERR_INVALID,
+                    "%s: unknown architecture \"%s\"; docs/models.md lists those that moed serves",
+                    path, b->model_type);
+
+    /* The count includes layers that only predict further tokens. */
+    b->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MAX_LAYERS);
+    b->layers -= reader_count(&r, (struct setting){"nextn_predict_layers", 0}, 0, b->layers - 1);
+    b->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MAX_WIDTH);
+    read_family(&r, family, b);
+    return r.status;
+}

@@ -1,0 +1,56 @@
+/* blueprint.h - what a model's configuration says of its feed-forward blocks. */
+#pragma once
+
+#include "experts/activation.h"
+#include "experts/checkpoint/reader.h"
+#include "router/router.h"
+
+enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 20, MAX_TILES = 8 };
+
+/* A width that only the tensors can tell. */
+#define WIDTH_AS_STORED SIZE_MAX
+
+enum trait {
+    TRAIT_DENSE = 1 << 0, /* one expert, and no router */
+    TRAIT_UNGATED = 1 << 1,
+    TRAIT_ROUTER_BIAS = 1 << 2,
+    TRAIT_SELECTION_BIAS = 1 << 3,
+    TRAIT_EXPERT_BIAS = 1 << 4,
+    TRAIT_SHARED_BIAS = 1 << 5,
+    TRAIT_BIAS_AS_STORED = 1 << 6, /* experts have biases if the tensors are there */
+    TRAIT_SHARED_GATE = 1 << 7,
+    TRAIT_SCALES_INPUT = 1 << 8,
+
+    /* How experts lie that are stacked in one tensor. Their names and shapes cannot tell. */
+    TRAIT_TRANSPOSED = 1 << 9,        /* [expert][input][output] */
+    TRAIT_MAYBE_TRANSPOSED = 1 << 10, /* either way, so the shapes must tell */
+    TRAIT_INTERLEAVED = 1 << 11,      /* gate and up alternate, rather than gate coming first */
+};
+
+/* The weights that share a scale. */
+struct tile {
+    size_t rows, cols;
+};
+
+struct blueprint {
+    const char *model_type; /* borrowed from the JSON */
+    unsigned traits;
+    size_t d_model, d_hidden, d_shared; /* d_shared is 0 if no expert is shared */
+    struct routing_rule rule;
+    struct activation activation;
+
+    unsigned layers;
+    unsigned encoder_layers; /* if not 0, the decoder's layers are numbered after these */
+    bool servable[MAX_LAYERS];
+
+    struct tile tiles[MAX_TILES]; /* those that the quantization settings name */
+    size_t tile_count;
+};
+
+/* Reads a config.json, of a known family or hand-written. Unless the weights will be read, how
+ * they are quantized is of no concern. */
+MUST_CHECK enum status blueprint_from_config(const char *path, json_t *config, bool with_weights,
+                                             struct blueprint *b, struct error *err);
+
+MUST_CHECK enum status blueprint_from_gguf(const char *path, json_t *metadata, struct blueprint *b,
+                                           struct error *err);

@@ -1,0 +1,258 @@
+#include "experts/checkpoint/checkpoint.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "experts/checkpoint/assemble.h"
+#include "experts/checkpoint/model_file.h"
+#include "experts/checkpoint/presets.h"
+#include "experts/checkpoint/selection.h"
+
+#define PRESET_PREFIX "preset:"
+#define DEMO          "demo"
+
+/* In all the chosen layers together. The largest released models have about 30,000. */
+enum { MAX_TOTAL_EXPERTS = 1 << 18 };
+
+struct open_checkpoint {
+    struct checkpoint checkpoint; /* first, so that each pointer is the other */
+    struct arena arena;
+    struct catalog catalog;
+    json_t *config; /* or a GGUF's metadata */
+    struct blueprint blueprint;
+    enum storage random_type;
+    unsigned servable[MAX_LAYERS];
+};
+
+/* A file's name can be any bytes, but the model's goes into JSON and logs. */
+static enum status set_name(struct open_checkpoint *o, const char *text, size_t length,
+                            struct error *err)
+{
+    char *name = arena_printf(&o->arena, "%.*s", (int)length, text);
+    if (!name)
+        return out_of_memory(err);
+    make_printable(name);
+    o->checkpoint.name = name;
+    return OK;
+}
+
+static const char *last_component(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+/* The hub's cache keeps OWNER/NAME in models--OWNER--NAME/snapshots/COMMIT. */
+static enum status name_after_folder(struct open_checkpoint *o, const char *folder,
+                                     struct error *err)
+{
+    char path[PATH_MAX];
+
+    if (!realpath(folder, path))
+        return fail(err, ERR_SYSTEM, "%s: %s", folder, strerror(errno));
+    const char *name = last_component(path);
+    char *repository = strstr(path, "/models--");
+    char *snapshots = repository ? strstr(repository, "/snapshots/") : NULL;
+    if (snapshots) {
+        *snapshots = '\0';
+        name = repository + strlen("/models--");
+        char *dashes = strstr(name, "--");
+        if (dashes) {
+            *dashes = '/';
+            memmove(dashes + 1, dashes + 2, strlen(dashes + 1));
+        }
+    }
+    return set_name(o, name, strlen(name), err);
+}
+
+static enum status open_preset(struct open_checkpoint *o, const char *name, struct error *err)
+{
+    const struct preset *preset = presets;
+
+    error_set(err, "unknown preset \"%.100s\"; there are", name);
+    for (; preset->name && strcasecmp(preset->name, name) != 0; preset++)
+        error_set(err, "%s%s %s", err->message, preset == presets ? "" : ",", preset->name);
+    if (!preset->name)
+        return ERR_USAGE;
+
+    o->checkpoint.name = preset->name;
+    o->checkpoint.random_weights = true;
+    if (strcmp(preset->name, DEMO) == 0)
+        o->random_type = STORAGE_F32;
+    TRY(file_parse_json(preset->config, strlen(preset->config), &o->config, err));
+    return blueprint_from_config(preset->name, o->config, false, &o->blueprint, err);
+}
+
+static enum status open_gguf(struct open_checkpoint *o, const char *path, struct error *err)
+{
+    const char *file = last_component(path);
+
+    if (o->checkpoint.random_weights)
+        return fail(err, ERR_USAGE, "%s: --random-weights takes a config.json, not a GGUF", path);
+    o->config = json_object();
+    if (!o->config)
+        return out_of_memory(err);
+    TRY(catalog_open_gguf(&o->catalog, path, o->config, err));
+    TRY(blueprint_from_gguf(o->catalog.path, o->config, &o->blueprint, err));
+    return set_name(o, file, gguf_stem_length(file), err);
+}
+
+/* The weights are in the same folder. */
+static enum status open_config(struct open_checkpoint *o, const char *path, struct error *err)
+{
+    bool with_weights = !o->checkpoint.random_weights;
+    const char *file = last_component(path);
+    char *copy = arena_printf(&o->arena, "%s", path);
+    if (!copy)
+        return out_of_memory(err);
+    const char *folder = dirname(copy);
+
+    TRY(file_parse(path, file_parse_json, &o->config, NULL, err));
+    TRY(blueprint_from_config(path, o->config, with_weights, &o->blueprint, err));
+    if (with_weights)
+        TRY(catalog_open_folder(&o->catalog, folder, err));
+    if (strcmp(file, "config.json") == 0)
+        return name_after_folder(o, folder, err);
+    return set_name(o, file, strlen(file) - (ends_with(file, ".json") ? strlen(".json") : 0), err);
+}
+
+static enum status open_folder(struct open_checkpoint *o, const char *folder, struct error *err)
+{
+    const char *slash = ends_with(folder, "/") ? "" : "/";
+    const char *config = arena_printf(&o->arena, "%s%sconfig.json", folder, slash);
+
+    if (!config)
+        return out_of_memory(err);
+    if (access(config, F_OK) != 0 && errno == ENOENT)
+        return fail(err, ERR_NOT_FOUND,
+                    "%s: there is no config.json; name the folder that has it (in the hub's cache, "
+                    "one under snapshots/), or a .gguf file",
+                    folder);
+    return open_config(o, config, err);
+}
+
+/* Some tools store GGUF files under their hashes, so a name does not tell. */
+static enum status sniff_gguf(const void *bytes, size_t size, void *is_gguf, struct error *err)
+{
+    const char *start = bytes;
+
+    *(bool *)is_gguf |= size >= 4 && memcmp(start, "GGUF", 4) == 0;
+    if (!*(bool *)is_gguf && size > 8 && start[7] == '\0' && start[8] == '{')
+        return fail(err, ERR_INVALID, "safetensors need their config.json; name the folder");
+    return OK;
+}
+
+static enum status open_source(struct open_checkpoint *o, const char *model, struct error *err)
+{
+    struct stat file;
+
+    if (starts_with(model, PRESET_PREFIX))
+        return open_preset(o, model + strlen(PRESET_PREFIX), err);
+    if (stat(model, &file) != 0)
+        return fail(err, ERR_NOT_FOUND,
+                    "%s: %s; a model is a downloaded folder, a config.json, a .gguf file or "
+                    "preset:NAME",
+                    model, strerror(errno));
+    if (S_ISDIR(file.st_mode))
+        return open_folder(o, model, err);
+
+    bool is_gguf = ends_with(model, ".gguf");
+    TRY(file_parse(model, sniff_gguf, &is_gguf, NULL, err));
+    return is_gguf ? open_gguf(o, model, err) : open_config(o, model, err);
+}
+
+static enum status make_layer(struct open_checkpoint *o, unsigned index, struct stored_layer *layer,
+                              struct error *err)
+{
+    const struct blueprint *b = &o->blueprint;
+
+    layer->index = index;
+    layer->rule = b->rule;
+    layer->weights_scale_input = b->traits & TRAIT_SCALES_INPUT;
+    layer->experts = arena_alloc(&o->arena, b->rule.experts, sizeof *layer->experts);
+    if (!layer->experts)
+        return out_of_memory(err);
+    if (!o->checkpoint.random_weights)
+        return assemble_layer(&o->catalog, b, layer, err);
+    invent_layer(b, o->random_type, layer);
+    return OK;
+}
+
+static enum status make_layers(struct open_checkpoint *o, const char *asked, struct error *err)
+{
+    struct checkpoint *c = &o->checkpoint;
+    bool chosen[MAX_LAYERS] = {0};
+    unsigned indexes[MAX_LAYERS];
+
+    if (!asked && c->random_weights)
+        chosen[c->servable[0]] = true;
+    else
+        TRY(select_layers(asked ? asked : "all", &o->blueprint, chosen, err));
+    c->layer_count = list_layers(chosen, indexes);
+    if (c->layer_count * o->blueprint.rule.experts > MAX_TOTAL_EXPERTS)
+        return fail(
+            err, ERR_TOO_LARGE,
+            "%s: %zu layers of %u experts pass the limit of %d in all; choose fewer --layers",
+            c->name, c->layer_count, o->blueprint.rule.experts, MAX_TOTAL_EXPERTS);
+
+    c->layers = arena_alloc(&o->arena, c->layer_count, sizeof *c->layers);
+    if (!c->layers)
+        return out_of_memory(err);
+    for (size_t i = 0; i < c->layer_count; i++)
+        TRY(make_layer(o, indexes[i], &c->layers[i], err));
+    return OK;
+}
+
+static enum status fill(struct open_checkpoint *o, const struct checkpoint_options *options,
+                        struct error *err)
+{
+    const char *model = options->model ? options->model : PRESET_PREFIX DEMO;
+    struct checkpoint *c = &o->checkpoint;
+
+    o->catalog.arena = &o->arena;
+    o->random_type = STORAGE_BF16;
+    c->random_weights = options->random_weights;
+    TRY(open_source(o, model, err));
+
+    c->model_type = o->blueprint.model_type;
+    c->d_model = o->blueprint.d_model;
+    c->servable = o->servable;
+    c->servable_count = list_layers(o->blueprint.servable, o->servable);
+    if (!c->servable_count)
+        return fail(err, ERR_INVALID, "%s: by its config, none of its %u layers has experts", model,
+                    o->blueprint.layers);
+    return make_layers(o, options->layers, err);
+}
+
+enum status checkpoint_open(const struct checkpoint_options *options,
+                            struct checkpoint **checkpoint, struct error *err)
+{
+    struct open_checkpoint *o = calloc(1, sizeof *o);
+    if (!o)
+        return out_of_memory(err);
+
+    enum status status = fill(o, options, err);
+    if (status == OK)
+        *checkpoint = &o->checkpoint;
+    else
+        checkpoint_close(&o->checkpoint);
+    return status;
+}
+
+void checkpoint_close(struct checkpoint *checkpoint)
+{
+    struct open_checkpoint *o = (struct open_checkpoint *)checkpoint;
+
+    if (!o)
+        return;
+    catalog_close(&o->catalog);
+    json_decref(o->config);
+    arena_release(&o->arena);
+    free(o);
+}

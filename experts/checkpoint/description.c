@@ -1,0 +1,94 @@
+/* description.c - a hand-written config.json, which describes any block of the gated family. */
+#include <string.h>
+
+#include "experts/checkpoint/family.h"
+
+#define KEYS                                                                                   \
+    "model_type d_model d_hidden multiple_of activation beta bias layers experts top_k score " \
+    "normalize scale d_shared"
+
+static const struct {
+    const char *name;
+    enum activation_function function;
+    bool gated;
+} variants[] = {
+    {"swiglu", ACTIVATION_SWISH, true},         {"geglu", ACTIVATION_GELU, true},
+    {"geglu_tanh", ACTIVATION_GELU_TANH, true}, {"reglu", ACTIVATION_RELU, true},
+    {"glu", ACTIVATION_SIGMOID, true},          {"bilinear", ACTIVATION_IDENTITY, true},
+    {"relu", ACTIVATION_RELU, false},           {"gelu", ACTIVATION_GELU, false},
+    {"gelu_tanh", ACTIVATION_GELU_TANH, false}, {"swish", ACTIVATION_SWISH, false},
+};
+
+/* People type these files, and a misspelt key must not pass for a default. */
+static void refuse_unknown_keys(struct reader *r)
+{
+    for (void *at = json_object_iter(r->json); at; at = json_object_iter_next(r->json, at))
+        if (!is_among(json_object_iter_key(at), KEYS))
+            reader_refuse(r, "unknown key \"%s\"; a hand-written description takes: " KEYS,
+                          json_object_iter_key(at));
+}
+
+static void read_variant(struct reader *r, struct blueprint *b)
+{
+    const char *name = reader_text(r, "activation", "swiglu");
+
+    for (size_t i = 0; i < COUNT_OF(variants); i++) {
+        if (strcasecmp(name, variants[i].name) == 0) {
+            b->activation.function = variants[i].function;
+            b->activation.beta = reader_real(r, (struct setting){"beta", 1});
+            b->traits |= variants[i].gated ? 0 : TRAIT_UNGATED;
+            if (variants[i].function != ACTIVATION_SWISH && b->activation.beta != 1)
+                reader_refuse(r, "beta belongs to swiglu and swish, not to %s", name);
+            return;
+        }
+    }
+    reader_refuse(r,
+                  "unknown activation \"%s\"; use swiglu, geglu, geglu_tanh, reglu, glu or "
+                  "bilinear, or the ungated relu, gelu, gelu_tanh or swish",
+                  name);
+}
+
+/* A gated block has three matrices for an ungated one's two, so it is two thirds as wide. */
+static void read_widths(struct reader *r, struct blueprint *b)
+{
+    b->d_model = reader_count(r, (struct setting){"d_model", 0}, 1, MAX_WIDTH / 8);
+    size_t width = b->traits & TRAIT_UNGATED ? 4 * b->d_model : 4 * b->d_model * 2 / 3;
+    width = round_up(width, reader_count(r, (struct setting){"multiple_of", 1}, 1, MAX_WIDTH));
+    b->d_hidden = reader_count(r, (struct setting){"d_hidden", (double)width}, 1, MAX_WIDTH);
+    b->d_shared = reader_count(r, (struct setting){"d_shared", 0}, 0, MAX_WIDTH);
+}
+
+static void read_routing(struct reader *r, struct routing_rule *rule)
+{
+    const char *score = reader_text(r, "score", "softmax");
+
+    if (!is_among(score, "softmax sigmoid"))
+        reader_refuse(r, "unknown score \"%s\"; use softmax or sigmoid", score);
+    rule->score = strcmp(score, "sigmoid") == 0 ? SCORE_SIGMOID : SCORE_SOFTMAX;
+    rule->experts = reader_count(r, (struct setting){"experts", 1}, 1, MAX_EXPERTS);
+    struct setting top_k = {"top_k", rule->experts > 1 ? 2 : 1};
+    rule->top_k = reader_count(r, top_k, 1, rule->experts);
+    rule->normalize = reader_flag(r, (struct setting){"normalize", true});
+    rule->scale = reader_real(r, (struct setting){"scale", 1});
+    rule->groups = rule->top_groups = rule->group_best = 1;
+    if (rule->scale <= 0)
+        reader_refuse(r, "scale must be above 0");
+    if (rule->experts == 1 && reader_get(r, "score normalize scale d_shared"))
+        reader_refuse(r, "score, normalize, scale and d_shared need more than one expert");
+}
+
+void read_description(struct reader *r, struct blueprint *b)
+{
+    refuse_unknown_keys(r);
+    read_variant(r, b);
+    read_widths(r, b);
+    read_routing(r, &b->rule);
+    if (b->rule.experts == 1)
+        b->traits |= TRAIT_DENSE;
+    if (reader_flag(r, (struct setting){"bias", false}))
+        b->traits |= TRAIT_EXPERT_BIAS | TRAIT_SHARED_BIAS;
+
+    b->layers = reader_count(r, (struct setting){"layers", 1}, 1, MAX_LAYERS);
+    for (unsigned i = 0; i < b->layers; i++)
+        b->servable[i] = true;
+}

@@ -1,0 +1,212 @@
+/* families.c - the families of Hugging Face folders. Keys and defaults are those of transformers 5,
+ * and a key that it ignores is ignored here. Where it takes two spellings, the winner is first. */
+#include <string.h>
+
+#include "base/text.h"
+#include "experts/checkpoint/family.h"
+
+static void amend_deepseek_v2(struct reader *r, struct blueprint *b)
+{
+    const char *method = reader_text(r, "topk_method", "greedy");
+
+    if (strcmp(method, "greedy") == 0)
+        b->rule.groups = b->rule.top_groups = 1;
+    else if (strcmp(method, "group_limited_greedy") != 0)
+        reader_refuse(r, "topk_method is \"%s\"; moed knows greedy and group_limited_greedy",
+                      method);
+}
+
+static void amend_jamba(struct reader *r, struct blueprint *b)
+{
+    unsigned period = reader_count(r, (struct setting){"expert_layer_period", 2}, 1, MAX_LAYERS);
+    unsigned offset = reader_count(r, (struct setting){"expert_layer_offset", 1}, 0, MAX_LAYERS);
+
+    for (unsigned i = 0; i < b->layers; i++)
+        b->servable[i] = i % period == offset;
+}
+
+static void amend_ernie(struct reader *r, struct blueprint *b)
+{
+    double last = reader_real(r, (struct setting){"moe_layer_end_index", -1});
+
+    for (unsigned i = 0; i < b->layers; i++)
+        b->servable[i] &= last < 0 || i <= last;
+}
+
+/* feed_forward_proj is such as "relu" or "gated-gelu", which means the tanh form. */
+static void amend_t5(struct reader *r, struct blueprint *b)
+{
+    const char *kind = reader_text(r, "feed_forward_proj", "relu");
+    bool gated = starts_with(kind, "gated-");
+    const char *function = gated ? kind + strlen("gated-") : kind;
+
+    if (strcmp(kind, "gated-gelu") == 0)
+        function = "gelu_new";
+    read_activation_name(r, reader_text(r, "dense_act_fn", function), b);
+    if (!reader_flag(r, (struct setting){"is_gated_act", gated}))
+        b->traits |= TRAIT_UNGATED;
+
+    const char *class = json_string_value(json_array_get(reader_get(r, "architectures"), 0));
+    if (!class || strcmp(class, "T5EncoderModel") != 0)
+        add_decoder(r, "num_decoder_layers", b);
+}
+
+// clang-format off
+#define ALWAYS {NULL, true}
+
+#define EXPERTS(keys, count, k) .experts = {keys, count}, .top_k = {"num_experts_per_tok", k}
+#define WIDTH(n)                .d_hidden = {"intermediate_size", n}
+#define MOE_WIDTH(n)            .d_hidden = {"moe_intermediate_size", n}
+#define NORMALIZE(on)           .normalize = {"norm_topk_prob", on}
+#define SCALE(factor)           .scale = {"routed_scaling_factor", factor}
+#define SHARED(count)           .shared_count = {"n_shared_experts", count}
+#define FIRST_MOE(layer)        .first_moe = {"first_k_dense_replace", layer}
+#define LAYER_KINDS             .kind_list = "mlp_layer_types"
+#define HIDDEN_ACT              .activation_key = "hidden_act"
+#define BIAS_IF(key, biases)    .flag = {key}, .flag_traits = (biases)
+
+#define GROUPS(count, top, best) \
+    .groups = {"n_group", count}, .top_groups = {"topk_group", top}, .group_best = (best)
+#define BIASED_SIGMOID .score = SCORE_SIGMOID, .traits = TRAIT_SELECTION_BIAS
+#define V3_ROUTER(factor) BIASED_SIGMOID, GROUPS(1, 1, 2), NORMALIZE(true), SCALE(factor)
+#define QWEN_LAYERS .moe_step = {"decoder_sparse_step", 1}, .dense_list = "mlp_only_layers"
+#define QWEN_SHARED(n) \
+    .d_shared = {"shared_expert_intermediate_size", n}, .traits = TRAIT_SHARED_GATE
+
+#define LOCAL      "num_experts num_local_experts"
+#define UNPREFIXED "num_local_experts num_experts"
+#define ROUTED     "num_local_experts n_routed_experts"
+
+const struct family config_families[] = {
+    {"mixtral minimax",
+     EXPERTS(LOCAL, 8, 2), WIDTH(14336), HIDDEN_ACT, .normalize = ALWAYS},
+    {"phimoe",
+     .experts = {"num_local_experts", 16}, .top_k = {NULL, 2}, WIDTH(6400), HIDDEN_ACT,
+     .score = SCORE_SPARSEMIXER, .jitter = {"router_jitter_noise", 0.01}},
+    {"olmoe",
+     EXPERTS(UNPREFIXED, 64, 8), WIDTH(2048), HIDDEN_ACT, NORMALIZE(false)},
+    {"flex_olmo",
+     EXPERTS(UNPREFIXED, 7, 5), WIDTH(11008), HIDDEN_ACT, NORMALIZE(false)},
+    {"jamba",
+     EXPERTS(UNPREFIXED, 16, 2), WIDTH(14336), HIDDEN_ACT, .amend = amend_jamba},
+
+    {"qwen2_moe",
+     EXPERTS("num_experts", 60, 4), MOE_WIDTH(1408), HIDDEN_ACT, NORMALIZE(false),
+     QWEN_SHARED(5632), QWEN_LAYERS},
+    {"qwen3_moe",
+     EXPERTS(UNPREFIXED, 128, 8), MOE_WIDTH(768), HIDDEN_ACT, NORMALIZE(false), QWEN_LAYERS},
+    {"qwen3_vl_moe qwen3_vl_moe_text",
+     EXPERTS(UNPREFIXED, 60, 4), MOE_WIDTH(1408), HIDDEN_ACT, .normalize = ALWAYS, QWEN_LAYERS,
+     .traits = TRAIT_MAYBE_TRANSPOSED},
+    {"qwen3_next",
+     EXPERTS("num_experts", 512, 10), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true),
+     QWEN_SHARED(512), QWEN_LAYERS},
+    {"qwen3_5_moe qwen3_5_moe_text",
+     EXPERTS("num_experts", 256, 8), MOE_WIDTH(512), HIDDEN_ACT, .normalize = ALWAYS,
+     QWEN_SHARED(512)},
+    {"mellum",
+     EXPERTS(UNPREFIXED, 64, 8), MOE_WIDTH(896), HIDDEN_ACT, NORMALIZE(true), LAYER_KINDS},
+
+    {"granitemoe",
+     EXPERTS("num_local_experts", 8, 2), WIDTH(11008), HIDDEN_ACT, .normalize = ALWAYS},
+    {"granitemoeshared granitemoe_swa",
+     EXPERTS("num_local_experts", 8, 2), WIDTH(11008), HIDDEN_ACT, .normalize = ALWAYS,
+     .d_shared = {"shared_intermediate_size", 0}},
+    {"granitemoehybrid",
+     EXPERTS("num_local_experts", 8, 2), WIDTH(11008), HIDDEN_ACT, .normalize = ALWAYS,
+     .d_shared = {"shared_intermediate_size", 1024}},
+    {"granitemoehybrid",
+     .d_hidden = {"shared_intermediate_size", 1024}, HIDDEN_ACT},
+
+    {"deepseek_v2",
+     EXPERTS("num_experts n_routed_experts", 64, 0), MOE_WIDTH(1407), HIDDEN_ACT, GROUPS(1, 1, 1),
+     SCALE(1), SHARED(2), FIRST_MOE(0), BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS),
+     .amend = amend_deepseek_v2},
+    {"deepseek_v3 deepseek_v32 kimi_k2 kimi_k25",
+     EXPERTS(ROUTED, 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, BIASED_SIGMOID, GROUPS(8, 4, 2),
+     NORMALIZE(true), SCALE(2.5), SHARED(1), FIRST_MOE(3), LAYER_KINDS},
+    {"glm4_moe glm4v_moe glm4v_moe_text",
+     EXPERTS(ROUTED, 128, 8), MOE_WIDTH(1408), HIDDEN_ACT, V3_ROUTER(1), SHARED(1), FIRST_MOE(1)},
+    {"glm4_moe_lite",
+     EXPERTS(ROUTED, 64, 4), MOE_WIDTH(1536), HIDDEN_ACT, V3_ROUTER(1.8), SHARED(1),
+     .first_moe = {NULL, 1}, LAYER_KINDS},
+    {"glm_moe_dsa",
+     EXPERTS(ROUTED, 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(2.5), SHARED(1), FIRST_MOE(3),
+     LAYER_KINDS},
+    {"solar_open",
+     EXPERTS(ROUTED, 128, 8), MOE_WIDTH(1280), HIDDEN_ACT, V3_ROUTER(1), SHARED(1)},
+    {"mimo_v2_flash",
+     EXPERTS(ROUTED, 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(1), .first_moe = {NULL, 1},
+     LAYER_KINDS},
+    {"exaone_moe",
+     EXPERTS("num_experts", 64, 8), MOE_WIDTH(1024), HIDDEN_ACT, V3_ROUTER(2.5),
+     .shared_count = {"num_shared_experts", 1}, FIRST_MOE(1), LAYER_KINDS},
+    {"dots1",
+     EXPERTS(ROUTED, 0, 0), MOE_WIDTH(1408), HIDDEN_ACT, BIASED_SIGMOID, GROUPS(1, 1, 2),
+     NORMALIZE(false), SCALE(1), SHARED(0), FIRST_MOE(0)},
+    {"kimi_linear",
+     .experts = {LOCAL, 256}, .top_k = {"num_experts_per_token num_experts_per_tok", 8},
+     MOE_WIDTH(1024), HIDDEN_ACT, BIASED_SIGMOID, .groups = {"num_expert_group n_group", 1},
+     .top_groups = {"topk_group", 1}, .group_best = 2, SCALE(2.446),
+     .normalize = {"moe_renormalize norm_topk_prob", true}, FIRST_MOE(1), LAYER_KINDS,
+     .shared_count = {"num_shared_experts n_shared_experts", 1}},
+    {"mistral4",
+     EXPERTS(ROUTED, 128, 4), MOE_WIDTH(2048), HIDDEN_ACT, GROUPS(1, 1, 2), NORMALIZE(true),
+     SCALE(1), SHARED(1), FIRST_MOE(0)},
+    {"nemotron_h",
+     EXPERTS(ROUTED, 8, 2), MOE_WIDTH(7688), .activation_key = "mlp_hidden_act",
+     .activation = "relu2", .traits = TRAIT_SELECTION_BIAS | TRAIT_UNGATED, .score = SCORE_SIGMOID,
+     GROUPS(1, 1, 2), NORMALIZE(true), SCALE(1), BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS),
+     .d_shared = {"moe_shared_expert_intermediate_size", 7688},
+     .kind_list = "layers_block_type hybrid_override_pattern", .unsupported = "moe_latent_size"},
+
+    {"gpt_oss",
+     EXPERTS(LOCAL, 128, 4), WIDTH(2880), .normalize = ALWAYS,
+     .beta = {NULL, 1.702}, .limit = {NULL, 7}, .up_offset = 1,
+     .traits = TRAIT_ROUTER_BIAS | TRAIT_EXPERT_BIAS | TRAIT_TRANSPOSED | TRAIT_INTERLEAVED},
+    {"llama4 llama4_text",
+     EXPERTS("num_local_experts", 16, 1), WIDTH(8192), HIDDEN_ACT, .score = SCORE_SIGMOID,
+     .shared_count = {NULL, 1}, .traits = TRAIT_SCALES_INPUT | TRAIT_TRANSPOSED,
+     .moe_list = "moe_layers", .moe_step = {"interleave_moe_layer_step", 1}},
+    {"minimax_m2",
+     EXPERTS(LOCAL, 256, 8), WIDTH(1536), HIDDEN_ACT, BIASED_SIGMOID, .normalize = ALWAYS},
+    {"minimax_m3_vl minimax_m3_vl_text",
+     EXPERTS(LOCAL, 128, 4), WIDTH(3072), BIASED_SIGMOID, .normalize = ALWAYS, SCALE(2),
+     .d_shared = {"shared_intermediate_size", 3072}, .kind_list = "mlp_layer_types moe_layer_freq",
+     .beta = {"swiglu_alpha", 1.702}, .limit = {"swiglu_limit", 7}, .up_offset = 1},
+    {"hunyuan_v1_moe",
+     .experts = {UNPREFIXED, 1}, .top_k = {"num_experts_per_tok moe_topk", 1}, WIDTH(11008),
+     HIDDEN_ACT, .normalize = ALWAYS, .shared_count = {NULL, 1}},
+    {"hy_v3",
+     EXPERTS(UNPREFIXED, 192, 8), MOE_WIDTH(1536), HIDDEN_ACT, BIASED_SIGMOID, .normalize = ALWAYS,
+     .scale = {"router_scaling_factor", 2.826}, .shared_count = {"num_shared_experts", 1},
+     .first_moe = {NULL, 1}, LAYER_KINDS, BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS)},
+    {"afmoe",
+     EXPERTS("num_experts", 64, 6), MOE_WIDTH(1408), HIDDEN_ACT, BIASED_SIGMOID,
+     .normalize = ALWAYS, .scale = {"route_scale", 1}, .shared_count = {"num_shared_experts", 2},
+     .first_moe = {"num_dense_layers", 1}},
+    {"lfm2_moe",
+     EXPERTS("num_experts", 32, 4), MOE_WIDTH(1792), .score = SCORE_SIGMOID, NORMALIZE(true),
+     SCALE(1), .flag = {"use_expert_bias", true}, .flag_traits = TRAIT_SELECTION_BIAS,
+     .first_moe = {"num_dense_layers", 2}},
+    {"ernie4_5_moe",
+     .experts = {"num_experts moe_num_experts", 64}, .top_k = {"num_experts_per_tok moe_k", 6},
+     MOE_WIDTH(1536), HIDDEN_ACT, .traits = TRAIT_SELECTION_BIAS, .normalize = ALWAYS,
+     .shared_count = {"moe_num_shared_experts", 2}, BIAS_IF("use_bias", TRAIT_SHARED_BIAS),
+     .first_moe = {"moe_layer_start_index", 1}, .moe_step = {"moe_layer_interval", 1},
+     .amend = amend_ernie},
+
+    {"llama granite",
+     WIDTH(11008), HIDDEN_ACT, BIAS_IF("mlp_bias", TRAIT_EXPERT_BIAS)},
+    {"mistral qwen2 qwen3 qwen3_5 qwen3_5_text olmo2 phi3 glm4",
+     WIDTH(0), HIDDEN_ACT},
+    {"gemma",
+     WIDTH(24576), HIDDEN_ACT, .activation = "gelu_pytorch_tanh"},
+    {"gemma2 gemma3 gemma3_text gemma4 gemma4_text",
+     WIDTH(9216), .activation_key = "hidden_activation", .activation = "gelu_pytorch_tanh",
+     .unsupported = "enable_moe_block use_double_wide_mlp"},
+    {"t5",
+     .d_hidden = {"d_ff", 2048}, .amend = amend_t5},
+    {0},
+};
+// clang-format on

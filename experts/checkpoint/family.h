@@ -1,0 +1,50 @@
+/* family.h - a model family as data: which keys hold its figures, and their defaults. */
+#pragma once
+
+#include "experts/checkpoint/blueprint.h"
+
+/* A field that a row leaves out means that the family has no such thing. */
+struct family {
+    const char *types; /* model types or GGUF architectures, separated by spaces */
+    unsigned traits;
+
+    struct setting experts, top_k; /* without experts, the family is dense */
+    struct setting d_hidden;       /* if left out, WIDTH_AS_STORED */
+    struct setting d_shared;       /* the shared expert's width, */
+    struct setting shared_count;   /* or that as a multiple of d_hidden */
+
+    enum score score;
+    unsigned group_best;
+    struct setting normalize, scale, jitter, groups, top_groups;
+
+    const char *activation_key, *activation; /* the default; SiLU if left out */
+    struct setting beta, limit;
+    float up_offset;
+
+    /* If the flag is true, these traits are added. */
+    struct setting flag;
+    unsigned flag_traits;
+
+    /* Which layers have experts: as kind_list says of each, or else the indexes in moe_list, or
+     * else every moe_step-th layer that is neither before first_moe nor in dense_list. */
+    const char *kind_list, *moe_list, *dense_list;
+    struct setting first_moe, moe_step;
+
+    const char *unsupported; /* keys that must not be set */
+
+    /* For the rare rule that the fields above cannot say. */
+    void (*amend)(struct reader *r, struct blueprint *b);
+};
+
+/* Each ends with a row that has no types. Where two rows have the same type, the second is for its
+ * models without experts. */
+extern const struct family config_families[], gguf_families[];
+
+/* Sets b's activation function from its name in transformers. */
+void read_activation_name(struct reader *r, const char *name, struct blueprint *b);
+
+/* Numbers a decoder's layers after b's, as many as count_key says, or else equally many. */
+void add_decoder(struct reader *r, const char *count_key, struct blueprint *b);
+
+/* Reads the hand-written description of docs/models.md. */
+void read_description(struct reader *r, struct blueprint *b);

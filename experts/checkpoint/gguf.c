@@ -1,0 +1,267 @@
+#include "experts/checkpoint/gguf.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/half.h"
+
+enum { MAX_STRING = 256, MAX_KEYS = 65536, MAX_NESTING = 8, DEFAULT_ALIGNMENT = 32 };
+
+enum value_type {
+    U8,
+    I8,
+    U16,
+    I16,
+    U32,
+    I32,
+    F32,
+    BOOL,
+    STRING,
+    ARRAY,
+    U64,
+    I64,
+    F64,
+    VALUE_TYPES
+};
+
+static const unsigned value_bytes[VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
+
+#define UNREAD STORAGE_COUNT
+
+/* By ggml's type number. */
+// clang-format off
+static const struct {
+    const char *name;
+    enum storage storage;
+} tensor_types[] = {
+    [0]  = {"F32", STORAGE_F32},   [1]  = {"F16", STORAGE_F16},   [30] = {"BF16", STORAGE_BF16},
+    [2]  = {"Q4_0", STORAGE_Q4_0}, [3]  = {"Q4_1", STORAGE_Q4_1}, [8]  = {"Q8_0", STORAGE_Q8_0},
+    [6]  = {"Q5_0", STORAGE_Q5_0}, [7]  = {"Q5_1", STORAGE_Q5_1}, [39] = {"MXFP4", STORAGE_MXFP4},
+    [12] = {"Q4_K", STORAGE_Q4_K}, [13] = {"Q5_K", STORAGE_Q5_K}, [14] = {"Q6_K", STORAGE_Q6_K},
+    [10] = {"Q2_K", UNREAD},       [11] = {"Q3_K", UNREAD},       [16] = {"IQ2_XXS", UNREAD},
+    [17] = {"IQ2_XS", UNREAD},     [18] = {"IQ3_XXS", UNREAD},    [19] = {"IQ1_S", UNREAD},
+    [20] = {"IQ4_NL", UNREAD},     [21] = {"IQ3_S", UNREAD},      [22] = {"IQ2_S", UNREAD},
+    [23] = {"IQ4_XS", UNREAD},     [29] = {"IQ1_M", UNREAD},      [34] = {"TQ1_0", UNREAD},
+    [35] = {"TQ2_0", UNREAD},      [40] = {"NVFP4", UNREAD},      [41] = {"Q1_0", UNREAD},
+};
+// clang-format on
+
+/* After a fault, every read gives zeros, so that callers check once. */
+struct cursor {
+    const char *bytes;
+    size_t at, size;
+    const char *fault;
+};
+
+static void set_fault(struct cursor *c, const char *fault)
+{
+    if (!c->fault)
+        c->fault = fault;
+}
+
+static const char *take(struct cursor *c, uint64_t count, size_t size)
+{
+    if (count > (c->size - c->at) / size)
+        set_fault(c, "truncated: the file ends inside its GGUF header");
+    if (c->fault)
+        return NULL;
+    c->at += count * size;
+    return c->bytes + (c->at - count * size);
+}
+
+static uint64_t take_uint(struct cursor *c, size_t size)
+{
+    const char *bytes = take(c, size, 1);
+    uint64_t value = 0;
+
+    if (bytes)
+        memcpy(&value, bytes, size);
+    return value;
+}
+
+/* A longer string is cut short. */
+static void take_string(struct cursor *c, char text[MAX_STRING])
+{
+    uint64_t length = take_uint(c, 8);
+    const char *bytes = take(c, length, 1);
+
+    length = bytes ? min_size(length, MAX_STRING - 1) : 0;
+    if (bytes)
+        memcpy(text, bytes, length);
+    text[length] = '\0';
+}
+
+static enum value_type take_type(struct cursor *c)
+{
+    uint64_t type = take_uint(c, 4);
+
+    if (type < VALUE_TYPES)
+        return (enum value_type)type;
+    set_fault(c, "the GGUF header has a value of no known type");
+    return U8;
+}
+
+static void skip_array(struct cursor *c, unsigned depth)
+{
+    enum value_type type = take_type(c);
+    uint64_t count = take_uint(c, 8);
+
+    if (depth == MAX_NESTING)
+        set_fault(c, "the GGUF header nests its arrays too deeply");
+    if (value_bytes[type]) {
+        take(c, count, value_bytes[type]);
+        return;
+    }
+    for (; count && !c->fault; count--) {
+        if (type == ARRAY)
+            skip_array(c, depth + 1);
+        else
+            take(c, take_uint(c, 8), 1);
+    }
+}
+
+static double to_number(enum value_type type, uint64_t bits)
+{
+    double wide;
+
+    switch (type) {
+    case I8:
+        return (int8_t)bits;
+    case I16:
+        return (int16_t)bits;
+    case I32:
+        return (int32_t)bits;
+    case I64:
+        return (double)(int64_t)bits;
+    case F32:
+        return f32_from_bits((uint32_t)bits);
+    case F64:
+        memcpy(&wide, &bits, sizeof wide);
+        return wide;
+    default:
+        return (double)bits;
+    }
+}
+
+/* NULL for an array. What JSON cannot hold becomes {}, which no reader of a setting accepts. */
+static json_t *take_value(struct cursor *c)
+{
+    enum value_type type = take_type(c);
+    char text[MAX_STRING];
+    json_t *value;
+
+    if (type == ARRAY) {
+        skip_array(c, 0);
+        return NULL;
+    }
+    if (type == STRING) {
+        take_string(c, text);
+        value = json_string(text);
+    } else {
+        uint64_t bits = take_uint(c, value_bytes[type]);
+        value = type == BOOL ? json_boolean(bits) : json_real(to_number(type, bits));
+    }
+    return value ? value : json_object();
+}
+
+static void take_metadata(struct cursor *c, uint64_t count, json_t *metadata)
+{
+    char key[MAX_STRING];
+
+    if (count > MAX_KEYS)
+        set_fault(c, "the GGUF header claims more keys than any model has");
+    for (; count && !c->fault; count--) {
+        take_string(c, key);
+        json_t *value = take_value(c);
+        if (value && json_object_set_new(metadata, key, value) != 0)
+            set_fault(c, "the GGUF header has a key that is not UTF-8");
+    }
+}
+
+/* Its offset still counts from the data, and it has no length yet. */
+static struct gguf_tensor take_tensor(struct cursor *c, char name[MAX_STRING])
+{
+    struct gguf_tensor t = {.name = name, .type_name = "an unknown type", .storage = UNREAD};
+
+    take_string(c, name);
+    t.rank = take_uint(c, 4);
+    if (t.rank > GGUF_MAX_RANK)
+        set_fault(c, "the GGUF header has a tensor of more than four dimensions");
+    for (size_t i = 0; i < t.rank && !c->fault; i++)
+        t.shape[t.rank - 1 - i] = take_uint(c, 8);
+
+    uint64_t type = take_uint(c, 4);
+    if (type < COUNT_OF(tensor_types) && tensor_types[type].name) {
+        t.type_name = tensor_types[type].name;
+        t.storage = tensor_types[type].storage;
+    }
+    t.offset = take_uint(c, 8);
+    return t;
+}
+
+static enum status place_tensor(struct gguf_tensor *t, size_t data, size_t size, struct error *err)
+{
+    bool overflow = __builtin_add_overflow(t->offset, data, &t->offset);
+
+    if (t->storage != UNREAD) {
+        const struct storage_type *type = &storage_types[t->storage];
+        uint64_t cols = t->rank ? t->shape[t->rank - 1] : 1;
+        if (cols % type->block_values)
+            return fail(err, ERR_INVALID,
+                        "tensor %s has rows of %" PRIu64 " values, but %s comes in blocks of %u",
+                        t->name, cols, t->type_name, type->block_values);
+        overflow |= __builtin_mul_overflow(cols / type->block_values, type->block_bytes, &t->bytes);
+        for (size_t i = 0; i + 1 < t->rank; i++)
+            overflow |= __builtin_mul_overflow(t->bytes, t->shape[i], &t->bytes);
+    }
+    if (overflow)
+        return fail(err, ERR_INVALID, "tensor %s has an impossible shape or offset", t->name);
+    if (t->offset > size || t->bytes > size - t->offset)
+        return fail(err, ERR_INVALID,
+                    "truncated: tensor %s needs %zu bytes at offset %zu, but the file has %zu",
+                    t->name, t->bytes, t->offset, size);
+    return OK;
+}
+
+static enum status take_version(struct cursor *c, struct error *err)
+{
+    const char *magic = take(c, 4, 1);
+    if (!magic || memcmp(magic, "GGUF", 4) != 0)
+        return fail(err, ERR_INVALID, "not a GGUF file");
+
+    uint64_t version = take_uint(c, 4);
+    if (!c->fault && version != 2 && version != 3)
+        return fail(err, ERR_INVALID,
+                    "it is GGUF version %" PRIu64 "; moed reads versions 2 and 3, little-endian",
+                    version);
+    return OK;
+}
+
+enum status gguf_parse(const void *bytes, size_t size, json_t *metadata, gguf_visit *visit,
+                       void *context, struct error *err)
+{
+    struct cursor c = {.bytes = bytes, .size = size};
+    char name[MAX_STRING];
+
+    TRY(take_version(&c, err));
+    uint64_t tensors = take_uint(&c, 8);
+    take_metadata(&c, take_uint(&c, 8), metadata);
+
+    struct cursor records = c; /* the data begins after them, so they are read twice */
+    for (uint64_t i = 0; i < tensors && !c.fault; i++)
+        take_tensor(&c, name);
+    if (c.fault)
+        return fail(err, ERR_INVALID, "%s", c.fault);
+
+    const json_t *stated = json_object_get(metadata, "general.alignment");
+    double alignment = stated ? json_number_value(stated) : DEFAULT_ALIGNMENT;
+    if (alignment < 1 || alignment > UINT32_MAX)
+        return fail(err, ERR_INVALID, "general.alignment is %g", alignment);
+
+    for (uint64_t i = 0; i < tensors; i++) {
+        struct gguf_tensor tensor = take_tensor(&records, name);
+        TRY(place_tensor(&tensor, round_up(c.at, (size_t)alignment), size, err));
+        TRY(visit(context, &tensor, err));
+    }
+    return OK;
+}

@@ -1,0 +1,79 @@
+/* gguf_families.c - the architectures of GGUF files. Keys follow the architecture's name and a dot.
+ * Where llama.cpp routes otherwise than the original model does, the rows follow the original. */
+#include "experts/checkpoint/family.h"
+
+enum { GATING_SOFTMAX = 1, GATING_SIGMOID = 2 };
+
+static void read_gating(struct reader *r, unsigned fallback, struct blueprint *b)
+{
+    struct setting gating = {"expert_gating_func", fallback};
+    bool sigmoid = reader_count(r, gating, GATING_SOFTMAX, GATING_SIGMOID) == GATING_SIGMOID;
+
+    b->rule.score = sigmoid ? SCORE_SIGMOID : SCORE_SOFTMAX;
+    b->rule.group_best = sigmoid ? 2 : 1;
+    b->traits |= sigmoid ? TRAIT_SELECTION_BIAS : 0;
+}
+
+static void amend_sigmoid_by_default(struct reader *r, struct blueprint *b)
+{
+    read_gating(r, GATING_SIGMOID, b);
+}
+
+/* Early conversions leave out keys that decide the routing, so the model is known by its shape. */
+static void amend_deepseek(struct reader *r, struct blueprint *b)
+{
+    enum { GLM_FLASH_VOCABULARY = 154880 };
+    static const struct {
+        unsigned d_model, experts, groups, top_groups;
+    } grouped[] = {{5120, 160, 8, 3} /* V2 */, {7168, 256, 8, 4} /* V3 and R1 */};
+
+    bool glm = json_number_value(reader_get(r, "vocab_size")) == GLM_FLASH_VOCABULARY;
+    read_gating(r, glm ? GATING_SIGMOID : GATING_SOFTMAX, b);
+    for (size_t i = 0; i < COUNT_OF(grouped) && !reader_get(r, "expert_group_count"); i++) {
+        if (b->d_model == grouped[i].d_model && b->rule.experts == grouped[i].experts) {
+            b->rule.groups = grouped[i].groups;
+            b->rule.top_groups = grouped[i].top_groups;
+        }
+    }
+}
+
+static void amend_t5(struct reader *r, struct blueprint *b)
+{
+    add_decoder(r, "decoder_block_count", b);
+}
+
+// clang-format off
+#define ALWAYS  {NULL, true}
+#define EXPERTS .experts = {"expert_count"}, .top_k = {"expert_used_count"}
+#define WIDTH   .d_hidden = {"feed_forward_length"}
+#define AS_STATED                                                                       \
+    .normalize = {"expert_weights_norm"}, .scale = {"expert_weights_scale"},            \
+    .groups = {"expert_group_count"}, .top_groups = {"expert_group_used_count"},        \
+    .shared_count = {"expert_shared_count"}, .first_moe = {"leading_dense_block_count"}
+#define QWEN_SHARED .shared_count = {NULL, 1}, .traits = TRAIT_SHARED_GATE
+
+const struct family gguf_families[] = {
+    {"llama", EXPERTS, WIDTH, .normalize = ALWAYS},
+    {"phimoe", EXPERTS, WIDTH, .score = SCORE_SPARSEMIXER, .jitter = {NULL, 0.01}},
+    {"olmoe", EXPERTS, WIDTH},
+    {"qwen2moe", EXPERTS, QWEN_SHARED},
+    {"qwen3moe qwen3vlmoe", EXPERTS, .normalize = ALWAYS},
+    {"qwen3next qwen35moe", EXPERTS, .normalize = ALWAYS, QWEN_SHARED},
+    {"granitemoe granitehybrid", EXPERTS, WIDTH, .normalize = ALWAYS,
+     .d_shared = {"expert_shared_feed_forward_length"}},
+    {"deepseek2", EXPERTS, AS_STATED, .amend = amend_deepseek},
+    {"glm4moe", EXPERTS, AS_STATED, .amend = amend_sigmoid_by_default},
+    {"minimax-m2", EXPERTS, WIDTH, .normalize = ALWAYS, .amend = amend_sigmoid_by_default},
+    {"gpt-oss", EXPERTS, .normalize = ALWAYS, .traits = TRAIT_ROUTER_BIAS | TRAIT_EXPERT_BIAS,
+     .beta = {NULL, 1.702}, .limit = {NULL, 7}, .up_offset = 1},
+    {"llama4", EXPERTS, .score = SCORE_SIGMOID, .traits = TRAIT_SCALES_INPUT,
+     .shared_count = {NULL, 1}, .moe_step = {"interleave_moe_layer_step", 1}},
+
+    {"llama granite granitehybrid mistral3 qwen2 qwen3 qwen35 olmo2 phi3 glm4",
+     .traits = TRAIT_BIAS_AS_STORED},
+    {"gemma gemma2 gemma3", .activation = "gelu_pytorch_tanh"},
+    {"t5encoder", .activation = "gelu_new"},
+    {"t5", .activation = "gelu_new", .amend = amend_t5},
+    {0},
+};
+// clang-format on

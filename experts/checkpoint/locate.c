@@ -1,0 +1,281 @@
+#include "experts/checkpoint/locate.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { MXFP4_BLOCK = 32, NIBBLES_IN_WORD = 8 };
+
+struct shape {
+    size_t rank, lengths[MAX_RANK];
+};
+
+struct shape_text {
+    char text[112];
+};
+
+/* The search for one matrix. */
+struct search {
+    struct catalog *catalog;
+    const struct blueprint *blueprint;
+    struct wanted wanted;
+    struct error *err;
+};
+
+static struct shape_text shape_text(size_t rank, const size_t *lengths)
+{
+    struct shape_text shown = {"["};
+    size_t at = 1;
+
+    for (size_t i = 0; i < min_size(rank, MAX_RANK); i++)
+        at += (size_t)snprintf(shown.text + at, sizeof shown.text - at, "%s%zu", i ? ", " : "",
+                               lengths[i]);
+    snprintf(shown.text + at, sizeof shown.text - at, "%s]", rank > MAX_RANK ? ", ..." : "");
+    return shown;
+}
+
+/* The shape of a tensor that has such a grid for each matrix. */
+static struct shape grid_shape(const struct wanted *w, size_t rows, size_t cols)
+{
+    struct shape shape = {0};
+
+    if (w->stack)
+        shape.lengths[shape.rank++] = w->stack;
+    shape.lengths[shape.rank++] = w->transposed ? cols : rows;
+    shape.lengths[shape.rank++] = w->transposed ? rows : cols;
+    return shape;
+}
+
+/* Axes of length 1 may be absent or added: writers differ on whether a vector is [n] or [1, n]. */
+static bool has_shape(const struct tensor *t, struct shape shape)
+{
+    size_t i = 0, j = 0;
+
+    if (t->rank > MAX_RANK)
+        return false;
+    if (t->rank == shape.rank)
+        return memcmp(t->shape, shape.lengths, t->rank * sizeof(size_t)) == 0;
+    for (;; i++, j++) {
+        while (i < t->rank && t->shape[i] == 1)
+            i++;
+        while (j < shape.rank && shape.lengths[j] == 1)
+            j++;
+        if (i == t->rank || j == shape.rank)
+            return i == t->rank && j == shape.rank;
+        if (t->shape[i] != shape.lengths[j])
+            return false;
+    }
+}
+
+static enum status expect_shape(const struct tensor *t, struct shape shape, struct error *err)
+{
+    if (has_shape(t, shape))
+        return OK;
+    return fail(err, ERR_INVALID,
+                "%s: tensor %s has shape %s, but the config calls for %s; is the config the one "
+                "that came with these weights?",
+                t->shard->path, t->name, shape_text(t->rank, t->shape).text,
+                shape_text(shape.rank, shape.lengths).text);
+}
+
+static bool has_type(const struct tensor *t, const char *type_name)
+{
+    return strcmp(t->type_name, type_name) == 0;
+}
+
+static bool is_float(const struct tensor *t)
+{
+    return t->storage == STORAGE_F32 || t->storage == STORAGE_F16 || t->storage == STORAGE_BF16;
+}
+
+static enum status refuse_type(const struct tensor *t, struct error *err)
+{
+    return fail(err, ERR_INVALID,
+                "%s: tensor %s is stored as %s, which moed does not read; use a release in one of "
+                "the storage types that docs/models.md lists",
+                t->shard->path, t->name, t->type_name);
+}
+
+/* The wanted matrix's part of a tensor whose shape has been checked. Rows are divided evenly, so
+ * whatever padding they have is skipped. */
+static struct view view_of(const struct tensor *t, const struct wanted *w, enum storage type,
+                           size_t rows)
+{
+    size_t bytes = t->bytes / max_size(w->stack, 1), cell = storage_types[type].block_bytes;
+
+    return (struct view){
+        .path = t->shard->path,
+        .name = t->name,
+        .fd = t->shard->fd,
+        .type = type,
+        .offset = t->offset + w->at * bytes,
+        .row_stride = w->transposed ? cell : bytes / rows,
+        .cell_stride = w->transposed ? cell * rows : 0,
+    };
+}
+
+static bool has_companion(const struct search *s, const char *suffix)
+{
+    char name[2 * MAX_NAME];
+
+    snprintf(name, sizeof name, "%s%s", s->wanted.name, suffix);
+    return catalog_has(s->catalog, name);
+}
+
+static enum status use_companion(const struct search *s, const char *suffix,
+                                 const struct tensor **t)
+{
+    char name[2 * MAX_NAME];
+
+    snprintf(name, sizeof name, "%s%s", s->wanted.name, suffix);
+    return catalog_use(s->catalog, name, t, s->err);
+}
+
+static struct shape tiled_shape(const struct wanted *w, struct tile tile)
+{
+    return grid_shape(w, divide_up(w->rows, tile.rows), divide_up(w->cols, tile.cols));
+}
+
+/* Edge tiles may be partial, so the number of scales cannot tell a tile's size; it can only tell
+ * which of the candidates is meant. */
+static enum status add_scales(const struct search *s, const char *suffix, const struct tile *tiles,
+                              size_t tile_count, struct stored *m)
+{
+    const struct wanted *w = &s->wanted;
+    const struct tensor *t;
+    struct tile tile = {w->rows, w->cols};
+
+    TRY(use_companion(s, suffix, &t));
+    bool exponents = has_type(t, "U8") || has_type(t, "F8_E8M0");
+    if (!exponents && (!is_float(t) || m->values.type == STORAGE_E2M1))
+        return refuse_type(t, s->err);
+
+    if (!has_shape(t, tiled_shape(w, tile)))
+        tile.rows = 1;
+    for (size_t i = tile_count; i > 0 && !has_shape(t, tiled_shape(w, tile)); i--)
+        tile = tiles[i - 1];
+    TRY(expect_shape(t, tiled_shape(w, tile), s->err));
+
+    m->scales = view_of(t, w, exponents ? STORAGE_E8M0 : t->storage, divide_up(w->rows, tile.rows));
+    m->tile_rows = tile.rows;
+    m->tile_cols = tile.cols;
+    return OK;
+}
+
+static enum status add_stated_scales(const struct search *s, const char *suffix, struct stored *m)
+{
+    return add_scales(s, suffix, s->blueprint->tiles, s->blueprint->tile_count, m);
+}
+
+/* Floats, GGUF's blocks, or FP8. */
+static enum status locate_plain(const struct search *s, struct stored *m)
+{
+    const struct wanted *w = &s->wanted;
+    const struct tensor *t;
+
+    TRY(use_companion(s, "", &t));
+    bool fp8 = has_type(t, "F8_E4M3");
+    if (!fp8 && t->storage == STORAGE_COUNT)
+        return refuse_type(t, s->err);
+    TRY(expect_shape(t, grid_shape(w, w->rows, w->cols), s->err));
+    m->values = view_of(t, w, fp8 ? STORAGE_E4M3 : t->storage, w->rows);
+    if (fp8)
+        return add_stated_scales(s, has_companion(s, "_scale") ? "_scale" : "_scale_inv", m);
+    if (!is_float(t) && (w->transposed || w->cols % storage_types[t->storage].block_values))
+        return refuse_type(t, s->err);
+    return OK;
+}
+
+/* Two codes in a byte. gpt-oss gives each block an axis; compressed-tensors does not. */
+static enum status locate_mxfp4(const struct search *s, const struct tensor *t, bool block_axis,
+                                struct stored *m)
+{
+    const struct wanted *w = &s->wanted;
+    size_t blocks = divide_up(w->cols, MXFP4_BLOCK);
+    struct shape shape = grid_shape(w, w->rows, block_axis ? blocks : divide_up(w->cols, 2));
+
+    if (block_axis)
+        shape.lengths[shape.rank++] = MXFP4_BLOCK / 2;
+    if (!has_type(t, "U8"))
+        return refuse_type(t, s->err);
+    TRY(expect_shape(t, shape, s->err));
+    m->values = view_of(t, w, STORAGE_E2M1, w->rows);
+    return add_scales(s, block_axis ? "_scales" : "_scale", &(struct tile){1, MXFP4_BLOCK}, 1, m);
+}
+
+/* compressed-tensors packs codes along the inputs, and zero points along the outputs. */
+static enum status locate_int4(const struct search *s, const struct tensor *t, struct stored *m)
+{
+    const struct wanted *w = &s->wanted;
+
+    if (!has_type(t, "I32"))
+        return refuse_type(t, s->err);
+    TRY(expect_shape(t, grid_shape(w, w->rows, divide_up(w->cols, NIBBLES_IN_WORD)), s->err));
+    m->values = view_of(t, w, STORAGE_INT4, w->rows);
+    TRY(add_stated_scales(s, "_scale", m));
+    if (!has_companion(s, "_zero_point"))
+        return OK;
+
+    struct tile word = {NIBBLES_IN_WORD, m->tile_cols};
+    TRY(use_companion(s, "_zero_point", &t));
+    if (!has_type(t, "I32"))
+        return refuse_type(t, s->err);
+    TRY(expect_shape(t, tiled_shape(w, word), s->err));
+    m->zeros = view_of(t, w, STORAGE_INT4, divide_up(w->rows, word.rows));
+    return OK;
+}
+
+enum status locate_matrix(struct catalog *c, const struct blueprint *b, const struct wanted *w,
+                          struct stored *matrix, struct error *err)
+{
+    struct search s = {c, b, *w, err};
+    bool blocks = has_companion(&s, "_blocks");
+    const struct tensor *t;
+
+    *matrix = (struct stored){.rows = w->rows, .cols = w->cols};
+    if (!blocks && !has_companion(&s, "_packed"))
+        return locate_plain(&s, matrix);
+
+    s.wanted.transposed = false; /* packing always runs along the inputs */
+    TRY(use_companion(&s, blocks ? "_blocks" : "_packed", &t));
+    return blocks || has_type(t, "U8") ? locate_mxfp4(&s, t, blocks, matrix)
+                                       : locate_int4(&s, t, matrix);
+}
+
+enum status locate_vector(struct catalog *c, const struct wanted *w, struct stored *vector,
+                          struct error *err)
+{
+    const struct tensor *t;
+
+    TRY(catalog_use(c, w->name, &t, err));
+    if (!is_float(t))
+        return refuse_type(t, err);
+    TRY(expect_shape(t, grid_shape(w, 1, w->cols), err));
+    *vector = (struct stored){.rows = 1, .cols = w->cols, .values = view_of(t, w, t->storage, 1)};
+    return OK;
+}
+
+static void take_alternate_rows(struct view *view, unsigned first)
+{
+    view->offset += first * view->row_stride;
+    view->row_stride *= 2;
+}
+
+enum status take_half(struct stored *matrix, unsigned half, bool interleaved, struct error *err)
+{
+
+    matrix->rows /= 2;
+    if (!interleaved) {
+        matrix->first_row = half * matrix->rows;
+        matrix->values.offset += matrix->first_row * matrix->values.row_stride;
+        return OK;
+    }
+    take_alternate_rows(&matrix->values, half);
+    if (matrix->zeros.name || (matrix->tile_rows > 1 && matrix->tile_rows % 2))
+        return fail(err, ERR_INVALID, "%s: moed cannot part the gate and up rows of tensor %s",
+                    matrix->values.path, matrix->values.name);
+    if (matrix->tile_rows == 1)
+        take_alternate_rows(&matrix->scales, half);
+    else
+        matrix->tile_rows /= 2;
+    return OK;
+}

@@ -1,0 +1,214 @@
+#include "experts/checkpoint/names.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/text.h"
+
+/* What stands before and after a layer's number. */
+struct stack {
+    const char *before, *after;
+};
+
+static const struct stack stacks[] = {
+    {"model.layers.", "."},
+    {"model.language_model.layers.", "."},
+    {"language_model.model.layers.", "."},
+    {"language_model.layers.", "."},
+    {"backbone.layers.", "."},
+    {"layers.", "."},
+    {"encoder.block.", ".layer.1."},
+    {"blk.", "."},
+    {"enc.blk.", "."},
+    {0},
+};
+
+static const struct stack decoder_stacks[] = {
+    {"decoder.block.", ".layer.2."}, {"dec.blk.", "."}, {0}};
+
+static const char *const blocks[] = {
+    "block_sparse_moe.", "mlp.",        "feed_forward.", "mixer.",
+    "DenseReluDense.",   "shared_mlp.", "ffn_",
+};
+
+/* Parts of the block that are not named after it. */
+static const char *const block_patterns[] = {"@", "shared_mlp.", "exp_probs_b."};
+
+/* Endings of tensors that do not change what the block computes in float32. */
+static const char *const harmless[] = {
+    "ffn_norm.weight", "ffn_norm.bias",    "weight_shape",     "input_scale",
+    "input_scale_ub",  "input_zero_point", "activation_scale",
+};
+
+// clang-format off
+#define THREE(in, gate, up, down) {in gate ".weight", in up ".weight", in down ".weight"}
+#define PROJECTIONS(in)           THREE(in, "gate_proj", "up_proj", "down_proj")
+#define NUMBERED(in)              THREE(in, "w1", "w3", "w2")
+#define FUSED(in)                 THREE(in, "gate_up_proj", "gate_up_proj", "down_proj")
+#define LINEARS(in)               THREE(in, "input_linear", "input_linear", "output_linear")
+
+/* Routed experts with no number in their names are stacked in one tensor. */
+static const struct spelling *const spellings[] = {
+    [EXPERT_ROUTED] = (const struct spelling[]){
+        PROJECTIONS("@experts.#."),
+        NUMBERED("@experts.#."),
+        {"@experts.gate_up_proj", "@experts.gate_up_proj", "@experts.down_proj"},
+        {"@experts.gate_proj", "@experts.up_proj", "@experts.down_proj"},
+        LINEARS("@"),
+        THREE("@", "gate_exps", "up_exps", "down_exps"),
+        THREE("@", "gate_up_exps", "gate_up_exps", "down_exps"),
+        THREE("@", "gate.#", "up.#", "down.#"),
+        {0},
+    },
+    [EXPERT_SHARED] = (const struct spelling[]){
+        PROJECTIONS("@shared_experts."),
+        PROJECTIONS("@shared_expert."),
+        PROJECTIONS("@shared_mlp."),
+        FUSED("@shared_experts."),
+        LINEARS("shared_mlp."),
+        THREE("@", "gate_shexp", "up_shexp", "down_shexp"),
+        {0},
+    },
+    [EXPERT_DENSE] = (const struct spelling[]){
+        PROJECTIONS("@"),
+        FUSED("@"),
+        LINEARS("@"),
+        THREE("@", "wi_0", "wi_1", "wo"),
+        THREE("@", "wi_0", "wi", "wo"),
+        THREE("@", "gate", "up", "down"),
+        THREE("@", "up", "up", "down"),
+        {0},
+    },
+};
+
+static const struct {
+    const char *what, *patterns[8];
+} parts[] = {
+    [PART_ROUTER] = {"router", {
+        "@gate.weight", "@router.weight", "@router.layer.weight", "@router.gate.weight",
+        "@gate.wg.weight", "@gate_inp.weight"}},
+    [PART_SELECTION_BIAS] = {"selection bias", {
+        "@gate.e_score_correction_bias", "@e_score_correction_bias", "@expert_bias",
+        "@moe_statics.e_score_correction_bias", "@gate.moe_statics.e_score_correction_bias",
+        "exp_probs_b.bias"}},
+    [PART_SHARED_GATE] = {"shared expert's gate", {
+        "@shared_expert_gate.weight", "@gate_inp_shexp.weight"}},
+};
+// clang-format on
+
+static PRINTF(2, 3) void append(struct name *name, const char *format, ...)
+{
+    size_t length = strlen(name->text);
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(name->text + length, sizeof name->text - length, format, arguments);
+    va_end(arguments);
+}
+
+struct name scope_name(const struct scope *scope, const char *pattern, unsigned expert)
+{
+    struct name name = scope->layer;
+    bool in_block = pattern[0] == '@';
+    const char *rest = pattern + in_block, *number = strchrnul(rest, '#');
+
+    append(&name, "%s%.*s", in_block ? scope->block : "", (int)(number - rest), rest);
+    if (*number)
+        append(&name, "%u%s", expert, number + 1);
+    return name;
+}
+
+struct name bias_name(const char *matrix)
+{
+    struct name name = {""};
+
+    if (ends_with(matrix, ".weight"))
+        append(&name, "%.*sbias", (int)(strlen(matrix) - strlen("weight")), matrix);
+    else
+        append(&name, "%s_bias", matrix);
+    return name;
+}
+
+/* A quantized matrix has no tensor of its own name, but its tensors' names begin with that. */
+static bool has(const struct scope *scope, const char *pattern)
+{
+    return catalog_first(scope->catalog, scope_name(scope, pattern, 0).text) != NULL;
+}
+
+enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned layer,
+                       struct scope *scope, struct error *err)
+{
+    bool decoder = b->encoder_layers && layer >= b->encoder_layers;
+    const struct stack *first = decoder ? decoder_stacks : stacks, *stack = first;
+
+    while (stack->before && !catalog_first(c, stack->before))
+        stack++;
+    if (!stack->before)
+        stack = first;
+    *scope = (struct scope){.catalog = c};
+    append(&scope->layer, "%s%u%s", stack->before, decoder ? layer - b->encoder_layers : layer,
+           stack->after);
+    for (size_t i = 0; i < COUNT_OF(blocks); i++) {
+        scope->block = blocks[i];
+        if (has(scope, "@"))
+            return OK;
+    }
+    return catalog_lacks(c, scope_name(scope, "* (the feed-forward block)", 0).text, err);
+}
+
+const struct spelling *scope_spelling(const struct scope *scope, enum expert_kind kind, bool gated)
+{
+    const struct spelling *best = spellings[kind];
+    int most = 0;
+
+    for (const struct spelling *s = best; s->up; s++) {
+        int found = (gated && has(scope, s->gate)) + has(scope, s->up) + has(scope, s->down);
+        if (found > most && (gated || strcmp(s->gate, s->up) != 0)) {
+            best = s;
+            most = found;
+        }
+    }
+    return best;
+}
+
+enum status scope_part(const struct scope *scope, enum part part, struct name *name,
+                       struct error *err)
+{
+    struct error tried = {""};
+
+    for (const char *const *pattern = parts[part].patterns; *pattern; pattern++) {
+        *name = scope_name(scope, *pattern, 0);
+        if (has(scope, *pattern))
+            return OK;
+        error_set(&tried, "%s%s%s", tried.message, *tried.message ? " or " : "", name->text);
+    }
+    error_set(&tried, "%s (the %s)", tried.message, parts[part].what);
+    return catalog_lacks(scope->catalog, tried.message, err);
+}
+
+static bool is_harmless(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(harmless); i++)
+        if (ends_with(name, harmless[i]))
+            return true;
+    return false;
+}
+
+enum status scope_refuse_leftovers(const struct scope *scope, struct error *err)
+{
+    const struct catalog *c = scope->catalog;
+
+    for (size_t i = 0; i < COUNT_OF(block_patterns); i++) {
+        struct name prefix = scope_name(scope, block_patterns[i], 0);
+        for (struct tensor *t = catalog_first(c, prefix.text); t;
+             t = catalog_next(c, prefix.text, t))
+            if (!t->used && !is_harmless(t->name))
+                return fail(err, ERR_INVALID,
+                            "%s: tensor %s has no place in the block that the config describes, "
+                            "and ignoring it could give wrong results; is the config the one that "
+                            "came with these weights?",
+                            t->shard->path, t->name);
+    }
+    return OK;
+}

@@ -1,0 +1,50 @@
+/* names.h - what checkpoints call the parts of a feed-forward block.
+ *
+ * A name means the same in every family, so all families share one vocabulary, and each layer is
+ * read by the names that it is found to use. That covers both the layout in which a model was
+ * published and the one in which transformers holds it.
+ *
+ * In a pattern, @ stands for the block's name and # for an expert's number.
+ */
+#pragma once
+
+#include "experts/checkpoint/blueprint.h"
+#include "experts/checkpoint/catalog.h"
+
+enum { MAX_NAME = 160 }; /* of the tensor names that moed looks for */
+
+struct name {
+    char text[MAX_NAME];
+};
+
+/* Where one layer's tensors are. */
+struct scope {
+    struct catalog *catalog;
+    struct name layer; /* such as "model.layers.3." */
+    const char *block; /* such as "mlp." */
+};
+
+/* The patterns of one expert's matrices. If gate and up are equal, one tensor holds both. */
+struct spelling {
+    const char *gate, *up, *down;
+};
+
+enum expert_kind { EXPERT_ROUTED, EXPERT_SHARED, EXPERT_DENSE };
+enum part { PART_ROUTER, PART_SELECTION_BIAS, PART_SHARED_GATE };
+
+MUST_CHECK enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned layer,
+                                  struct scope *scope, struct error *err);
+
+/* The spelling that the scope has most of, so that what is missing gets its proper name. */
+const struct spelling *scope_spelling(const struct scope *scope, enum expert_kind kind, bool gated);
+
+MUST_CHECK enum status scope_part(const struct scope *scope, enum part part, struct name *name,
+                                  struct error *err);
+
+/* Fails if the block has a tensor that has not been used, and that could matter. */
+MUST_CHECK enum status scope_refuse_leftovers(const struct scope *scope, struct error *err);
+
+struct name scope_name(const struct scope *scope, const char *pattern, unsigned expert);
+
+/* The name of a matrix's bias. */
+struct name bias_name(const char *matrix);

@@ -1,0 +1,117 @@
+#include "experts/checkpoint/reader.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+struct entry {
+    char key[320]; /* the last one tried */
+    json_t *value;
+};
+
+static const char *next_word(const char *words)
+{
+    const char *space = strchr(words, ' ');
+    return space ? space + 1 : NULL;
+}
+
+bool is_among(const char *word, const char *words)
+{
+    for (; words; words = next_word(words))
+        if (strcspn(words, " ") == strlen(word) && strncmp(words, word, strlen(word)) == 0)
+            return true;
+    return false;
+}
+
+void reader_refuse(struct reader *r, const char *format, ...)
+{
+    struct error cause;
+    va_list arguments;
+
+    if (r->status != OK)
+        return;
+    va_start(arguments, format);
+    vsnprintf(cause.message, sizeof cause.message, format, arguments);
+    va_end(arguments);
+    r->status = fail(r->err, ERR_INVALID, "%s: %s", r->path, cause.message);
+}
+
+static struct entry look_up(const struct reader *r, const char *keys)
+{
+    struct entry entry = {0};
+
+    for (; keys && !entry.value; keys = next_word(keys)) {
+        snprintf(entry.key, sizeof entry.key, "%s%s%.*s", r->prefix ? r->prefix : "",
+                 r->prefix ? "." : "", (int)strcspn(keys, " "), keys);
+        entry.value = json_object_get(r->json, entry.key);
+        if (json_is_null(entry.value))
+            entry.value = NULL;
+    }
+    return entry;
+}
+
+json_t *reader_get(const struct reader *r, const char *keys)
+{
+    return look_up(r, keys).value;
+}
+
+/* NaN unless value is a number, or a list that has the same number for every layer. */
+static double number_in(const json_t *value)
+{
+    const json_t *first = json_is_array(value) ? json_array_get(value, 0) : value;
+
+    for (size_t i = 1; i < json_array_size(value); i++)
+        if (!json_equal(json_array_get(value, i), first))
+            return NAN;
+    return json_is_number(first) ? json_number_value(first) : NAN;
+}
+
+unsigned reader_count(struct reader *r, struct setting setting, unsigned least, unsigned most)
+{
+    struct entry entry = look_up(r, setting.keys);
+    double count = entry.value ? number_in(entry.value) : setting.fallback;
+
+    if (count >= least && count <= most && count == floor(count))
+        return (unsigned)count;
+    if (!entry.value)
+        reader_refuse(r, "%s is missing", entry.key);
+    else if (isnan(count))
+        reader_refuse(r, "%s must be one number", entry.key);
+    else
+        reader_refuse(r, "%s is %.15g; it must be a whole number from %u to %u", entry.key, count,
+                      least, most);
+    return least;
+}
+
+float reader_real(struct reader *r, struct setting setting)
+{
+    struct entry entry = look_up(r, setting.keys);
+    double real = entry.value ? number_in(entry.value) : setting.fallback;
+
+    if (fabs(real) <= FLT_MAX)
+        return (float)real;
+    reader_refuse(r, "%s must be one finite number", entry.key);
+    return 0;
+}
+
+bool reader_flag(struct reader *r, struct setting setting)
+{
+    struct entry entry = look_up(r, setting.keys);
+
+    if (!entry.value)
+        return setting.fallback != 0;
+    if (!json_is_boolean(entry.value) && !json_is_number(entry.value))
+        reader_refuse(r, "%s must be true or false", entry.key);
+    return json_is_true(entry.value) || json_number_value(entry.value) != 0;
+}
+
+const char *reader_text(struct reader *r, const char *keys, const char *fallback)
+{
+    struct entry entry = look_up(r, keys);
+
+    if (entry.value && !json_is_string(entry.value))
+        reader_refuse(r, "%s must be a string", entry.key);
+    return json_is_string(entry.value) ? json_string_value(entry.value) : fallback;
+}
