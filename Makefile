@@ -57,7 +57,8 @@ objects = $(1:%.c=$(BUILD)/%.o)
 
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2
 # Contraction stays off so that a product rounds alike in every copy of an inlined loop.
-MOED_CFLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno $(WARNINGS)
+MOED_CFLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno \
+               -fno-trapping-math $(WARNINGS)
 MOED_LIBS = $(shell pkg-config --libs libmicrohttpd jansson)
 CURL_LIBS = $(shell pkg-config --libs libcurl)
 

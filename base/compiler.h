@@ -5,6 +5,7 @@
 
 #define ALWAYS_INLINE       inline __attribute__((always_inline))
 #define MUST_CHECK          __attribute__((warn_unused_result))
+#define UNUSED              __attribute__((unused))
 #define PRINTF(format_, at) __attribute__((format(printf, format_, at)))
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))

@@ -10,11 +10,19 @@
  * lane, and one layout serves every vector width:
  *
  *     header   scale[32]   min[32]
- *     step     subscale[32]...   submin[32]   then `bits` planes of uint32_t[32]
+ *     step     subscale[32]...   submin[32]   then the codes
  *
  * Planes that a format has no use for are left out. A quantized weight is worth
  *
  *     scale * subscale * (code - offset) + min * submin
+ *
+ * A plane of codes holds as many consecutive inputs as the widest instruction takes at once:
+ *
+ *     f32, f16    one value
+ *     bf16, fp8   two values
+ *     8 bits      a quad: four codes in a word
+ *     4 bits      two quads, the first in the low nibbles
+ *     5, 6 bits   likewise, and then planes of the upper bits of eight or four quads
  */
 #pragma once
 

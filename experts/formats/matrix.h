@@ -29,6 +29,14 @@ static inline size_t matrix_bytes(const struct matrix *m)
     return matrix_panels(m) * m->panel_bytes;
 }
 
+/* The bytes that a panel's first steps take, with their headers. */
+static inline size_t matrix_step_offset(const struct matrix *m, size_t steps)
+{
+    const struct format *f = &formats[m->format];
+    return divide_up(steps * STEP, m->group) * format_header_bytes(f) +
+           steps * format_step_bytes(f);
+}
+
 /* The size of one row as matrix_pack takes it. A format with no scale takes cols values of its
  * own type. The others take matrix_steps() of struct quant_step, padded with any finite codes. */
 size_t matrix_row_bytes(const struct matrix *m);

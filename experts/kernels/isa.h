@@ -10,6 +10,9 @@ struct isa;
  * unknown name is ERR_USAGE, with the known ones in the message. */
 MUST_CHECK enum status isa_choose(const char *cap, const struct isa **isa, struct error *err);
 
+/* The sets that the CPU runs, from portable at 0 up to the best; then NULL. */
+const struct isa *isa_available(size_t index);
+
 const char *isa_name(const struct isa *isa);
 
 /* The kernel that multiplies this format, such as "bf16/avx2". */

@@ -1,0 +1,53 @@
+/* exp.h - the exponential and the sigmoid, free of calls and branches so that loops vectorize. */
+#pragma once
+
+#include <math.h>
+
+#include "base/compiler.h"
+#include "base/half.h"
+
+/* a * b + c, fused in files that are compiled for a CPU that can. */
+static ALWAYS_INLINE float multiply_add(float a, float b, float c)
+{
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+    return fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+/* These keep a NaN, as fminf and fmaxf would not. */
+static ALWAYS_INLINE float at_most(float value, float limit)
+{
+    return limit < value ? limit : value;
+}
+
+static ALWAYS_INLINE float at_least(float value, float limit)
+{
+    return limit > value ? limit : value;
+}
+
+/* Adding this to a float below 2^22 leaves the nearest integer in the low bits of the sum. */
+#define ROUNDER 0x1.8p23F
+
+/* Within 3e-7, relatively. It is 0 below about -87.7, and infinite above about 88.4. */
+static ALWAYS_INLINE float exp_f32(float x)
+{
+    /* x = n ln 2 + r, with ln 2 in two parts, of which n times the first is exact. */
+    x = at_least(at_most(x, 89.0F), -88.0F);
+    float rounded = multiply_add(x, 1.44269504F, ROUNDER), n = rounded - ROUNDER;
+    float r = multiply_add(n, -0x1.7f7d1cp-20F, multiply_add(n, -0x1.62e4p-1F, x));
+
+    float series = multiply_add(r, 1.0F / 720, 1.0F / 120);
+    series = multiply_add(series, r, 1.0F / 24);
+    series = multiply_add(series, r, 1.0F / 6);
+    series = multiply_add(series, r, 0.5F);
+    series = multiply_add(series, r, 1);
+    series = multiply_add(series, r, 1);
+    return series * f32_from_bits((f32_to_bits(rounded) + 127) << 23);
+}
+
+static ALWAYS_INLINE float sigmoid_f32(float x)
+{
+    return 1 / (1 + exp_f32(-x));
+}

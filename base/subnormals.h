@@ -1,0 +1,43 @@
+/* subnormals.h - flushing subnormal floats to zero, which many CPUs take far longer over.
+ *
+ * The mode belongs to a thread, so each member of a team must set it for itself.
+ */
+#pragma once
+
+#include <stdint.h>
+
+#if defined(__x86_64__)
+
+#include <xmmintrin.h>
+
+enum { FLUSH_SUBNORMALS = 0x8040 }; /* MXCSR's FTZ and DAZ */
+
+static inline uint64_t float_mode(void)
+{
+    return _mm_getcsr();
+}
+
+static inline void set_float_mode(uint64_t mode)
+{
+    _mm_setcsr((unsigned)mode);
+}
+
+#elif defined(__aarch64__)
+
+enum { FLUSH_SUBNORMALS = 1 << 24 }; /* FPCR's FZ */
+
+static inline uint64_t float_mode(void)
+{
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+static inline void set_float_mode(uint64_t mode)
+{
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+
+#else
+#error "moed runs on x86-64 and AArch64"
+#endif

@@ -1,0 +1,56 @@
+/* neon.c - every kernel on NEON with dot products: Armv8.2, as in Graviton 2 and later. */
+#define ISA_NAME     "neon"
+#define VECTOR_BYTES 16
+#define FLOAT_SUMS   16
+#define INT_SUMS     16
+
+#include <arm_neon.h>
+
+#include "experts/kernels/vector.h"
+
+static ALWAYS_INLINE vf32 vector_fma(vf32 a, vf32 b, vf32 c)
+{
+    return vfmaq_f32(c, a, b);
+}
+
+static ALWAYS_INLINE vf32 widen_f16(vhalves halves)
+{
+    return vcvt_f32_f16(vreinterpret_f16_u16(halves));
+}
+
+static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
+{
+    return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)splat_word(from)))));
+}
+
+static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
+{
+    return (vu32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
+}
+
+static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, UNUSED vi32 correction)
+{
+    return (vi32){0};
+}
+
+/* sdot takes signed bytes on both sides, so the offset comes off the weights themselves. */
+static ALWAYS_INLINE vi32 int_dot(struct codes codes, vi32 dots, vu32 weights, vu32 x)
+{
+    uint8x16_t values = (uint8x16_t)weights - vdupq_n_u8((uint8_t)codes.offset);
+    return vdotq_s32(dots, (int8x16_t)values, (int8x16_t)x);
+}
+
+static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots, UNUSED vi32 correction)
+{
+    return dots;
+}
+
+#include "experts/kernels/block_ops.h"
+#include "experts/kernels/tile_fma.h"
+#include "experts/kernels/tile_int.h"
+
+const struct isa isa_neon = {
+    .name = ISA_NAME,
+    .kernels = {FMA_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},
+    .ops = &block_ops,
+};

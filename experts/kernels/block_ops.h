@@ -1,0 +1,134 @@
+/* block_ops.h - struct block_ops as plain loops, which each instruction set's file vectorizes. */
+#pragma once
+
+#include "base/exp.h"
+#include "experts/kernels/kernel.h"
+#include "router/plan.h"
+
+/* The normal distribution's integral, within 1e-7: Abramowitz and Stegun, formula 26.2.17. */
+static ALWAYS_INLINE float normal_cdf(float x)
+{
+    float t = 1 / multiply_add(fabsf(x), 0.2316419F, 1);
+    float series = multiply_add(t, 1.330274429F, -1.821255978F);
+
+    series = multiply_add(series, t, 1.781477937F);
+    series = multiply_add(series, t, -0.356563782F);
+    series = multiply_add(series, t, 0.319381530F);
+    float tail = series * t * 0.3989422804F * exp_f32(-0.5F * x * x);
+    return x < 0 ? tail : 1 - tail;
+}
+
+static ALWAYS_INLINE float apply(enum activation_function function, float beta, float x)
+{
+    switch (function) {
+    case ACTIVATION_SWISH:
+        return x / (1 + exp_f32(-beta * x));
+    case ACTIVATION_GELU:
+        return x * normal_cdf(x);
+    case ACTIVATION_GELU_TANH: /* (1 + tanh z) / 2 is the sigmoid of 2z */
+        return x / (1 + exp_f32(-1.5957691216F * x * multiply_add(0.044715F * x, x, 1)));
+    case ACTIVATION_RELU:
+        return at_least(x, 0);
+    case ACTIVATION_RELU_SQUARED:
+        return at_least(x, 0) * at_least(x, 0);
+    case ACTIVATION_SIGMOID:
+        return sigmoid_f32(x);
+    case ACTIVATION_IDENTITY:
+        break;
+    }
+    return x;
+}
+
+static ALWAYS_INLINE void activate_with(enum activation_function function, struct activation a,
+                                        const float *gate, float *up, size_t values)
+{
+    float limit = a.limit > 0 ? a.limit : INFINITY;
+
+    if (!gate) {
+#pragma omp simd
+        for (size_t i = 0; i < values; i++)
+            up[i] = apply(function, a.beta, up[i]);
+        return;
+    }
+#pragma omp simd
+    for (size_t i = 0; i < values; i++)
+        up[i] = apply(function, a.beta, at_most(gate[i], limit)) *
+                (at_least(at_most(up[i], limit), -limit) + a.up_offset);
+}
+
+static void activate(const struct activation *activation, const float *gate, float *up,
+                     size_t count)
+{
+#define CASE(function)                                                \
+    case function:                                                    \
+        activate_with(function, *activation, gate, up, count * STEP); \
+        break
+
+    switch (activation->function) {
+        CASE(ACTIVATION_SWISH);
+        CASE(ACTIVATION_GELU);
+        CASE(ACTIVATION_GELU_TANH);
+        CASE(ACTIVATION_RELU);
+        CASE(ACTIVATION_RELU_SQUARED);
+        CASE(ACTIVATION_SIGMOID);
+        CASE(ACTIVATION_IDENTITY);
+    }
+#undef CASE
+}
+
+static ALWAYS_INLINE void encode_i8(const float *restrict values, struct i8_block *restrict block)
+{
+    /* Compared as integers, NaN is the largest of all, so it reaches the scale and the result. */
+    int32_t largest = 0, codes[STEP], first = 0, both = 0;
+    for (size_t i = 0; i < STEP; i++) {
+        int32_t magnitude = (int32_t)(f32_to_bits(values[i]) & 0x7fffffff);
+        largest = magnitude > largest ? magnitude : largest;
+    }
+
+    float top = at_least(f32_from_bits((uint32_t)largest), 0x1p-118F), inverse = 127 / top;
+    for (size_t i = 0; i < STEP; i++) {
+        uint32_t rounded = f32_to_bits(multiply_add(values[i], inverse, ROUNDER));
+        codes[i] = (int32_t)(rounded << 24) >> 24;
+    }
+    for (size_t i = 0; i < STEP; i++)
+        block->codes[i] = (int8_t)codes[i];
+
+    /* Both sums at once: that of the first half rides in the upper 16 bits. */
+    for (size_t i = 0; i < STEP / 2; i++)
+        both += codes[i] * 65537 + codes[i + STEP / 2];
+    int32_t sum = (int16_t)both;
+    first = (both - sum) / 65536;
+
+    block->scale = top * (1.0F / 127);
+    block->total = block->scale * (float)sum;
+    block->negated_sum = -sum;
+    block->negated_first = -first;
+}
+
+static void encode(enum operand operand, const float *values, size_t count, void *blocks)
+{
+    if (operand == OPERAND_F32) {
+        memcpy(blocks, values, count * operand_bytes(OPERAND_F32));
+    } else if (operand == OPERAND_BF16) {
+#pragma omp simd
+        for (size_t i = 0; i < count * STEP; i++)
+            ((uint16_t *)blocks)[i] = f32_to_bf16(values[i]);
+    } else {
+        for (size_t b = 0; b < count; b++)
+            encode_i8(values + b * STEP, (struct i8_block *)blocks + b);
+    }
+}
+
+static void merge(float *totals, const float *parts, const struct pair *pairs, size_t count,
+                  bool weighted)
+{
+    for (size_t p = 0; p < count; p++, parts += STEP) {
+        float *total = totals + (size_t)pairs[p].token * STEP;
+        float weight = weighted ? pairs[p].weight : 1;
+#pragma omp simd
+        for (size_t i = 0; i < STEP; i++)
+            total[i] = multiply_add(parts[i], weight, total[i]);
+    }
+}
+
+static const struct block_ops block_ops = {activate, encode, merge};

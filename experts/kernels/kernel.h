@@ -1,0 +1,79 @@
+/* kernel.h - the contract between the layer and the code that is compiled for each CPU.
+ *
+ * A kernel multiplies part of one panel by a few tokens. Each output has a single sum, which takes
+ * its inputs in order however the work is cut up. That is what makes results repeatable.
+ */
+#pragma once
+
+#include "experts/activation.h"
+#include "experts/formats/format.h"
+#include "experts/kernels/isa.h"
+
+/* How a kernel wants its inputs: in blocks, each holding one step of one token. */
+enum operand { OPERAND_F32, OPERAND_BF16, OPERAND_I8, OPERAND_COUNT };
+
+struct i8_block {
+    int8_t codes[STEP];
+    float scale;
+    float total;           /* scale * the sum of the codes, to multiply a weight's min */
+    int32_t negated_sum;   /* of the codes, to cancel a weight's offset */
+    int32_t negated_first; /* the same, of their first half */
+};
+
+static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
+{
+    static const size_t bytes[OPERAND_COUNT] = {STEP * sizeof(float), STEP * sizeof(uint16_t),
+                                                sizeof(struct i8_block)};
+    return bytes[operand];
+}
+
+/* sums[tokens][PANEL_ROWS] += weights * x, over some steps. */
+struct tile {
+    const uint8_t *weights; /* at the start of a group */
+    size_t steps, group_steps;
+    const uint8_t *x; /* the tokens' blocks for the first step, back to back */
+    size_t x_stride;  /* bytes from one step's blocks to the next's */
+    size_t tokens;    /* 1 to the kernel's max_tokens */
+    float *sums;
+
+    /* For each line of weights that it reads, the kernel prefetches at ahead and moves that on
+     * by ahead_stride, so that the weights of later tiles arrive at an even pace. */
+    const uint8_t *ahead;
+    size_t ahead_stride;
+};
+
+struct kernel {
+    const char *name;
+    enum operand operand;
+    unsigned max_tokens;
+    void (*tile)(const struct tile *tile);
+
+    /* Runs nothing but the kernel's multiply instruction, to find the CPU's limit. Returns the
+     * number of operations, counting two for a multiply-add. */
+    double (*peak)(size_t rounds);
+};
+
+struct pair;
+
+/* The work between multiplications, on [count][STEP] floats. */
+struct block_ops {
+    /* gate is NULL for an ungated expert. The result replaces up. */
+    void (*activate)(const struct activation *activation, const float *gate, float *up,
+                     size_t count);
+    void (*encode)(enum operand operand, const float *values, size_t count, void *blocks);
+
+    /* totals[pairs[i].token] += parts[i], times pairs[i].weight if weighted. */
+    void (*merge)(float *totals, const float *parts, const struct pair *pairs, size_t count,
+                  bool weighted);
+};
+
+struct isa {
+    const char *name;
+    const struct isa *base; /* a lesser set, with the kernels that this one leaves out */
+    struct kernel kernels[FORMAT_COUNT];
+    const struct block_ops *ops;
+};
+
+extern const struct isa isa_portable, isa_avx2, isa_avx512, isa_avx512bf16, isa_neon;
+
+const struct kernel *isa_kernel(const struct isa *isa, enum format_id format);

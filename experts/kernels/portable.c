@@ -1,0 +1,69 @@
+/* portable.c - every kernel for any CPU, on whatever 16-byte vectors the compiler finds there. */
+#define ISA_NAME     "portable"
+#define VECTOR_BYTES 16
+#define FLOAT_SUMS   8
+#define INT_SUMS     4
+
+#include "experts/kernels/vector.h"
+
+static ALWAYS_INLINE vf32 vector_fma(vf32 a, vf32 b, vf32 c)
+{
+    return a * b + c;
+}
+
+/* Weights and scales are finite, so only subnormals need care. */
+static ALWAYS_INLINE vf32 widen_f16(vhalves halves)
+{
+    vu32 bits = __builtin_convertvector(halves, vu32);
+    vi32 magnitude = (vi32)(bits & 0x7fff), small = magnitude < 0x400;
+    vi32 subnormal = (vi32)(__builtin_convertvector(magnitude, vf32) * 0x1p-24F);
+    vi32 normal = (magnitude << 13) + ((127 - 15) << 23);
+    return (vf32)((bits & 0x8000) << 16 | (vu32)((small & subnormal) | (~small & normal)));
+}
+
+static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
+{
+    return (vi32){(int8_t)from[0], (int8_t)from[1], (int8_t)from[2], (int8_t)from[3]};
+}
+
+static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
+{
+    uint8_t bytes[VECTOR_BYTES];
+
+    memcpy(bytes, &nibbles, sizeof bytes);
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = table[bytes[i]];
+    return load_words(bytes);
+}
+
+static ALWAYS_INLINE vi32 add_halves(vi16 products)
+{
+    return ((vi32)((vu32)products << 16) >> 16) + ((vi32)products >> 16);
+}
+
+static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, vi32 correction)
+{
+    return correction;
+}
+
+static ALWAYS_INLINE vi32 int_dot(struct codes codes, vi32 dots, vu32 weights, vu32 x)
+{
+    vi16 even = (vi16)((vu16)weights & 0xff) * ((vi16)((vu16)x << 8) >> 8);
+    vi16 odd = (vi16)((vu16)weights >> 8) * ((vi16)x >> 8);
+    return dots + (codes.bits < 8 ? add_halves(even + odd) : add_halves(even) + add_halves(odd));
+}
+
+static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots, UNUSED vi32 correction)
+{
+    return dots;
+}
+
+#include "experts/kernels/block_ops.h"
+#include "experts/kernels/tile_fma.h"
+#include "experts/kernels/tile_int.h"
+
+const struct isa isa_portable = {
+    .name = ISA_NAME,
+    .kernels = {FMA_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},
+    .ops = &block_ops,
+};

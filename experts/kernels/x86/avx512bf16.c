@@ -1,0 +1,44 @@
+/* avx512bf16.c - bf16 and fp8 on AVX-512's bf16 dot product, which does twice an FMA's work. */
+#define ISA_NAME      "avx512bf16"
+#define FLOAT_OPERAND OPERAND_BF16
+
+#include "experts/kernels/x86/avx512.h"
+
+/* Every E4M3 is exact in bf16. Its subnormals are normal there, so those come from a table. */
+static ALWAYS_INLINE vu32 widen_e4m3(const uint8_t *pairs)
+{
+    static const vu16 subnormals = {0, 0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860};
+    vu16 codes = (vu16)_mm512_cvtepi8_epi16((__m256i)load_halves(pairs));
+    vu16 normal = (codes << 4 & 0x07f0) | 0x3800;
+    __mmask32 small = _mm512_testn_epi16_mask((__m512i)codes, _mm512_set1_epi16(0x78));
+    vu16 magnitude = (vu16)_mm512_mask_permutexvar_epi16((__m512i)normal, small, (__m512i)codes,
+                                                         (__m512i)subnormals);
+    return (vu32)(magnitude | (codes & 0x8000));
+}
+
+static ALWAYS_INLINE vu32 float_weights(const struct format *f, const uint8_t *step, size_t word,
+                                        size_t v)
+{
+    if (f->coding == CODING_E4M3)
+        return widen_e4m3(plane_at(step, 2, word, v));
+    return load_words(plane_at(step, 4, word, v));
+}
+
+static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
+{
+    return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)x);
+}
+
+#include "experts/kernels/block_ops.h"
+#include "experts/kernels/tile_float.h"
+
+#define PAIR_FORMATS(X) X(bf16, FORMAT_BF16) X(fp8, FORMAT_FP8)
+
+PAIR_FORMATS(DEFINE_FLOAT_TILE)
+
+const struct isa isa_avx512bf16 = {
+    .name = ISA_NAME,
+    .base = &isa_avx512,
+    .kernels = {PAIR_FORMATS(FLOAT_KERNEL)},
+    .ops = &block_ops,
+};

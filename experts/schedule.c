@@ -1,0 +1,17 @@
+#include "experts/schedule.h"
+
+#include "base/compiler.h"
+
+void schedule_add(struct schedule *schedule, size_t item, size_t panels, size_t panel_cost)
+{
+    for (size_t first = 0; first < panels;) {
+        size_t fair = schedule->cost_left / (2 * schedule->threads * panel_cost);
+        size_t most = min_size(max_size(fair, 1), TASK_PANELS), left = panels - first;
+        size_t taken = divide_up(left, divide_up(left, most));
+
+        schedule->tasks[schedule->count++] =
+            (struct task){(uint32_t)item, (uint32_t)first, (uint32_t)taken};
+        schedule->cost_left -= taken * panel_cost;
+        first += taken;
+    }
+}

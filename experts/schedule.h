@@ -1,0 +1,26 @@
+/* schedule.h - cuts a phase into tasks, for threads that each take the next one when free.
+ *
+ * Tasks start large, which keeps memory streams long, and shrink towards the end, so that the
+ * threads finish together. Only speed depends on the cuts, never a result.
+ */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The most panels in a task, which bounds each thread's scratch. */
+enum { TASK_PANELS = 16 };
+
+struct task {
+    uint32_t item, first_panel, panels;
+};
+
+struct schedule {
+    struct task *tasks; /* room for one task a panel */
+    size_t count;
+    size_t threads;
+    size_t cost_left; /* of all that has yet to be added, in any unit */
+};
+
+/* Appends the tasks for one item, each of whose panels costs panel_cost. */
+void schedule_add(struct schedule *schedule, size_t item, size_t panels, size_t panel_cost);

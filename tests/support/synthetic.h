@@ -1,0 +1,26 @@
+/* synthetic.h - seeded random matrices in any format, beside the values that they stand for. */
+#pragma once
+
+#include "experts/formats/matrix.h"
+
+/* Uniform in [0, 1), from a fixed seed. */
+double random_unit(void);
+unsigned random_below(unsigned limit);
+
+/* Roughly normal, with deviation 1. */
+float random_bell(void);
+
+struct synthetic {
+    struct matrix matrix;
+    double *values; /* [rows][cols], worked out from each format's definition */
+};
+
+/* Values are of the order of 1 / sqrt(cols). */
+struct synthetic synthetic_create(enum format_id format, size_t rows, size_t cols, unsigned group);
+void synthetic_destroy(struct synthetic *synthetic);
+
+/* y[rows] = values * x[cols] */
+void synthetic_multiply(const struct synthetic *synthetic, const double *x, double *y);
+
+/* The L2 norm of the difference, over that of expected. */
+double relative_error(const float *actual, const double *expected, size_t count);
