@@ -8,6 +8,7 @@
 
 #include "base/compiler.h"
 #include "base/half.h"
+#include "base/random.h"
 
 enum { CELLS = 1 << 15, END_CELLS = 8, DRAWS_PER_WORD = 4 };
 
@@ -29,16 +30,6 @@ static void tabulate_middles(void)
 {
     for (int cell = 0; cell < CELLS; cell++)
         middles[cell] = magnitude_at((cell + 0.5) / CELLS);
-}
-
-/* Word n of the SplitMix64 sequence that starts at seed. */
-static uint64_t random_word(uint64_t seed, uint64_t n)
-{
-    uint64_t z = seed + (n + 1) * 0x9e3779b97f4a7c15U;
-
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9U;
-    z = (z ^ z >> 27) * 0x94d049bb133111ebU;
-    return z ^ z >> 31;
 }
 
 static ALWAYS_INLINE float draw(uint64_t word, unsigned n)
