@@ -153,7 +153,7 @@ void route_token(const struct routing_rule *rule, const float *selection_bias, c
     else
         choose_by_score(rule, selection_bias, logits, top_k, experts, weights);
 
-    float sum = 1e-20F; /* keeps scores that all underflowed from dividing by zero */
+    float sum = 1e-20F + rule->epsilon; /* never 0, even if every score underflowed */
     for (unsigned k = 0; k < top_k; k++)
         sum += weights[k];
     for (unsigned k = 0; k < top_k; k++)

@@ -17,6 +17,7 @@ struct routing_rule {
     unsigned experts; /* 1 to MAX_EXPERTS */
     unsigned top_k;   /* the default; 1 to routing_most_experts() */
     bool normalize;   /* divide the chosen scores by their sum */
+    float epsilon;    /* plus this, which is 0 for most families */
     float scale;      /* then multiply them by this */
     float jitter;     /* sparsemixer: logits within twice this, relatively, are near */
 

@@ -63,6 +63,7 @@ static void read_rule(struct reader *r, const struct family *f, struct routing_r
     rule->experts = dense ? 1 : reader_count(r, f->experts, 1, MAX_EXPERTS);
     rule->top_k = dense ? 1 : reader_count(r, f->top_k, 1, MAX_EXPERTS);
     rule->normalize = dense || reader_flag(r, f->normalize);
+    rule->epsilon = f->epsilon;
     rule->jitter = reader_real(r, f->jitter);
     rule->groups = count_or_one(r, f->groups, MAX_EXPERTS);
     rule->top_groups = count_or_one(r, f->top_groups, MAX_EXPERTS);

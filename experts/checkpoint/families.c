@@ -188,7 +188,7 @@ const struct family config_families[] = {
     {"lfm2_moe",
      EXPERTS("num_experts", 32, 4), MOE_WIDTH(1792), .score = SCORE_SIGMOID, NORMALIZE(true),
      SCALE(1), .flag = {"use_expert_bias", true}, .flag_traits = TRAIT_SELECTION_BIAS,
-     .first_moe = {"num_dense_layers", 2}},
+     .epsilon = 1e-6F, .first_moe = {"num_dense_layers", 2}},
     {"ernie4_5_moe",
      .experts = {"num_experts moe_num_experts", 64}, .top_k = {"num_experts_per_tok moe_k", 6},
      MOE_WIDTH(1536), HIDDEN_ACT, .traits = TRAIT_SELECTION_BIAS, .normalize = ALWAYS,

@@ -15,6 +15,7 @@ struct family {
 
     enum score score;
     unsigned group_best;
+    float epsilon;
     struct setting normalize, scale, jitter, groups, top_groups;
 
     const char *activation_key, *activation; /* the default; SiLU if left out */

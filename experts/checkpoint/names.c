@@ -15,6 +15,7 @@ static const struct stack stacks[] = {
     {"model.layers.", "."},
     {"model.language_model.layers.", "."},
     {"language_model.model.layers.", "."},
+    {"language_model.model.blocks.", "."}, /* Kimi-K2.5, as transformers 5.17 saves it */
     {"language_model.layers.", "."},
     {"backbone.layers.", "."},
     {"layers.", "."},
