@@ -28,7 +28,7 @@ static const struct option rows[] = {
      "compute threads (default: the CPUs that moed may use)", NUMBER(threads, 1, 4096)},
     {"isa", "NAME", ALL, "auto",
      "cap on the instruction set: portable, avx2, avx512, neon, ...", TEXT(isa)},
-    {"max-batch-tokens", "N", ALL, "512",
+    {"max-batch-tokens", "N", SERVE | INSPECT, "512",
      "tokens in one pass over the weights", NUMBER(max_batch_tokens, 1, 1 << 16)},
 
     {"host", "ADDRESS", SERVE, "127.0.0.1", "IPv4 or IPv6 address to listen on", TEXT(host)},
@@ -57,6 +57,11 @@ static const struct option rows[] = {
      "time for which an unused connection stays open", NUMBER(idle_seconds, 1, DAY)},
     {"drain-seconds", "S", SERVE, "8",
      "time that queued work may take after SIGTERM", NUMBER(drain_seconds, 0, DAY)},
+
+    {"tokens", "LIST", BENCH, "1,8,64,512", "batch sizes to time", TEXT(tokens)},
+    {"seconds", "S", BENCH, "1", "time to spend on each", REAL(seconds, 0, DAY)},
+    {"same-experts", "", BENCH, NULL, "send a batch's tokens to the same experts", SWITCH(same_experts)},
+    {"json", "", INSPECT | BENCH, NULL, "print JSON", SWITCH(json)},
 
     {"log-format", "FORMAT", SERVE, "text", "text or json", CHOICE(log_format, log_format_names)},
     {"log-requests", "", SERVE, NULL, "log every call, not only errors", SWITCH(log_requests)},

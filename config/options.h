@@ -34,6 +34,11 @@ struct options {
     unsigned log_format; /* an enum log_format */
     bool log_requests;
 
+    const char *tokens; /* batch sizes, such as "1,64" */
+    double seconds;
+    bool same_experts;
+    bool json;
+
     const char *config;
     json_t *file; /* owns the text that came from the file; the rest is borrowed */
 };

@@ -14,7 +14,7 @@ struct batch {
     const struct layer *layer;
     struct workspace *ws;
     size_t tokens, pairs;
-    unsigned operands;   /* a bit for each form in which the tokens are needed */
+    unsigned operands;    /* a bit for each form in which the tokens are needed */
     size_t router_panels; /* 0 if no token needs the router */
     bool gates_shared;
 };
@@ -233,7 +233,8 @@ static void merge_columns(const struct batch *batch, const struct worker *worker
         if (workspace_spreads(batch->ws->threads, layer->d_model))
             parts = spread_parts(batch, task);
         else
-            project_down(worker, task, task.item + 1 < plan->bundle_count ? bundle + 1 : NULL, parts);
+            project_down(worker, task, task.item + 1 < plan->bundle_count ? bundle + 1 : NULL,
+                         parts);
         for (size_t p = 0; p < task.panels; p++)
             batch->ws->isa->ops->merge(totals + p * panel_totals,
                                        parts + p * bundle->count * PANEL_ROWS,

@@ -46,8 +46,10 @@ void matmul(const struct matmul *job)
 
         for (size_t p = 0; p < job->panels; p++, panel += m->panel_bytes) {
             const uint8_t *next_panel = p + 1 < job->panels ? panel + m->panel_bytes : next_slab;
-            struct tile tile = {.weights = panel, .group_steps = m->group / STEP,
-                                .x_stride = x_stride, .sums = job->sums + p * panel_sums};
+            struct tile tile = {.weights = panel,
+                                .group_steps = m->group / STEP,
+                                .x_stride = x_stride,
+                                .sums = job->sums + p * panel_sums};
 
             if (begin == 0)
                 memset(tile.sums, 0, panel_sums * sizeof(float));

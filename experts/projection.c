@@ -48,11 +48,14 @@ static const uint8_t *gather(const struct worker *worker, const struct matmul *j
 
     /* A constant size turns each copy into a few moves. */
     if (operand == OPERAND_I8)
-        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens, operand_bytes(OPERAND_I8));
+        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens,
+                      operand_bytes(OPERAND_I8));
     else if (operand == OPERAND_BF16)
-        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens, operand_bytes(OPERAND_BF16));
+        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens,
+                      operand_bytes(OPERAND_BF16));
     else
-        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens, operand_bytes(OPERAND_F32));
+        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens,
+                      operand_bytes(OPERAND_F32));
     return scratch->gathered;
 }
 

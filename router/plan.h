@@ -14,7 +14,8 @@ struct bundle {
     uint32_t expert, first, count;
 };
 
-/* Bounds each thread's scratch. Past it, reading an expert's weights again costs next to nothing. */
+/* Bounds each thread's scratch. Past it, reading an expert's weights again costs next to nothing.
+ */
 enum { BUNDLE_TOKENS = 256 };
 
 struct plan {

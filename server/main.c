@@ -19,6 +19,7 @@ struct entry {
 
 static const struct entry commands[] = {
     {"serve", COMMAND_SERVE, serve, false, "Serves MODEL over HTTP; with none, a small demo."},
+    {"bench", COMMAND_BENCH, bench, true, "Times MODEL's layers, beside this machine's limits."},
 };
 
 static const char about_models[] =

@@ -59,9 +59,9 @@ static ALWAYS_INLINE void activate_with(enum activation_function function, struc
 static void activate(const struct activation *activation, const float *gate, float *up,
                      size_t count)
 {
-#define CASE(function)                                                \
-    case function:                                                    \
-        activate_with(function, *activation, gate, up, count * STEP); \
+#define CASE(function)                                               \
+    case function:                                                   \
+        activate_with(function, *activation, gate, up, count *STEP); \
         break
 
     switch (activation->function) {

@@ -40,7 +40,8 @@ static bool runs_neon(void)
 
 #endif
 
-/* Each needs all that those before it need. The tests walk this table, so a listed set is a tested set. */
+/* Each needs all that those before it need. The tests walk this table, so a listed set is a tested
+ * set. */
 static const struct {
     const struct isa *isa;
     bool (*runs)(void);

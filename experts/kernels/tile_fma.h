@@ -35,7 +35,6 @@ static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 
 #include "experts/kernels/tile_float.h"
 
-#define FMA_FORMATS(X) \
-    X(f32, FORMAT_F32) X(f16, FORMAT_F16) X(bf16, FORMAT_BF16) X(fp8, FORMAT_FP8)
+#define FMA_FORMATS(X) X(f32, FORMAT_F32) X(f16, FORMAT_F16) X(bf16, FORMAT_BF16) X(fp8, FORMAT_FP8)
 
 FMA_FORMATS(DEFINE_FLOAT_TILE)

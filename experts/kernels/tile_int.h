@@ -18,7 +18,8 @@
 
 /* Twice each E2M1 value, plus E2M1_OFFSET. */
 enum { E2M1_OFFSET = 16 };
-static const uint8_t e2m1_codes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+static const uint8_t e2m1_codes[16] = {16, 17, 18, 19, 20, 22, 24, 28,
+                                       16, 15, 14, 13, 12, 10, 8,  4};
 
 static ALWAYS_INLINE struct codes codes_of(const struct format *f)
 {

@@ -96,23 +96,24 @@ static ALWAYS_INLINE size_t strip_vectors(size_t tokens, size_t sum_registers)
 
 /* Defines tile_NAME, which covers the panel with strip(tile, format, tokens, first, vectors).
  * All but the tile are constants in each case, so that loops unroll and sums stay in registers. */
-#define DEFINE_TILE(name, id, strip, sum_registers)                  \
-    static void tile_##name(const struct tile *tile)                 \
-    {                                                                \
-        switch (tile->tokens) {                                      \
-            TILE_CASES(id, strip, sum_registers, 1, 2, 3, 4)         \
-            TILE_CASES(id, strip, sum_registers, 5, 6, 7, 8)         \
-            TILE_CASES(id, strip, sum_registers, 9, 10, 11, 12)      \
-        }                                                            \
+#define DEFINE_TILE(name, id, strip, sum_registers)             \
+    static void tile_##name(const struct tile *tile)            \
+    {                                                           \
+        switch (tile->tokens) {                                 \
+            TILE_CASES(id, strip, sum_registers, 1, 2, 3, 4)    \
+            TILE_CASES(id, strip, sum_registers, 5, 6, 7, 8)    \
+            TILE_CASES(id, strip, sum_registers, 9, 10, 11, 12) \
+        }                                                       \
     }
 
-#define TILE_CASES(id, strip, sum_registers, a, b, c, d)                        \
-    TILE_CASE(id, strip, sum_registers, a) TILE_CASE(id, strip, sum_registers, b) \
-    TILE_CASE(id, strip, sum_registers, c) TILE_CASE(id, strip, sum_registers, d)
+#define TILE_CASES(id, strip, sum_registers, a, b, c, d)                          \
+    TILE_CASE(id, strip, sum_registers, a)                                        \
+    TILE_CASE(id, strip, sum_registers, b) TILE_CASE(id, strip, sum_registers, c) \
+        TILE_CASE(id, strip, sum_registers, d)
 
-#define TILE_CASE(id, strip, sum_registers, tokens)                                    \
-    case tokens:                                                                       \
-        if (2 * (tokens) <= (sum_registers))                                           \
+#define TILE_CASE(id, strip, sum_registers, tokens)                                          \
+    case tokens:                                                                             \
+        if (2 * (tokens) <= (sum_registers))                                                 \
             for (size_t v = 0; v < PANEL_VECTORS; v += strip_vectors(tokens, sum_registers)) \
                 strip(tile, &formats[id], tokens, v, strip_vectors(tokens, sum_registers));  \
         break;

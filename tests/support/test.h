@@ -1,0 +1,12 @@
+/* test.h - cmocka, with the headers that it needs. Tests include this one in its place. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#undef fail /* cmocka has its own */
+
+#include <cmocka.h>

@@ -1,0 +1,208 @@
+/* Holds every kernel that this CPU runs against float64 arithmetic. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/half.h"
+#include "experts/matmul.h"
+#include "tests/support/synthetic.h"
+#include "tests/support/test.h"
+
+enum { MOST_COLS = 9024, MOST_ROWS = 96, MOST_TOKENS = 100 };
+
+static double inputs[MOST_TOKENS][MOST_COLS];
+static float sums[MOST_ROWS * MOST_TOKENS];
+
+/* Each block is whole numbers up to 127 times a power of two, which every operand holds exactly.
+ * So no kernel has an excuse for more than f32's rounding. */
+static void draw_inputs(size_t tokens, size_t cols, bool extreme)
+{
+    for (size_t t = 0; t < tokens; t++) {
+        double unit = 0;
+        for (size_t c = 0; c < round_up(cols, STEP); c++) {
+            bool top = extreme || c % STEP == 0;
+            unit = c % STEP ? unit : ldexp(t % 2 ? 1 : -1, -5 - (int)random_below(3));
+            inputs[t][c] = c < cols ? unit * (top ? 127 : (int)random_below(255) - 127) : 0;
+        }
+    }
+}
+
+static void multiply(const struct isa *isa, const struct matrix *m, size_t first, size_t tokens)
+{
+    const struct kernel *kernel = isa_kernel(isa, m->format);
+    size_t block_bytes = operand_bytes(kernel->operand);
+    uint8_t *x = malloc(matrix_steps(m) * tokens * block_bytes);
+
+    assert_non_null(x);
+    for (size_t block = 0; block < matrix_steps(m) * tokens; block++) {
+        float values[STEP];
+        for (size_t i = 0; i < STEP; i++)
+            values[i] = (float)inputs[first + block % tokens][block / tokens * STEP + i];
+        isa->ops->encode(kernel->operand, values, 1, x + block * block_bytes);
+    }
+    memset(sums, 0xff, sizeof sums);
+    matmul(&(struct matmul){m, kernel, 0, matrix_panels(m), x, tokens, sums, NULL});
+    free(x);
+}
+
+static void read_sums(size_t rows, size_t token, size_t tokens, float *y)
+{
+    for (size_t r = 0; r < rows; r++)
+        y[r] = sums[(r / PANEL_ROWS * tokens + token) * PANEL_ROWS + r % PANEL_ROWS];
+}
+
+static void check_product(const struct isa *isa, const struct synthetic *w, size_t tokens)
+{
+    const struct matrix *m = &w->matrix;
+    float actual[MOST_ROWS], alone[MOST_ROWS];
+    double expected[MOST_ROWS];
+
+    multiply(isa, m, 0, tokens);
+    for (size_t t = 0; t < tokens; t++) {
+        read_sums(m->rows, t, tokens, actual);
+        synthetic_multiply(w, inputs[t], expected);
+        double error = relative_error(actual, expected, m->rows);
+        if (!(error < 5e-6))
+            fail_msg("%s, %zu x %zu, token %zu of %zu: error %g", isa_kernel_name(isa, m->format),
+                     m->rows, m->cols, t, tokens, error);
+    }
+    multiply(isa, m, tokens - 1, 1);
+    read_sums(m->rows, 0, 1, alone);
+    assert_memory_equal(actual, alone, m->rows * sizeof *actual);
+}
+
+static void check_shape(size_t rows, size_t cols, size_t tokens, bool extreme)
+{
+    draw_inputs(tokens, cols, extreme);
+    for (enum format_id format = 0; format < FORMAT_COUNT; format++) {
+        struct synthetic w = synthetic_create(format, rows, cols, STEP << random_below(4));
+        for (size_t i = 0; isa_available(i); i++)
+            check_product(isa_available(i), &w, tokens);
+        synthetic_destroy(&w);
+    }
+}
+
+static void every_tile_size_on_ragged_shapes(UNUSED void **state)
+{
+    for (size_t tokens = 1; tokens <= 26; tokens++)
+        check_shape(20 + random_below(MOST_ROWS - 20), 1 + random_below(600), tokens, false);
+    check_shape(32, 1, 3, false);
+}
+
+static void long_rows_are_cut_without_changing_a_bit(UNUSED void **state)
+{
+    check_shape(33, MOST_COLS - 7, MOST_TOKENS, false);
+}
+
+static void the_largest_inputs_do_not_saturate(UNUSED void **state)
+{
+    check_shape(MOST_ROWS, 512, 4, true);
+}
+
+static double function_of(enum activation_function function, double beta, double x)
+{
+    const double values[] = {
+        [ACTIVATION_SWISH] = x / (1 + exp(-beta * x)),
+        [ACTIVATION_GELU] = x * erfc(-x / sqrt(2)) / 2,
+        [ACTIVATION_GELU_TANH] = x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2,
+        [ACTIVATION_RELU] = fmax(x, 0),
+        [ACTIVATION_RELU_SQUARED] = pow(fmax(x, 0), 2),
+        [ACTIVATION_SIGMOID] = 1 / (1 + exp(-x)),
+        [ACTIVATION_IDENTITY] = x,
+    };
+    return values[function];
+}
+
+static void check_activation(const struct isa *isa, struct activation a, bool gated)
+{
+    enum { BLOCKS = 40, VALUES = BLOCKS * STEP };
+    float gate[VALUES], up[VALUES], hidden[VALUES];
+    double limit = gated && a.limit > 0 ? a.limit : INFINITY;
+
+    for (size_t i = 0; i < VALUES; i++) {
+        gate[i] = random_bell() * (i % 8 ? 3.0F : 200.0F);
+        hidden[i] = up[i] = random_bell() * (i % 7 ? 3.0F : 200.0F);
+    }
+    isa->ops->activate(&a, gated ? gate : NULL, hidden, BLOCKS);
+    for (size_t i = 0; i < VALUES; i++) {
+        double factor = gated ? fmax(fmin(up[i], limit), -limit) + a.up_offset : 1;
+        double value = function_of(a.function, a.beta, fmin(gated ? gate[i] : up[i], limit));
+        assert_true(fabs(hidden[i] - value * factor) <= 1e-6 * fmax(1, fabs(value)) * fabs(factor));
+    }
+
+    gate[5] = up[5] = NAN;
+    isa->ops->activate(&a, gated ? gate : NULL, up, 1);
+    assert_true(isnan(up[5]));
+}
+
+static void activations_match_their_definitions(UNUSED void **state)
+{
+    for (size_t i = 0; isa_available(i); i++) {
+        for (enum activation_function function = 0; function <= ACTIVATION_IDENTITY; function++) {
+            check_activation(isa_available(i), (struct activation){function, 1, 0, 0}, true);
+            check_activation(isa_available(i), (struct activation){function, 1, 0, 0}, false);
+            check_activation(isa_available(i), (struct activation){function, 1.702F, 7, 1}, true);
+        }
+    }
+}
+
+static void check_encodings(const struct block_ops *ops, float deviation)
+{
+    float values[STEP], top = 0;
+    uint16_t halves[STEP];
+    struct i8_block block;
+
+    for (size_t i = 0; i < STEP; i++) {
+        values[i] = random_bell() * deviation;
+        top = fmaxf(top, fabsf(values[i]));
+    }
+    ops->encode(OPERAND_I8, values, 1, &block);
+    ops->encode(OPERAND_BF16, values, 1, halves);
+    for (size_t i = 0; i < STEP; i++) {
+        assert_true(fabs((double)block.codes[i] * block.scale - values[i]) <= top / 253.9);
+        assert_true(fabsf(bf16_to_f32(halves[i]) - values[i]) <= fabsf(values[i]) / 256);
+    }
+
+    values[random_below(STEP)] = random_below(2) ? NAN : -INFINITY;
+    ops->encode(OPERAND_I8, values, 1, &block);
+    assert_false(isfinite(block.scale));
+}
+
+static void inputs_round_to_nearest_and_keep_an_overflow(UNUSED void **state)
+{
+    for (size_t i = 0; isa_available(i); i++) {
+        check_encodings(isa_available(i)->ops, 0);
+        for (int exponent = -100; exponent <= 120; exponent++)
+            check_encodings(isa_available(i)->ops, ldexpf(1, exponent));
+    }
+}
+
+static void a_cap_chooses_its_own_set(UNUSED void **state)
+{
+    const struct isa *isa, *best = NULL;
+    struct error err;
+
+    for (size_t i = 0; isa_available(i); i++) {
+        best = isa_available(i);
+        print_message("This CPU runs %s.\n", isa_name(best));
+        assert_int_equal(isa_choose(isa_name(best), &isa, &err), OK);
+        assert_ptr_equal(isa, best);
+    }
+    assert_int_equal(isa_choose("auto", &isa, &err), OK);
+    assert_ptr_equal(isa, best);
+    assert_int_equal(isa_choose("mmx", &isa, &err), ERR_USAGE);
+    assert_non_null(strstr(err.message, "portable"));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_tile_size_on_ragged_shapes),
+        cmocka_unit_test(long_rows_are_cut_without_changing_a_bit),
+        cmocka_unit_test(the_largest_inputs_do_not_saturate),
+        cmocka_unit_test(activations_match_their_definitions),
+        cmocka_unit_test(inputs_round_to_nearest_and_keep_an_overflow),
+        cmocka_unit_test(a_cap_chooses_its_own_set),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
