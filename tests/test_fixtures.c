@@ -1,0 +1,197 @@
+/* Every folder of tests/fixtures/ against the results that transformers gave for it.
+ *
+ * expected.safetensors has `tokens`, and for each layer N to be served `N.outputs` and, unless it
+ * is dense, `N.experts` and `N.weights`.
+ */
+#include <glob.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/text.h"
+#include "experts/checkpoint/safetensors.h"
+#include "experts/model.h"
+#include "tests/support/test.h"
+
+enum { MAX_VALUES = 4096, MAX_TENSORS = 32, THREADS = 2 };
+
+#define assert_ok(call)                  \
+    do {                                 \
+        if ((call) != OK)                \
+            fail_msg("%s", err.message); \
+    } while (0)
+
+struct array {
+    char name[32];
+    size_t rows, cols;
+    union {
+        float floats[MAX_VALUES];
+        int32_t integers[MAX_VALUES];
+    };
+};
+
+struct expected {
+    char *file;
+    struct array arrays[MAX_TENSORS];
+    size_t count, layers;
+};
+
+static enum status keep(void *context, const struct safetensor *t, struct error *err)
+{
+    struct expected *e = context;
+    struct array *a = &e->arrays[e->count++];
+
+    (void)err;
+    assert_true(e->count <= MAX_TENSORS && t->bytes <= sizeof a->floats);
+    snprintf(a->name, sizeof a->name, "%s", t->name);
+    a->rows = t->shape[0];
+    a->cols = t->shape[1];
+    memcpy(a->floats, e->file + t->offset, t->bytes);
+    e->layers += ends_with(t->name, ".outputs");
+    return OK;
+}
+
+static const struct array *named(const struct expected *e, const char *name)
+{
+    for (size_t i = 0; i < e->count; i++)
+        if (strcmp(e->arrays[i].name, name) == 0)
+            return &e->arrays[i];
+    fail_msg("the fixture has no %s", name);
+    abort();
+}
+
+static const struct array *of_layer(const struct expected *e, unsigned layer, const char *what)
+{
+    char name[32];
+
+    snprintf(name, sizeof name, "%u.%s", layer, what);
+    return named(e, name);
+}
+
+/* Kernels for narrow weights round the activations too: to 16 bits, or to 8 for integers. */
+static double tolerance(const struct layer *layer)
+{
+    if (strcmp(layer->format, "f32") == 0)
+        return 1e-5;
+    return strpbrk(layer->format, "q4") ? 2e-2 : 1e-2;
+}
+
+static void check_outputs(const struct layer *layer, const float *y, const struct array *expected)
+{
+    double difference = 0, norm = 0;
+
+    for (size_t i = 0; i < expected->rows * expected->cols; i++) {
+        difference += pow(y[i] - expected->floats[i], 2);
+        norm += pow(expected->floats[i], 2);
+    }
+    double error = sqrt(difference / norm);
+    if (!(error <= tolerance(layer)))
+        fail_msg("layer %u in %s is off by %g", layer->index, layer->format, error);
+}
+
+/* As sets, since the order of equal weights is not transformers' to say. */
+static void check_routing(const struct span *span, const struct array *experts,
+                          const struct array *weights)
+{
+    assert_int_equal(span->top_k, experts->cols);
+    for (size_t i = 0; i < span->tokens * span->top_k; i++) {
+        size_t match = i - i % span->top_k, end = match + span->top_k;
+        while (match < end && span->experts[match] != experts->integers[i])
+            match++;
+        if (match == end)
+            fail_msg("token %zu lacks expert %d", i / span->top_k, experts->integers[i]);
+        assert_true(fabsf(span->weights[match] - weights->floats[i]) < 1e-5F);
+    }
+}
+
+static void check_layer(const struct layer *layer, struct workspace *workspace,
+                        const struct expected *e)
+{
+    static float y[MAX_VALUES], weights[MAX_VALUES];
+    static int32_t experts[MAX_VALUES];
+    const struct array *tokens = named(e, "tokens");
+    struct span span = {.tokens = tokens->rows,
+                        .top_k = layer->rule.top_k,
+                        .x = tokens->floats,
+                        .y = y,
+                        .experts = experts,
+                        .weights = weights};
+
+    assert_int_equal(layer->d_model, tokens->cols);
+    layer_run(layer, workspace, &span, 1);
+    if (layer->router.matrix.rows)
+        check_routing(&span, of_layer(e, layer->index, "experts"),
+                      of_layer(e, layer->index, "weights"));
+    check_outputs(layer, y, of_layer(e, layer->index, "outputs"));
+}
+
+static void check_model(const struct checkpoint *checkpoint, enum weights weights,
+                        const struct expected *e)
+{
+    struct workspace_options options = {.threads = THREADS, .max_tokens = named(e, "tokens")->rows};
+    struct workspace *workspace = NULL;
+    struct model *model = NULL;
+    struct error err;
+
+    assert_ok(isa_choose("auto", &options.isa, &err));
+    assert_ok(model_plan(checkpoint, weights, options.isa, &model, &err));
+    assert_ok(model_load(model, THREADS, NULL, NULL, &err));
+    options.layers = model->layers;
+    options.layer_count = model->layer_count;
+    assert_ok(workspace_create(&options, &workspace, &err));
+    for (size_t i = 0; i < model->layer_count; i++)
+        check_layer(&model->layers[i], workspace, e);
+    workspace_destroy(workspace);
+    model_destroy(model);
+}
+
+static void matches_transformers(void **state)
+{
+    const char *folder = *state;
+    struct expected *e = calloc(1, sizeof *e);
+    struct checkpoint *checkpoint = NULL;
+    char path[PATH_MAX];
+    struct error err;
+    glob_t ggufs;
+    size_t size;
+
+    snprintf(path, sizeof path, "%s/expected.safetensors", folder);
+    assert_ok(file_read(path, 1 << 20, &e->file, &size, &err));
+    assert_ok(safetensors_parse(e->file, size, keep, e, &err));
+
+    snprintf(path, sizeof path, "%s/*.gguf", folder);
+    struct checkpoint_options options = {
+        .model = glob(path, 0, NULL, &ggufs) == 0 ? ggufs.gl_pathv[0] : folder};
+    assert_ok(checkpoint_open(&options, &checkpoint, &err));
+    assert_int_equal(checkpoint->layer_count, e->layers);
+    check_model(checkpoint, WEIGHTS_F32, e);
+    check_model(checkpoint, WEIGHTS_STORED, e);
+
+    checkpoint_close(checkpoint);
+    globfree(&ggufs);
+    free(e->file);
+    free(e);
+}
+
+int main(void)
+{
+    glob_t found;
+
+    if (glob("tests/fixtures/*/expected.safetensors", 0, NULL, &found) != 0) {
+        fputs("found no fixtures; run this from the repository's root\n", stderr);
+        return EXIT_FAILURE;
+    }
+    struct CMUnitTest *tests = calloc(found.gl_pathc, sizeof *tests);
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        char *folder = found.gl_pathv[i];
+        *strrchr(folder, '/') = '\0';
+        tests[i] = (struct CMUnitTest){strrchr(folder, '/') + 1, matches_transformers,
+                                       .initial_state = folder};
+    }
+    int failures = _cmocka_run_group_tests("fixtures", tests, found.gl_pathc, NULL, NULL);
+    free(tests);
+    globfree(&found);
+    return failures != 0;
+}
