@@ -128,7 +128,7 @@ test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
 	    CC=aarch64-linux-gnu-gcc PROGRAMS= MOED_LIBS= CURL_LIBS= \
 	    SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
 
-include config/make/lint.mk
+include config/make/lint.mk bench/peers/bench.mk
 
 .PHONY: all run help clean packages test-packages test sanitize test-arm
 .DELETE_ON_ERROR:

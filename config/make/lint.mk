@@ -34,8 +34,8 @@ lint-python: lint-tools
 	$(VENV)/bin/ruff check --quiet
 	$(if $(TYPED_FILES),$(VENV)/bin/mypy $(TYPED_FILES))
 
-# Another architecture's kernels need its headers, so they are checked where they are built.
-FOREIGN := $(addsuffix /%,$(filter-out $(DIRS),$(KERNELS_x86_64) $(KERNELS_aarch64)))
+# These need the headers of another architecture, or of a peer.
+FOREIGN := $(addsuffix /%,$(filter-out $(DIRS),$(KERNELS_x86_64) $(KERNELS_aarch64)) bench/peers)
 CHECKED := $(patsubst %.c,$(BUILD)/lint/%.ok,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
 
 lint-c: $(CHECKED)

@@ -1,0 +1,126 @@
+"""What is timed: the shape of a layer and the format of its weights.
+
+Every engine runs a shape as a Mixtral block, so shared experts and biases are left out of all.
+"""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Shape(NamedTuple):
+    d_model: int
+    d_hidden: int
+    experts: int
+    top_k: int
+
+
+class Format(NamedTuple):
+    gate_up: str  # ggml's names for the types
+    down: str
+    bits: float
+    moed_weights: str | None  # for --weights; None where moed needs a file in this format
+
+
+SHAPES = {
+    "qwen3-30b-a3b": Shape(2048, 768, 128, 8),
+    "mixtral-8x7b": Shape(4096, 14336, 8, 2),
+    "deepseek-v2-lite": Shape(2048, 1408, 64, 6),
+    "gpt-oss-20b": Shape(2880, 2880, 32, 4),
+    "granite-1b": Shape(1024, 512, 32, 8),
+}
+
+FORMATS = {
+    "bf16": Format("bf16", "bf16", 16, "stored"),
+    "q8": Format("q8_0", "q8_0", 8.5, "q8"),
+    "q4": Format("q4_0", "q4_0", 4.5, "q4"),
+    "mxfp4": Format("mxfp4", "mxfp4", 4.25, None),
+    "q4_k_m": Format("q4_k", "q6_k", 5.2, None),
+}
+
+# Where a block keeps its scales, and values that make random codes the size of trained weights.
+SCALES: dict[str, tuple[int, NDArray[np.generic]]] = {
+    "mxfp4": (0, np.array([120], np.uint8)),
+    "q4_k": (0, np.array([1e-4, 7.5e-4], np.float16)),
+    "q6_k": (208, np.array([1.5e-5], np.float16)),
+}
+
+
+class Workload(NamedTuple):
+    shape_name: str  # a key of SHAPES, or such as 2048x768x128x8
+    format_name: str
+
+    @property
+    def shape(self) -> Shape:
+        return SHAPES.get(self.shape_name) or Shape(*map(int, self.shape_name.split("x")))
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.format_name]
+
+    @property
+    def bytes(self) -> float:
+        d_model, d_hidden, experts, _ = self.shape
+        return 3 * d_model * d_hidden * experts * self.format.bits / 8
+
+    def write_model(self, folder: Path) -> list[str]:
+        """Returns the arguments with which moed loads this workload."""
+        if self.format.moed_weights:
+            path = folder / "config.json"
+            path.write_text(json.dumps(mixtral_config(self.shape)))
+            return [str(path), "--random-weights", "--weights", self.format.moed_weights]
+        path = folder / "layer.gguf"
+        write_gguf(path, self.shape, self.format)
+        return [str(path)]
+
+
+def mixtral_config(shape: Shape) -> dict[str, object]:
+    return {
+        "model_type": "mixtral",
+        "num_hidden_layers": 1,
+        "hidden_size": shape.d_model,
+        "intermediate_size": shape.d_hidden,
+        "num_local_experts": shape.experts,
+        "num_experts_per_tok": shape.top_k,
+    }
+
+
+def random_blocks(type_name: str, experts: int, rows: int, cols: int) -> NDArray[np.uint8]:
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name.upper()]]
+    if cols % values:
+        raise SystemExit(f"{type_name} needs widths that are multiples of {values}, not {cols}")
+    blocks = np.random.default_rng(0).integers(0, 256, (rows, cols // values, size), np.uint8)
+    at, scales = SCALES[type_name]
+    blocks[..., at : at + scales.nbytes] = scales.view(np.uint8)
+    return blocks.reshape(1, rows, -1).repeat(experts, 0)
+
+
+def write_gguf(path: Path, shape: Shape, types: Format) -> None:
+    d_model, d_hidden, experts, top_k = shape
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(1)
+    writer.add_embedding_length(d_model)
+    writer.add_feed_forward_length(d_hidden)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(top_k)
+
+    router = np.random.default_rng(0).normal(0, d_model**-0.5, (experts, d_model))
+    writer.add_tensor("blk.0.ffn_gate_inp.weight", router.astype(np.float32))
+    for name, type_name, rows, cols in (
+        ("gate", types.gate_up, d_hidden, d_model),
+        ("up", types.gate_up, d_hidden, d_model),
+        ("down", types.down, d_model, d_hidden),
+    ):
+        writer.add_tensor(
+            f"blk.0.ffn_{name}_exps.weight",
+            random_blocks(type_name, experts, rows, cols),
+            raw_dtype=gguf.GGMLQuantizationType[type_name.upper()],
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
