@@ -6,4 +6,5 @@
 #define MOED_VERSION "0.1.0"
 
 MUST_CHECK enum status serve(const struct options *options, struct error *err);
+MUST_CHECK enum status inspect(const struct options *options, struct error *err);
 MUST_CHECK enum status bench(const struct options *options, struct error *err);

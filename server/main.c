@@ -19,6 +19,7 @@ struct entry {
 
 static const struct entry commands[] = {
     {"serve", COMMAND_SERVE, serve, false, "Serves MODEL over HTTP; with none, a small demo."},
+    {"inspect", COMMAND_INSPECT, inspect, true, "Says what MODEL would serve, in how much memory."},
     {"bench", COMMAND_BENCH, bench, true, "Times MODEL's layers, beside this machine's limits."},
 };
 

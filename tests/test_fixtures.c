@@ -17,12 +17,6 @@
 
 enum { MAX_VALUES = 4096, MAX_TENSORS = 32, THREADS = 2 };
 
-#define assert_ok(call)                  \
-    do {                                 \
-        if ((call) != OK)                \
-            fail_msg("%s", err.message); \
-    } while (0)
-
 struct array {
     char name[32];
     size_t rows, cols;

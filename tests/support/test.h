@@ -10,3 +10,10 @@
 #undef fail /* cmocka has its own */
 
 #include <cmocka.h>
+
+/* For a call that was given &err. */
+#define assert_ok(call)                  \
+    do {                                 \
+        if ((call) != OK)                \
+            fail_msg("%s", err.message); \
+    } while (0)

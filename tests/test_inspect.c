@@ -1,0 +1,88 @@
+/* `moed inspect`, against published figures. */
+#include <jansson.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "tests/support/scratch.h"
+#include "tests/support/test.h"
+
+/* The result lasts until the next call. */
+static const char *inspect(const char *model, const char *options)
+{
+    static char output[1 << 16];
+    char command[512];
+
+    snprintf(command, sizeof command, "\"$MOED\" inspect '%s' %s", model, options);
+    FILE *pipe = popen(command, "r"); // NOLINT(cert-env33-c): the command is the test's own
+    assert_non_null(pipe);
+    output[fread(output, 1, sizeof output - 1, pipe)] = '\0';
+    assert_int_equal(pclose(pipe), 0);
+    return output;
+}
+
+static const char *inspect_description(const char *json)
+{
+    scratch_write("config.json", json, strlen(json));
+    return inspect(scratch_path("config.json"), "--random-weights");
+}
+
+static void expect(const char *output, const char *text)
+{
+    if (!strstr(output, text))
+        fail_msg("\"%s\" is not in:\n%s", text, output);
+}
+
+static void gated_blocks_match_the_plain_one_in_size(void **state)
+{
+    (void)state;
+    const char *output = inspect_description("{\"d_model\": 512, \"activation\": \"swiglu\"}");
+    expect(output, "1,365 wide, swiglu");
+    expect(output, "2,096,640 in total");
+    output = inspect_description("{\"d_model\": 512, \"activation\": \"relu\"}");
+    expect(output, "2,048 wide, relu");
+    expect(output, "2,097,152 in total");
+    expect(inspect_description("{\"d_model\": 4096, \"multiple_of\": 256}"), "11,008 wide");
+}
+
+static void the_text_gives_the_routing_rule(void **state)
+{
+    const char *output = inspect("preset:deepseek-v3", "");
+
+    (void)state;
+    expect(output, "deepseek_v3");
+    expect(output, "3 (of 3-60)");
+    expect(output, "top 8 by sigmoid plus a selection bias, in the best 4 of 8 groups, "
+                   "renormalized, times 2.5");
+    expect(inspect("tests/fixtures/gguf-q5_1+q6_k/model.gguf", ""), "q5_1+q6_k");
+}
+
+static void the_json_gives_mixtrals_size(void **state)
+{
+    const json_int_t expert = 3LL * 4096 * 14336, router = 8LL * 4096, layers = 32;
+    json_t *report = json_loads(inspect("preset:mixtral-8x7b", "--layers all --json"), 0, NULL);
+    json_int_t total, active, stored, f32, q8, q4;
+
+    (void)state;
+    assert_int_equal(json_unpack(report, "{s:{s:I, s:I}, s:{s:I, s:I, s:I, s:I}}", "parameters",
+                                 "total", &total, "active", &active, "weight_bytes", "stored",
+                                 &stored, "f32", &f32, "q8", &q8, "q4", &q4),
+                     0);
+    assert_int_equal(json_array_size(json_object_get(report, "layers")), layers);
+    assert_int_equal(total, layers * (8 * expert + router));
+    assert_int_equal(active, layers * (2 * expert + router));
+    assert_in_range(stored, total * 2, total * 2.01);
+    assert_in_range(f32, total * 4, total * 4.01);
+    assert_in_range(q8, total, total * 1.1);
+    assert_in_range(q4, total / 2, total * 0.6);
+    json_decref(report);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(gated_blocks_match_the_plain_one_in_size),
+        cmocka_unit_test(the_text_gives_the_routing_rule),
+        cmocka_unit_test(the_json_gives_mixtrals_size),
+    };
+    return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
+}
