@@ -28,7 +28,8 @@ struct options {
     const char *api_key, *api_key_file; /* at most one of the two */
     bool no_auth;
 
-    unsigned max_body_mb, max_queue_tokens, max_buffer_mb, max_connections;
+    unsigned max_queue_tokens;
+    unsigned max_body_mb, max_buffer_mb, max_connections; /* 0 leaves it to the memory there is */
     unsigned header_seconds, transfer_seconds, idle_seconds, drain_seconds;
 
     unsigned log_format; /* an enum log_format */

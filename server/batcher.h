@@ -1,0 +1,60 @@
+/* batcher.h - merges concurrent requests into one pass over a layer's weights.
+ *
+ * Any thread may submit. One compute thread runs the batches. A batch holds the oldest job and
+ * whatever else is queued for its layer, and never waits for more. A job that is too long runs in
+ * slices, and goes to the back of the queue after each.
+ */
+#pragma once
+
+#include "experts/layer.h"
+
+struct job {
+    const struct layer *layer;
+    struct span span; /* at least one token; comes back with overflow set */
+
+    /* Asked on the compute thread before a slice, if the job has had to wait. */
+    bool (*abandoned)(struct job *job);
+    /* OK, ERR_OVERFLOW, ERR_CANCELLED if abandoned, or ERR_BUSY if the batcher closed. */
+    void (*done)(struct job *job, enum status status);
+
+    double queue_seconds, compute_seconds; /* out */
+
+    /* The batcher's own. */
+    struct job *next;
+    size_t finished; /* tokens */
+    double submitted;
+};
+
+/* Work is counted in tokens, and a token sent to twice the layer's usual experts counts twice. */
+static inline size_t work_of(const struct layer *layer, size_t tokens, size_t top_k)
+{
+    return max_size(tokens, divide_up(tokens * top_k, layer->rule.top_k));
+}
+
+struct batcher;
+
+/* NULL on failure. A job counts as at most three quarters of max_queue_tokens, so that the longest
+ * neither shuts out short ones nor is shut out by them. */
+struct batcher *batcher_create(size_t max_queue_tokens, size_t max_batch_tokens);
+void batcher_destroy(struct batcher *batcher);
+
+/* OK:       job->done runs exactly once. The job and its arrays must live until then.
+ * ERR_BUSY: the queue is full or closed. Nothing was kept, and job->done never runs. */
+MUST_CHECK enum status batcher_submit(struct batcher *batcher, struct job *job, struct error *err);
+
+/* What batcher_submit would say now to this much work. */
+MUST_CHECK enum status batcher_check_room(struct batcher *batcher, size_t work, struct error *err);
+
+/* The work that is waiting, as counted against max_queue_tokens. */
+size_t batcher_queued(struct batcher *batcher);
+
+/* Does what layer_run does. */
+typedef void batch_runner(void *context, const struct layer *layer, struct span *spans,
+                          size_t span_count);
+
+/* Makes the caller the compute thread, until the batcher closes. */
+void batcher_run(struct batcher *batcher, struct batch_limit limit, batch_runner *run,
+                 void *context);
+
+/* Refuses further jobs and fails those that wait. A batch that is running goes on to its end. */
+void batcher_close(struct batcher *batcher);

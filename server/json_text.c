@@ -1,0 +1,290 @@
+#include "server/json_text.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/decimal.h"
+#include "base/text.h"
+
+enum { MAX_KEY = 1024, EXCERPT = 16 };
+
+struct json_cursor cursor_over(const char *text, size_t size)
+{
+    return (struct json_cursor){text, text + byte_order_mark(text, size), text + size};
+}
+
+static ALWAYS_INLINE const char *skip_space(const char *at, const char *end)
+{
+    while (at < end && (*at == ' ' || *at == '\n' || *at == '\r' || *at == '\t'))
+        at++;
+    return at;
+}
+
+int cursor_peek(struct json_cursor *cursor)
+{
+    cursor->at = skip_space(cursor->at, cursor->end);
+    return cursor->at < cursor->end ? (unsigned char)*cursor->at : -1;
+}
+
+static size_t bytes_left(const struct json_cursor *cursor)
+{
+    return (size_t)(cursor->end - cursor->at);
+}
+
+bool cursor_take(struct json_cursor *cursor, const char *word)
+{
+    size_t length = strlen(word);
+
+    cursor_peek(cursor);
+    if (bytes_left(cursor) < length || memcmp(cursor->at, word, length) != 0)
+        return false;
+    cursor->at += length;
+    return true;
+}
+
+/* How much of what comes next to quote in a message. */
+static int excerpt_length(const struct json_cursor *cursor)
+{
+    size_t length = 1, most = min_size(EXCERPT, bytes_left(cursor));
+
+    while (length < most && !strchr(",]}: \t\r\n", cursor->at[length]))
+        length++;
+    return (int)length;
+}
+
+enum status cursor_expected(struct json_cursor *cursor, const char *what, struct error *err)
+{
+    if (cursor_peek(cursor) < 0)
+        return fail(err, ERR_INVALID, "malformed JSON: expected %s, but the body ends", what);
+    return fail(err, ERR_INVALID, "malformed JSON at byte %td: expected %s, but found '%.*s'",
+                cursor->at - cursor->start, what, excerpt_length(cursor), cursor->at);
+}
+
+json_t *cursor_value(struct json_cursor *cursor, size_t limit)
+{
+    json_error_t problem;
+
+    cursor_peek(cursor);
+    json_t *value = json_loadb(cursor->at, min_size(limit, bytes_left(cursor)),
+                               JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, &problem);
+    if (value)
+        cursor->at += problem.position;
+    return value;
+}
+
+enum status cursor_object(struct json_cursor *cursor, member_reader *read_member, void *context,
+                          struct error *err)
+{
+    if (!cursor_take(cursor, "{"))
+        return cursor_expected(cursor, "an object", err);
+    if (cursor_take(cursor, "}"))
+        return OK;
+    do {
+        json_t *key = cursor_peek(cursor) == '"' ? cursor_value(cursor, MAX_KEY) : NULL;
+        if (!key)
+            return cursor_expected(cursor, "a key in double quotes", err);
+        enum status status = cursor_take(cursor, ":")
+                                 ? read_member(context, json_string_value(key), cursor, err)
+                                 : cursor_expected(cursor, "a colon", err);
+        json_decref(key);
+        TRY(status);
+    } while (cursor_take(cursor, ","));
+    return cursor_take(cursor, "}") ? OK : cursor_expected(cursor, "a comma or a }", err);
+}
+
+/* Reading numbers. The first list at each depth sets the length that the others must have. */
+
+struct scan {
+    struct json_cursor *cursor;
+    struct tensor *tensor;
+    const struct layer *layer; /* NULL, or the one whose tokens these are */
+    float *next;
+    size_t place[MAX_RANK];
+    struct error *err;
+};
+
+static size_t count_commas(const char *text, size_t size)
+{
+    size_t total = 0;
+
+    for (size_t at = 0, block; at < size; at += block) {
+        uint8_t count = 0; /* so that a vector holds as many counts as it does characters */
+        block = min_size(size - at, 240);
+#pragma omp simd reduction(+ : count)
+        for (size_t i = 0; i < block; i++)
+            count += text[at + i] == ',';
+        total += count;
+    }
+    return total;
+}
+
+/* No fewer than the numbers in the value at the cursor: that ends before the next '"' or '}', and
+ * a comma follows each number but the last. For a well-formed list it is exact, or one more. */
+static size_t most_numbers(const struct json_cursor *cursor)
+{
+    size_t size = bytes_left(cursor);
+
+    for (const char *stop = "\"}"; *stop; stop++) {
+        const char *found = memchr(cursor->at, *stop, size);
+        size = found ? (size_t)(found - cursor->at) : size;
+    }
+    return count_commas(cursor->at, size) + 1;
+}
+
+struct place_text {
+    char text[32 + sizeof(struct shape_text)];
+};
+
+/* Such as "tokens[3]". */
+static struct place_text place_text(const struct scan *scan, size_t depth)
+{
+    struct place_text out;
+    char *at = stpcpy(out.text, scan->tensor->name);
+
+    for (size_t i = 0; i < depth; i++)
+        at += sprintf(at, "[%zu]", scan->place[i]);
+    return out;
+}
+
+/* Says what was expected at the place of that depth. */
+static enum status expected(const struct scan *scan, const char *what, size_t depth)
+{
+    error_set(scan->err, "%s %s", what, place_text(scan, depth).text);
+    return cursor_expected(scan->cursor, scan->err->message, scan->err);
+}
+
+static enum status bad_number(const struct scan *scan, enum decimal_result result)
+{
+    struct json_cursor *cursor = scan->cursor;
+    size_t rank = scan->tensor->shape.rank;
+
+    if (result == DECIMAL_SYNTAX)
+        return expected(scan, "a finite number for", rank);
+    return fail(scan->err, ERR_INVALID, "%s is %.*s, which is not finite in f32",
+                place_text(scan, rank).text, excerpt_length(cursor), cursor->at);
+}
+
+/* Reads numbers with commas between them, and counts them. */
+static enum status read_row(struct scan *scan, size_t *count)
+{
+    const char *at = scan->cursor->at, *end = scan->cursor->end;
+    float *next = scan->next;
+    enum decimal_result result;
+
+    while ((result = decimal_parse(&at, end, next)) == DECIMAL_OK) {
+        next++;
+        at = skip_space(at, end);
+        if (at == end || *at != ',')
+            break;
+        at = skip_space(at + 1, end);
+    }
+    *count = (size_t)(next - scan->next);
+    scan->next = next;
+    scan->cursor->at = at;
+    return result == DECIMAL_OK ? OK : bad_number(scan, result);
+}
+
+static enum status check_length(const struct scan *scan, size_t depth, size_t length)
+{
+    struct shape *shape = &scan->tensor->shape;
+    bool innermost = depth + 1 == shape->rank, no_tokens = depth == 0 && length == 0;
+    const struct layer *layer = scan->layer;
+
+    if (layer && innermost && length != layer->d_model && !no_tokens)
+        return fail(scan->err, ERR_INVALID, "%s has %zu value%s; layer %u takes %zu",
+                    place_text(scan, depth).text, length, length == 1 ? "" : "s", layer->index,
+                    layer->d_model);
+    if (shape->lengths[depth] == SIZE_MAX)
+        shape->lengths[depth] = length;
+    if (shape->lengths[depth] != length)
+        return fail(scan->err, ERR_INVALID, "%s has length %zu, but those before it have %zu",
+                    place_text(scan, depth).text, length, shape->lengths[depth]);
+    return OK;
+}
+
+static enum status read_list(struct scan *scan, size_t depth)
+{
+    size_t *length = &scan->place[depth];
+
+    if (!cursor_take(scan->cursor, "["))
+        return expected(scan, "a list for", depth);
+    *length = 0;
+    if (cursor_take(scan->cursor, "]"))
+        return check_length(scan, depth, 0);
+
+    if (depth + 1 == scan->tensor->shape.rank) {
+        TRY(read_row(scan, length));
+    } else {
+        do {
+            TRY(read_list(scan, depth + 1));
+            ++*length;
+        } while (cursor_take(scan->cursor, ","));
+    }
+    if (!cursor_take(scan->cursor, "]"))
+        return expected(scan, "a comma or a ] in", depth);
+    return check_length(scan, depth, *length);
+}
+
+enum status cursor_numbers(struct json_cursor *cursor, struct request *request,
+                           struct tensor *input, bool check_width, struct error *err)
+{
+    struct shape *shape = &input->shape;
+
+    cursor_peek(cursor);
+    shape->rank = 0;
+    for (struct json_cursor ahead = *cursor; cursor_take(&ahead, "[");) {
+        if (shape->rank == MAX_RANK)
+            return fail(err, ERR_INVALID, "%s has more than %d dimensions", input->name, MAX_RANK);
+        shape->lengths[shape->rank++] = SIZE_MAX;
+    }
+
+    size_t most = shape->rank ? most_numbers(cursor) : 1;
+    TRY(request_check_size(request, input, most - 1, err));
+    TRY(buffer_take(&input->buffer, request->budget, most * sizeof(float), FOR_WORK, err));
+    input->data = input->buffer.bytes;
+    input->dtype = DTYPE_F32;
+
+    struct scan scan = {
+        cursor, input, check_width ? request->layer : NULL, (float *)input->buffer.bytes, {0}, err};
+    if (shape->rank)
+        return read_list(&scan, 0);
+    enum decimal_result result = decimal_parse(&cursor->at, cursor->end, scan.next);
+    return result == DECIMAL_OK ? OK : bad_number(&scan, result);
+}
+
+/* Printing numbers. */
+
+size_t printed_bytes(const struct result *result)
+{
+    size_t bytes = shape_values(&result->shape) * (DECIMAL_MAX_LENGTH + 1) + DECIMAL_ROOM;
+
+    for (size_t depth = 0; depth < result->shape.rank; depth++)
+        bytes += shape_product(&result->shape, depth) * strlen("[],");
+    return bytes;
+}
+
+/* Writes the nth of the lists at that depth. */
+static char *print_list(char *out, const struct result *result, size_t depth, size_t nth)
+{
+    size_t length = result->shape.lengths[depth], first = nth * length;
+    bool innermost = depth + 1 == result->shape.rank;
+
+    *out++ = '[';
+    if (innermost && result->dtype != DTYPE_I32) {
+        out = decimal_print_list(out, (const float *)result->values + first, length);
+    } else {
+        for (size_t i = first; i < first + length; i++) {
+            if (i > first)
+                *out++ = ',';
+            out = innermost ? out + sprintf(out, "%d", ((const int32_t *)result->values)[i])
+                            : print_list(out, result, depth + 1, i);
+        }
+    }
+    *out++ = ']';
+    return out;
+}
+
+char *print_numbers(char *out, const struct result *result)
+{
+    return print_list(out, result, 0, 0);
+}

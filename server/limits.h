@@ -1,0 +1,27 @@
+/* limits.h - shares out the memory that the weights leave, and refuses a model that leaves none. */
+#pragma once
+
+#include "base/resources.h"
+#include "config/options.h"
+
+/* For a connection's headers and its socket buffer. It is outside the budget. */
+enum { CONNECTION_BYTES = 64 << 10 };
+
+struct limits {
+    size_t buffer_bytes; /* the budget */
+    size_t body_bytes;
+    size_t request_tokens; /* so few that an unused budget holds them in any format */
+    size_t connections;
+};
+
+struct workspace_options workspace_options_for(const struct options *options,
+                                               const struct model *model, const struct isa *isa);
+
+/* The least memory in which the planned model can be served. */
+size_t memory_needed(const struct options *options, const struct model *model,
+                     const struct isa *isa);
+
+/* If the planned model cannot fit, the message names the options with which it would. */
+MUST_CHECK enum status limits_choose(const struct options *options, const struct model *model,
+                                     const struct isa *isa, struct memory_limit memory,
+                                     struct limits *limits, struct error *err);

@@ -1,0 +1,25 @@
+/* listener.h - the listening socket: IPv4, IPv6 or Unix. */
+#pragma once
+
+#include <sys/socket.h>
+
+#include "config/options.h"
+
+struct listener {
+    struct sockaddr_storage address;
+    socklen_t address_size;
+    bool local; /* on loopback or a Unix socket */
+    bool open;
+    int fd;
+    char name[128]; /* "127.0.0.1:8080", "[::1]:8080" or the Unix socket's path */
+};
+
+/* Finds the address, and opens nothing yet. */
+MUST_CHECK enum status listener_resolve(struct listener *listener, const struct options *options,
+                                        struct error *err);
+
+/* Afterwards the name has the port that was really bound. */
+MUST_CHECK enum status listener_open(struct listener *listener, struct error *err);
+
+/* Also removes a Unix socket's file. */
+void listener_close(struct listener *listener);
