@@ -49,7 +49,9 @@ struct fit {
     float explained; /* of the sum of squares; the rest is error */
 };
 
-/* Rounds x * inverse to levels, and finds the best scale for those by least squares. */
+/* Rounds x * inverse to levels, and finds the best scale for those by least squares. Each
+ * error counts in proportion to its weight's magnitude: a plain fit shrinks the largest weights,
+ * which matter the most, and cost one trained model a third more error than no fit at all. */
 static ALWAYS_INLINE struct fit fit_scale(const float *x, float inverse, float offset)
 {
     float xq[LANES] = {0}, qq[LANES] = {0};
@@ -58,8 +60,10 @@ static ALWAYS_INLINE struct fit fit_scale(const float *x, float inverse, float o
 #pragma omp simd
         for (size_t l = 0; l < LANES; l++) {
             float q = nearest_level(x[i + l] * inverse, offset);
-            xq[l] += x[i + l] * q;
-            qq[l] += q * q;
+            float counted = fabsf(x[i + l]) * q;
+
+            xq[l] += counted * x[i + l];
+            qq[l] += counted * q;
         }
     }
     float product = (xq[0] + xq[2]) + (xq[1] + xq[3]);
