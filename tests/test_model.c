@@ -4,15 +4,12 @@
 
 #include <math.h>
 #include <pthread.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#undef fail /* cmocka has its own */
-#include <cmocka.h>
+#include "tests/support/test.h"
 
 enum { EXPERTS = 3, D_MODEL = 288, D_HIDDEN = 203, AREA = D_MODEL * D_HIDDEN };
 

@@ -9,17 +9,13 @@
 
 #include <fcntl.h>
 #include <math.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/file.h"
-
-#undef fail /* cmocka has its own */
-#include <cmocka.h>
+#include "tests/support/test.h"
 
 static const char path[] = "tests/storage/references.safetensors";
 static char *file;
@@ -82,7 +78,9 @@ static double step_value(enum format_id format, const struct quant_step *step, s
     if (f->coding == CODING_E4M3)
         value = (exponent ? ldexp(8 + code % 8, exponent - 10) : ldexp(code % 8, -9)) *
                 (code & 128 ? -1 : 1);
-    value *= step->scale * (f->subscales ? (double)step->subscale[i / 16] : 1);
+    if (f->subscales)
+        value *= step->subscale[i >= STEP / 2];
+    value *= step->scale;
     if (f->min == MIN_IN_SCALES)
         return value + (double)step->min * step->scale;
     return f->min ? value + (double)step->min * (f->subscales ? step->submin : 1) : value;

@@ -7,7 +7,7 @@ void floats_widen(enum storage type, const void *values, size_t count, float *fl
     const uint16_t *halves = values;
     const uint8_t *bytes = values;
 
-    switch (type) {
+    switch (type) { // NOLINT(bugprone-branch-clone): it sees no further than the pragmas
     case STORAGE_BF16:
 #pragma omp simd
         for (size_t i = 0; i < count; i++)
@@ -73,7 +73,7 @@ void floats_narrow(enum storage type, const float *floats, size_t count, void *v
 {
     uint16_t *halves = values;
 
-    switch (type) {
+    switch (type) { // NOLINT(bugprone-branch-clone): likewise
     case STORAGE_BF16:
 #pragma omp simd
         for (size_t i = 0; i < count; i++)
