@@ -83,6 +83,7 @@ $(BUILD)/%.o: %.c $(BUILD)/settings
 	$(CC) $(call flags_for,$<) $(CFLAGS) -MMD -MP -c $< -o $@
 
 $(BUILD)/experts/checkpoint/presets.o: $(wildcard config/presets/*.json)
+$(BUILD)/server/dashboard.o: $(wildcard server/dashboard/*)
 
 $(BUILD)/%.a:
 	mkdir -p $(@D)

@@ -98,3 +98,10 @@ struct memory_limit usable_memory(const char *root)
         return (struct memory_limit){(size_t)cgroup, "the cgroup"};
     return (struct memory_limit){machine, "the machine"};
 }
+
+size_t resident_bytes(void)
+{
+    double pages = read_number("/proc/self", "statm", 1);
+
+    return isfinite(pages) ? (size_t)pages * (size_t)sysconf(_SC_PAGESIZE) : 0;
+}

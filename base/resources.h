@@ -16,3 +16,6 @@ struct memory_limit {
 
 /* The lesser of the machine's memory and the cgroups' limit. */
 struct memory_limit usable_memory(const char *root);
+
+/* The memory that this process holds now; 0 without /proc. */
+size_t resident_bytes(void);

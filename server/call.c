@@ -140,6 +140,7 @@ void call_conclude(struct call *call)
     const char *id = call_header(call, "X-Request-Id");
 
     call->code = code_of(call->status);
+    stats_count_call(call->service->stats, call);
     if (id && *id)
         reply_header(&call->reply, "X-Request-Id", "%s", id);
     if (call->status != OK) {

@@ -1,6 +1,7 @@
-/* describe.c - /v1/model and the health checks. */
+/* describe.c - /v1/model, /v1/layers/{n} and the health checks. */
 #include <string.h>
 
+#include "base/json.h"
 #include "server/commands.h"
 #include "server/routes.h"
 
@@ -12,26 +13,32 @@ enum status handle_health(struct call *call, struct error *err)
     return reply_static(&call->reply, JSON_TYPE, body, strlen(body));
 }
 
-/* Takes over both. NULL, for want of memory, spreads to the whole document. */
-static json_t *with(json_t *array, json_t *item)
+static json_t *describe_layer(const struct layer *layer)
 {
-    if (json_array_append_new(array, item) == 0)
-        return array;
-    json_decref(array);
-    return NULL;
+    // clang-format off
+    return json_pack("{si si si si si si ss ss}",
+        "index", layer->index,
+        "experts", layer->rule.experts,
+        "top_k", layer->rule.top_k,
+        "max_top_k", routing_most_experts(&layer->rule),
+        "d_hidden", (int)layer->experts[0].up.matrix.rows,
+        "shared_d_hidden", (int)layer->shared.up.matrix.rows,
+        "format", layer->format,
+        "fingerprint", layer->fingerprint);
+    // clang-format on
+}
+
+enum status handle_layer(struct call *call, struct error *err)
+{
+    return reply_json(&call->reply, call->service->budget, describe_layer(call->layer), err);
 }
 
 static json_t *describe_layers(const struct model *model)
 {
     json_t *list = json_array();
 
-    for (const struct layer *l = model->layers; l < model->layers + model->layer_count; l++)
-        list = with(list, json_pack("{si si si si si si ss ss}", "index", l->index, "experts",
-                                    l->rule.experts, "top_k", l->rule.top_k, "max_top_k",
-                                    routing_most_experts(&l->rule), "d_hidden",
-                                    (int)l->experts[0].up.matrix.rows, "shared_d_hidden",
-                                    (int)l->shared.up.matrix.rows, "format", l->format,
-                                    "fingerprint", l->fingerprint));
+    for (size_t i = 0; i < model->layer_count; i++)
+        list = json_with(list, describe_layer(&model->layers[i]));
     return list;
 }
 
@@ -40,7 +47,7 @@ static json_t *list_servable(const struct checkpoint *checkpoint)
     json_t *list = json_array();
 
     for (size_t i = 0; i < checkpoint->servable_count; i++)
-        list = with(list, json_integer(checkpoint->servable[i]));
+        list = json_with(list, json_integer(checkpoint->servable[i]));
     return list;
 }
 
@@ -65,7 +72,7 @@ static json_t *list_kernels(const struct model *model, const struct isa *isa)
     }
     for (enum format_id format = 0; format < FORMAT_COUNT; format++)
         if (used[format])
-            list = with(list, json_string(isa_kernel_name(isa, format)));
+            list = json_with(list, json_string(isa_kernel_name(isa, format)));
     return list;
 }
 

@@ -10,6 +10,11 @@ static const struct route routes[] = {
     {"POST", "/v1/layers/{n}/forward", COMPUTES, handle_forward},
     {"POST", "/v1/layers/{n}/route", COMPUTES, handle_route},
     {"GET", "/v1/model", ROUTE_NEEDS_WEIGHTS, handle_model},
+    {"GET", "/v1/layers/{n}", ROUTE_NEEDS_WEIGHTS, handle_layer},
+    {"GET", "/v1/stats", 0, handle_stats},
+    {"GET", "/metrics", 0, handle_metrics},
+    {"GET", "/", ROUTE_OPEN, handle_dashboard},
+    {"GET", "/dashboard/*", ROUTE_OPEN, handle_dashboard},
     {"GET", "/healthz", ROUTE_OPEN, handle_health},
     {"GET", "/readyz", ROUTE_OPEN | ROUTE_NEEDS_WEIGHTS, handle_health},
 };
@@ -18,7 +23,7 @@ static const struct route routes[] = {
 static bool matches(const char *pattern, const char *path, const char **index)
 {
     *index = NULL;
-    while (*pattern) {
+    while (*pattern && *pattern != '*') {
         if (starts_with(pattern, "{n}") && *path && *path != '/') {
             *index = path;
             pattern += strlen("{n}");
@@ -27,7 +32,7 @@ static bool matches(const char *pattern, const char *path, const char **index)
             return false;
         }
     }
-    return !*path;
+    return *pattern || !*path;
 }
 
 static bool takes(const struct route *route, const char *method)
@@ -42,13 +47,13 @@ enum status route_find(struct call *call, struct error *err)
 
     while (route < end && !matches(route->pattern, call->path, &index))
         route++;
+    call->route = route < end ? route : NULL;
     if (route == end || !(route->flags & ROUTE_OPEN))
         TRY(access_check_key(&call->service->access, call_header(call, "Authorization"), err));
     if (route == end)
         return fail(err, ERR_NOT_FOUND,
                     "there is nothing at %.200s; try GET /v1/model or POST /v1/layers/%u/forward",
                     call->path, call->service->model->layers[0].index);
-    call->route = route;
     if (!takes(route, call->method)) {
         reply_header(&call->reply, "Allow", "%s",
                      takes(route, "HEAD") ? "GET, HEAD" : route->method);

@@ -11,7 +11,7 @@ enum {
 
 struct route {
     const char *method;  /* GET stands for HEAD too */
-    const char *pattern; /* "{n}" stands for the index of a loaded layer */
+    const char *pattern; /* "{n}" stands for the index of a loaded layer; "*" for the rest */
     unsigned flags;
     handler *handle;
 };
@@ -23,4 +23,7 @@ MUST_CHECK enum status route_find(struct call *call, struct error *err);
 handler handle_forward, handle_route;
 
 /* describe.c */
-handler handle_model, handle_health;
+handler handle_model, handle_layer, handle_health;
+
+/* stats_json.c, metrics.c and dashboard.c */
+handler handle_stats, handle_metrics, handle_dashboard;

@@ -57,7 +57,8 @@ static enum status open_port(struct daemon *d, struct error *err)
     service->budget = budget_create(service->limits.buffer_bytes);
     service->batcher = batcher_create(options->max_queue_tokens, options->max_batch_tokens);
     service->workers = workers_start(min_size(4 + options->threads / 4, 32));
-    if (!service->budget || !service->batcher || !service->workers)
+    service->stats = stats_create(d->model);
+    if (!service->budget || !service->batcher || !service->workers || !service->stats)
         return fail(err, ERR_MEMORY, "out of memory or threads while starting");
     TRY(listener_open(&d->listener, err));
     TRY(http_start(service, &d->listener, &d->http, err));
@@ -119,8 +120,10 @@ static void suggest_curl(const struct daemon *d)
 static void run_batch(void *context, const struct layer *layer, struct span *spans, size_t count)
 {
     struct daemon *d = context;
+    double start = clock_now();
 
     layer_run(layer, d->workspace, spans, count);
+    stats_count_batch(d->service.stats, spans, count, clock_now() - start);
 }
 
 /* Waits until there are no such calls. Another signal cuts the wait short. */
@@ -182,6 +185,7 @@ static void release(struct daemon *d)
     workers_destroy(d->service.workers);
     batcher_destroy(d->service.batcher);
     budget_destroy(d->service.budget);
+    stats_destroy(d->service.stats);
     if (d->workspace)
         workspace_destroy(d->workspace);
     if (d->model)

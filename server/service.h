@@ -7,6 +7,7 @@
 #include "server/batcher.h"
 #include "server/budget.h"
 #include "server/limits.h"
+#include "server/stats.h"
 #include "server/workers.h"
 
 struct service {
@@ -19,6 +20,7 @@ struct service {
     struct budget *budget;
     struct batcher *batcher;
     struct workers *workers;
+    struct stats *stats;
 
     atomic_size_t loaded_bytes;
     atomic_bool loaded, draining;
