@@ -5,7 +5,7 @@
 
 #include "base/pages.h"
 
-enum { PIECE_BYTES = 2 << 20, PREFETCH_BYTES = 4096, PEAK_ROUNDS = 200000 };
+enum { PIECE_BYTES = 2 << 20, PEAK_ROUNDS = 200000 };
 
 size_t hardware_cache_bound(unsigned threads)
 {

@@ -7,23 +7,26 @@
 #include "base/pages.h"
 #include "experts/part.h"
 
-const char *const weights_names[WEIGHTS_COUNT] = {"stored", "f32", "bf16", "q8", "q4"};
+const char *const weights_names[WEIGHTS_COUNT] = {"stored", "f32", "bf16",
+                                                  "q8",     "q4",  "bf16-plain"};
 
 /* At the most: a matrix and a bias for each projection, and a layer's router and gate likewise. */
 enum { PARTS_PER_EXPERT = 6, OTHER_PARTS_PER_LAYER = 5 };
 
-static struct matrix shape_for(const struct stored *stored, enum weights weights)
+static struct matrix shape_for(const struct stored *stored, enum weights weights,
+                               const struct isa *isa)
 {
     static const enum format_id asked[WEIGHTS_COUNT] = {
-        [WEIGHTS_F32] = FORMAT_F32,
-        [WEIGHTS_BF16] = FORMAT_BF16,
-        [WEIGHTS_Q8] = FORMAT_Q8_0,
-        [WEIGHTS_Q4] = FORMAT_Q4_0,
+        [WEIGHTS_F32] = FORMAT_F32, [WEIGHTS_BF16] = FORMAT_BF16,       [WEIGHTS_Q8] = FORMAT_Q8_0,
+        [WEIGHTS_Q4] = FORMAT_Q4_0, [WEIGHTS_BF16_PLAIN] = FORMAT_BF16,
     };
+    struct matrix shape = weights == WEIGHTS_STORED
+                              ? stored_shape(stored)
+                              : matrix_shape(asked[weights], stored->rows, stored->cols, 0);
 
-    if (weights == WEIGHTS_STORED)
-        return stored_shape(stored);
-    return matrix_shape(asked[weights], stored->rows, stored->cols, 0);
+    if (shape.format == FORMAT_BF16 && weights != WEIGHTS_BF16_PLAIN && isa_packs_bf16(isa))
+        return matrix_shape(FORMAT_BF12, shape.rows, shape.cols, 0);
+    return shape;
 }
 
 static struct part *add_part(struct model *model, const struct stored *from, size_t bytes)
@@ -46,7 +49,7 @@ static void plan_projection(struct model *model, const struct stored_projection 
 {
     if (!from->matrix.rows)
         return;
-    to->matrix = shape_for(&from->matrix, weights);
+    to->matrix = shape_for(&from->matrix, weights, model->isa);
     add_part(model, &from->matrix, matrix_bytes(&to->matrix))->matrix = &to->matrix;
     plan_vector(model, &from->bias, &to->bias);
 }
@@ -111,11 +114,12 @@ static bool plan_layer(struct model *model, const struct stored_layer *from, enu
 }
 
 static bool plan_layers(struct model *model, const struct checkpoint *checkpoint,
-                        enum weights weights)
+                        const struct isa *isa, enum weights weights)
 {
     size_t most_parts = checkpoint->layer_count * (OTHER_PARTS_PER_LAYER + PARTS_PER_EXPERT);
 
     model->checkpoint = checkpoint;
+    model->isa = isa;
     model->layers = calloc(checkpoint->layer_count, sizeof *model->layers);
     for (size_t i = 0; i < checkpoint->layer_count; i++)
         most_parts += (size_t)checkpoint->layers[i].rule.experts * PARTS_PER_EXPERT;
@@ -133,9 +137,8 @@ static bool plan_layers(struct model *model, const struct checkpoint *checkpoint
 enum status model_plan(const struct checkpoint *checkpoint, enum weights weights,
                        const struct isa *isa, struct model **model, struct error *err)
 {
-    (void)isa; /* every instruction set reads the same formats */
     *model = calloc(1, sizeof **model);
-    if (*model && plan_layers(*model, checkpoint, weights))
+    if (*model && plan_layers(*model, checkpoint, isa, weights))
         return OK;
 
     model_destroy(*model);

@@ -4,14 +4,23 @@
 #include "experts/checkpoint/checkpoint.h"
 #include "experts/layer.h"
 
-enum weights { WEIGHTS_STORED, WEIGHTS_F32, WEIGHTS_BF16, WEIGHTS_Q8, WEIGHTS_Q4, WEIGHTS_COUNT };
+enum weights {
+    WEIGHTS_STORED,
+    WEIGHTS_F32,
+    WEIGHTS_BF16,
+    WEIGHTS_Q8,
+    WEIGHTS_Q4,
+    WEIGHTS_BF16_PLAIN, /* without the lossless packing that bf16 otherwise gets */
+    WEIGHTS_COUNT,
+};
 
 /* As --weights spells them. */
 extern const char *const weights_names[WEIGHTS_COUNT];
 
 struct model {
     const struct checkpoint *checkpoint; /* borrowed */
-    struct layer *layers;                /* one for each of the checkpoint's */
+    const struct isa *isa;
+    struct layer *layers; /* one for each of the checkpoint's */
     size_t layer_count;
     size_t bytes; /* the memory that the weights take once loaded */
 

@@ -80,7 +80,7 @@ static struct model *plan(enum weights weights)
 {
     struct model *model;
 
-    assert_int_equal(model_plan(&checkpoint, weights, NULL, &model, &err), OK);
+    assert_int_equal(model_plan(&checkpoint, weights, isa_available(0), &model, &err), OK);
     return model;
 }
 

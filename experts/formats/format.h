@@ -35,6 +35,7 @@ enum {
     PANEL_ROWS = 32,
     STEP = 32,
     MAX_GROUP = 256,
+    BF12_HEADER_BYTES = 16,
     WORD_PLANE = PANEL_ROWS * 4, /* the bytes in a plane of 32-bit words */
 };
 
@@ -42,6 +43,7 @@ enum format_id {
     FORMAT_F32,
     FORMAT_F16,
     FORMAT_BF16,
+    FORMAT_BF12, /* bf16, packed without loss: see bf12.h */
     FORMAT_FP8,
     FORMAT_Q8_0,
     FORMAT_Q4_0,
@@ -58,7 +60,15 @@ enum format_id {
 };
 
 /* What a weight's bits mean. */
-enum coding { CODING_F32, CODING_F16, CODING_BF16, CODING_E4M3, CODING_UINT, CODING_E2M1 };
+enum coding {
+    CODING_F32,
+    CODING_F16,
+    CODING_BF16,
+    CODING_BF12,
+    CODING_E4M3,
+    CODING_UINT,
+    CODING_E2M1
+};
 
 enum scale_type { SCALE_NONE, SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0 };
 
@@ -83,6 +93,7 @@ static const struct format formats[FORMAT_COUNT] = {
     [FORMAT_F32]        = {"f32",        CODING_F32,  32,   0, SCALE_NONE, MIN_NONE,      0,  32},
     [FORMAT_F16]        = {"f16",        CODING_F16,  16,   0, SCALE_NONE, MIN_NONE,      0,  32},
     [FORMAT_BF16]       = {"bf16",       CODING_BF16, 16,   0, SCALE_NONE, MIN_NONE,      0,  32},
+    [FORMAT_BF12]       = {"bf16",       CODING_BF12, 12,   0, SCALE_NONE, MIN_NONE,      0,  32},
     [FORMAT_FP8]        = {"fp8",        CODING_E4M3,  8,   0, SCALE_F32,  MIN_NONE,      0,   0},
     [FORMAT_Q8_0]       = {"q8_0",       CODING_UINT,  8, 128, SCALE_F16,  MIN_NONE,      0,  32},
     [FORMAT_Q4_0]       = {"q4_0",       CODING_UINT,  4,   8, SCALE_F16,  MIN_NONE,      0,  32},
@@ -97,6 +108,12 @@ static const struct format formats[FORMAT_COUNT] = {
     [FORMAT_INT4_ZEROS] = {"int4_zeros", CODING_UINT,  4,   0, SCALE_F32,  MIN_IN_SCALES, 0,   0},
 };
 // clang-format on
+
+/* The format whose rows this one is packed from. */
+static inline enum format_id format_unpacked(enum format_id format)
+{
+    return format == FORMAT_BF12 ? FORMAT_BF16 : format;
+}
 
 /* One row's step in any format that has a scale: the form in which such weights get packed.
  * scale and min repeat through a group, and must fit the format's types exactly. */
@@ -115,6 +132,8 @@ static ALWAYS_INLINE size_t format_scale_bytes(const struct format *f)
 
 static ALWAYS_INLINE size_t format_header_bytes(const struct format *f)
 {
+    if (f->coding == CODING_BF12)
+        return BF12_HEADER_BYTES;
     return format_scale_bytes(f) + (f->min ? PANEL_ROWS * sizeof(uint16_t) : 0);
 }
 

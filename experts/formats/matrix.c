@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/half.h"
+#include "experts/formats/bf12.h"
 
 struct matrix matrix_shape(enum format_id format, size_t rows, size_t cols, unsigned group)
 {
@@ -18,9 +19,15 @@ struct matrix matrix_shape(enum format_id format, size_t rows, size_t cols, unsi
 
 size_t matrix_row_bytes(const struct matrix *m)
 {
-    const struct format *f = &formats[m->format];
+    const struct format *f = &formats[format_unpacked(m->format)];
     return f->scale ? matrix_steps(m) * sizeof(struct quant_step) : m->cols * f->bits / 8;
 }
+
+/* A panel's rows, as matrix_pack takes them. */
+struct rows {
+    const uint8_t *first;
+    size_t count, bytes;
+};
 
 /* Deals a row's bytes out to consecutive planes, cell bytes to each. */
 static ALWAYS_INLINE void deal(uint8_t *planes, size_t row, const void *values, size_t bytes,
@@ -36,13 +43,41 @@ static ALWAYS_INLINE void deal(uint8_t *planes, size_t row, const void *values, 
         memcpy(planes + whole * PANEL_ROWS, from + whole, bytes - whole);
 }
 
-static void pack_floats(const struct format *f, uint8_t *step, size_t row, const void *values,
-                        size_t count)
+/* One step of some rows, of which bytes are left. Constant sizes turn the copies into moves. */
+static ALWAYS_INLINE void deal_step(uint8_t *step, struct rows rows, size_t bytes, size_t whole,
+                                    size_t cell)
 {
-    if (f->coding == CODING_F16)
-        deal(step, row, values, count * 2, 2);
-    else
-        deal(step, row, values, count * f->bits / 8, 4);
+    for (size_t row = 0; row < rows.count; row++) {
+        if (bytes >= whole)
+            deal(step, row, rows.first + row * rows.bytes, whole, cell);
+        else
+            deal(step, row, rows.first + row * rows.bytes, bytes, cell);
+    }
+}
+
+static bool pack_floats(const struct matrix *m, struct rows rows, uint8_t *to)
+{
+    const struct format *f = &formats[m->format];
+    size_t taken = STEP * formats[format_unpacked(m->format)].bits / 8;
+
+    for (size_t at = 0; at < rows.bytes; at += taken, rows.first += taken) {
+        if (f->coding == CODING_F32) {
+            deal_step(to, rows, rows.bytes - at, STEP * sizeof(float), 4);
+        } else if (f->coding == CODING_F16) {
+            deal_step(to, rows, rows.bytes - at, STEP * sizeof(uint16_t), 2);
+        } else if (f->coding == CODING_BF16) {
+            deal_step(to, rows, rows.bytes - at, STEP * sizeof(uint16_t), 4);
+        } else {
+            uint16_t plain[PANEL_ROWS * STEP];
+            if (rows.count < PANEL_ROWS || rows.bytes - at < taken)
+                memset(plain, 0, sizeof plain);
+            deal_step((uint8_t *)plain, rows, rows.bytes - at, STEP * sizeof(uint16_t), 4);
+            if (!bf12_pack(plain, to))
+                return false;
+        }
+        to += format_header_bytes(f) + format_step_bytes(f);
+    }
+    return true;
 }
 
 static void pack_header(const struct format *f, uint8_t *header, size_t row,
@@ -93,34 +128,37 @@ static void pack_codes(const struct format *f, uint8_t *planes, size_t row,
         pack_narrow_codes(f, planes, row, step->codes);
 }
 
-bool matrix_pack(const struct matrix *m, size_t panel, const void *rows)
+static void pack_quantized(const struct matrix *m, struct rows rows, uint8_t *to)
 {
     const struct format *f = &formats[m->format];
-    size_t row_count = min_size(PANEL_ROWS, m->rows - panel * PANEL_ROWS);
-    size_t row_bytes = matrix_row_bytes(m);
-    uint8_t *to = m->panels + panel * m->panel_bytes;
 
     for (size_t s = 0; s < matrix_steps(m); s++) {
         size_t header_bytes = s * STEP % m->group ? 0 : format_header_bytes(f);
 
-        for (size_t row = 0; row < row_count; row++) {
-            const void *from = (const uint8_t *)rows + row * row_bytes;
-            if (!f->scale) {
-                pack_floats(f, to, row, (const uint8_t *)from + s * STEP * f->bits / 8,
-                            min_size(STEP, m->cols - s * STEP));
-                continue;
-            }
-            const struct quant_step *step = (const struct quant_step *)from + s;
+        for (size_t row = 0; row < rows.count; row++) {
+            const struct quant_step *steps = (const void *)(rows.first + row * rows.bytes);
             if (header_bytes)
-                pack_header(f, to, row, step);
-            pack_codes(f, to + header_bytes, row, step);
+                pack_header(f, to, row, &steps[s]);
+            pack_codes(f, to + header_bytes, row, &steps[s]);
         }
         to += header_bytes + format_step_bytes(f);
     }
+}
+
+bool matrix_pack(const struct matrix *m, size_t panel, const void *rows)
+{
+    struct rows from = {rows, min_size(PANEL_ROWS, m->rows - panel * PANEL_ROWS),
+                        matrix_row_bytes(m)};
+    uint8_t *to = m->panels + panel * m->panel_bytes;
+
+    if (!formats[m->format].scale)
+        return pack_floats(m, from, to);
+    pack_quantized(m, from, to);
     return true;
 }
 
 void matrix_release(const struct matrix *m)
 {
-    (void)m;
+    for (size_t panel = 0; m->format == FORMAT_BF12 && panel < matrix_panels(m); panel++)
+        bf12_release(m->panels + panel * m->panel_bytes, matrix_steps(m));
 }

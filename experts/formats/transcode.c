@@ -10,7 +10,7 @@ enum way { WAY_FLOATS, WAY_STEPS, WAY_F32 };
 
 static enum way way_between(const struct stored *from, const struct matrix *to)
 {
-    if (stored_shape(from).format != to->format)
+    if (stored_shape(from).format != format_unpacked(to->format))
         return WAY_F32;
     if (formats[to->format].scale)
         return WAY_STEPS;
@@ -48,7 +48,7 @@ static enum status round_row(struct transcode *job, const float *floats, void *o
         job->largest_scale = fmaxf(job->largest_scale, scale);
         fits = isfinite(scale);
     } else {
-        enum storage type = to->format == FORMAT_BF16 ? STORAGE_BF16 : STORAGE_F32;
+        enum storage type = to->format == FORMAT_F32 ? STORAGE_F32 : STORAGE_BF16;
         floats_narrow(type, floats, to->cols, out);
         fits = type == STORAGE_F32 || floats_finite(type, out, to->cols);
     }

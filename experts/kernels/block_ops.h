@@ -101,8 +101,8 @@ static ALWAYS_INLINE void encode_i8(const float *restrict values, struct i8_bloc
 
     block->scale = top * (1.0F / 127);
     block->total = block->scale * (float)sum;
-    block->negated_sum = -sum;
-    block->negated_first = -first;
+    block->correction = -128 * sum;
+    block->first_correction = -128 * first;
 }
 
 static void encode(enum operand operand, const float *values, size_t count, void *blocks)

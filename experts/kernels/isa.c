@@ -83,6 +83,12 @@ const char *isa_name(const struct isa *isa)
     return isa->name;
 }
 
+/* Unpacking takes a byte shuffle. */
+bool isa_packs_bf16(const struct isa *isa)
+{
+    return isa != &isa_portable;
+}
+
 const struct kernel *isa_kernel(const struct isa *isa, enum format_id format)
 {
     while (!isa->kernels[format].tile)

@@ -1,7 +1,10 @@
 /* kernel.h - the contract between the layer and the code that is compiled for each CPU.
  *
- * A kernel multiplies part of one panel by a few tokens. Each output has a single sum, which takes
- * its inputs in order however the work is cut up. That is what makes results repeatable.
+ * A kernel decodes a patch of weights into registers once, and streams all its tokens past them.
+ * So weights are read a single time and in order, and a costly format is no slower in a batch.
+ *
+ * Each output has a single sum, which takes its inputs in order however the work is cut up. That
+ * is what makes results repeatable.
  */
 #pragma once
 
@@ -15,9 +18,9 @@ enum operand { OPERAND_F32, OPERAND_BF16, OPERAND_I8, OPERAND_COUNT };
 struct i8_block {
     int8_t codes[STEP];
     float scale;
-    float total;           /* scale * the sum of the codes, to multiply a weight's min */
-    int32_t negated_sum;   /* of the codes, to cancel a weight's offset */
-    int32_t negated_first; /* the same, of their first half */
+    float total;              /* scale * the sum of the codes, to multiply a weight's min */
+    int32_t correction;       /* -128 * that sum, to cancel a weight's offset */
+    int32_t first_correction; /* the same for the first half of the codes */
 };
 
 static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
@@ -27,25 +30,23 @@ static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
     return bytes[operand];
 }
 
-/* sums[tokens][PANEL_ROWS] += weights * x, over some steps. */
+/* How far ahead of its reads a kernel prefetches. */
+extern size_t PREFETCH_BYTES;
+
+/* sums[tokens][PANEL_ROWS] += weights * x, over some steps of a panel. */
 struct tile {
-    const uint8_t *weights; /* at the start of a group */
-    size_t steps, group_steps;
+    const uint8_t *weights, *end; /* weights is the start of a group */
+    const uint8_t *next;          /* NULL, or where prefetching goes on after end */
+    size_t group_steps;
     const uint8_t *x; /* the tokens' blocks for the first step, back to back */
     size_t x_stride;  /* bytes from one step's blocks to the next's */
-    size_t tokens;    /* 1 to the kernel's max_tokens */
+    size_t tokens;
     float *sums;
-
-    /* For each line of weights that it reads, the kernel prefetches at ahead and moves that on
-     * by ahead_stride, so that the weights of later tiles arrive at an even pace. */
-    const uint8_t *ahead;
-    size_t ahead_stride;
 };
 
 struct kernel {
     const char *name;
     enum operand operand;
-    unsigned max_tokens;
     void (*tile)(const struct tile *tile);
 
     /* Runs nothing but the kernel's multiply instruction, to find the CPU's limit. Returns the

@@ -1,8 +1,10 @@
 /* portable.c - every kernel for any CPU, on whatever 16-byte vectors the compiler finds there. */
 #define ISA_NAME     "portable"
 #define VECTOR_BYTES 16
-#define FLOAT_SUMS   8
-#define INT_SUMS     4
+#define FLOAT_DEPTH  4
+#define FLOAT_TOKENS 2
+#define INT_WIDTH    1
+#define INT_TOKENS   2
 
 #include "experts/kernels/vector.h"
 
@@ -41,9 +43,14 @@ static ALWAYS_INLINE vi32 add_halves(vi16 products)
     return ((vi32)((vu32)products << 16) >> 16) + ((vi32)products >> 16);
 }
 
-static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, vi32 correction)
+static ALWAYS_INLINE vu32 int_weights(UNUSED struct codes codes, vu32 quad)
 {
-    return correction;
+    return quad;
+}
+
+static ALWAYS_INLINE vi32 int_start(struct codes codes, vi32 correction)
+{
+    return (correction >> 7) * (int32_t)codes.offset;
 }
 
 static ALWAYS_INLINE vi32 int_dot(struct codes codes, vi32 dots, vu32 weights, vu32 x)

@@ -1,8 +1,8 @@
 /* tile_fma.h - every floating-point format on f32 multiply-adds. The including file gives
- * FLOAT_SUMS, vector_fma(a, b, c) and widen_f16(halves). */
+ * widen_f16(halves), and what tile_float.h and float_step.h ask for that is not here. */
 #pragma once
 
-#include "experts/kernels/vector.h"
+#include "experts/kernels/float_step.h"
 
 #define FLOAT_OPERAND OPERAND_F32
 
@@ -13,18 +13,17 @@ static ALWAYS_INLINE vf32 widen_e4m3(const uint8_t *pairs, size_t which)
     return widen_f16((high & 0x8000) | (high >> 1 & 0x3f80));
 }
 
-static ALWAYS_INLINE vu32 float_weights(const struct format *f, const uint8_t *step, size_t word,
-                                        size_t v)
+static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v)
 {
-    if (f->coding == CODING_F32)
-        return load_words(plane_at(step, 4, word, v));
-    if (f->coding == CODING_F16)
-        return (vu32)widen_f16(load_halves(plane_at(step, 2, word, v)));
-    if (f->coding == CODING_E4M3)
-        return (vu32)widen_e4m3(plane_at(step, 2, word / 2, v), word % 2);
+    if (step.format->coding == CODING_F32)
+        return load_words(plane_at(step.planes, 4, word, v));
+    if (step.format->coding == CODING_F16)
+        return (vu32)widen_f16(load_halves(plane_at(step.planes, 2, word, v)));
+    if (step.format->coding == CODING_E4M3)
+        return (vu32)widen_e4m3(plane_at(step.planes, 2, word / 2, v), word % 2);
 
     /* A bf16 is the top half of an f32. */
-    vu32 pairs = load_words(plane_at(step, 4, word / 2, v));
+    vu32 pairs = load_bf16_pairs(step, word / 2, v);
     return word % 2 ? pairs & 0xffff0000 : pairs << 16;
 }
 
@@ -35,6 +34,9 @@ static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 
 #include "experts/kernels/tile_float.h"
 
-#define FMA_FORMATS(X) X(f32, FORMAT_F32) X(f16, FORMAT_F16) X(bf16, FORMAT_BF16) X(fp8, FORMAT_FP8)
+// clang-format off
+#define FMA_FORMATS(X) \
+    X(f32, FORMAT_F32) X(f16, FORMAT_F16) X(bf16, FORMAT_BF16) X(bf12, FORMAT_BF12) X(fp8, FORMAT_FP8)
+// clang-format on
 
 FMA_FORMATS(DEFINE_FLOAT_TILE)

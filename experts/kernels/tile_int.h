@@ -1,20 +1,22 @@
 /* tile_int.h - the tile loop for integer and 4-bit weights, on 8-bit dot products.
  *
- * A step's dot products are exact; they are then scaled and added to the f32 sums, which stay in
- * memory so that the registers can hold more tokens. The including file gives
+ * A step's dot products are exact. They are then scaled, and added to the f32 sums. The including
+ * file gives
  *
- *     INT_SUMS                              the registers there are for dot products
+ *     INT_WIDTH, INT_TOKENS                 the vectors, and the tokens, that it takes at once
+ *     int_weights(codes, quad)              unsigned codes, as int_dot would like them
  *     int_start(codes, correction)          a dot product, which
- *     int_dot(codes, dots, weights, x)      takes a quad of unsigned weights and one of x, until
- *     int_finish(codes, dots, correction)   gives the sum of (weight - codes.offset) * x
- *     lookup(table, nibbles)                replaces each byte by one of 16
- *     widen_f16(halves), widen_i8(from), vector_fma(a, b, c)
+ *     int_dot(codes, dots, weights, x)      takes a quad of weights and one of x at a time, until
+ *     int_finish(codes, dots, correction)   gives the sum of (code - codes.offset) * x
+ *     lookup(table, nibbles), widen_f16(halves), widen_i8(from), vector_fma(a, b, c)
  *
- * correction is -codes.offset * the sum of x, for whichever of start and finish has use for it.
+ * correction is -128 * the sum of x, for whichever of start and finish has use for it.
  */
 #pragma once
 
 #include "experts/kernels/vector.h"
+
+enum { QUADS = STEP / 4 };
 
 /* Twice each E2M1 value, plus E2M1_OFFSET. */
 enum { E2M1_OFFSET = 16 };
@@ -34,7 +36,7 @@ static ALWAYS_INLINE vu32 load_quad(const struct format *f, const uint8_t *plane
     if (f->bits == 8)
         return load_words(plane_at(planes, 4, quad, v));
 
-    vu32 nibbles = load_words(plane_at(planes, 4, quad / 2, v)) >> quad % 2 * 4 & 0x0f0f0f0f;
+    vu32 nibbles = load_nibbles(planes, quad, v);
     if (f->bits == 4)
         return f->coding == CODING_E2M1 ? lookup(e2m1_codes, nibbles) : nibbles;
 
@@ -62,14 +64,13 @@ static ALWAYS_INLINE vf32 load_subscale(const uint8_t *step, size_t plane, size_
     return __builtin_convertvector(widen_i8(plane_at(step, 1, plane, v)), vf32);
 }
 
-static ALWAYS_INLINE vf32 load_min(const struct format *f, const uint8_t *header,
-                                   const uint8_t *step, size_t v)
+static ALWAYS_INLINE vf32 load_min(const struct format *f, const struct walk *at, size_t v)
 {
-    vf32 min = widen_f16(load_halves(plane_at(header + format_scale_bytes(f), 2, 0, v)));
+    vf32 min = widen_f16(load_halves(plane_at(at->header + format_scale_bytes(f), 2, 0, v)));
 
     if (f->min == MIN_IN_SCALES)
-        return min * load_scale(f, header, v);
-    return f->subscales ? min * load_subscale(step, 1, v) : min;
+        return min * load_scale(f, at->header, v);
+    return f->subscales ? min * load_subscale(at->step, 1, v) : min;
 }
 
 /* A format with two subscales takes a step in two parts. */
@@ -78,103 +79,96 @@ static ALWAYS_INLINE size_t step_parts(const struct format *f)
     return f->subscales == 2 ? 2 : 1;
 }
 
-static ALWAYS_INLINE vi32 load_correction(const struct format *f, const struct i8_block *x,
-                                          size_t part)
-{
-    vi32 whole = (vi32)splat_word(&x->negated_sum), first = (vi32)splat_word(&x->negated_first);
-    vi32 negated = step_parts(f) == 1 ? whole : part == 0 ? first : whole - first;
-    return negated * (int32_t)codes_of(f).offset;
-}
-
-/* Where the work is in a panel, and which vectors of its width. */
-struct int_cursor {
-    const uint8_t *header, *step, *ahead;
-    size_t ahead_stride, first, vectors;
+/* A patch of a panel, decoded into registers. */
+struct int_patch {
+    vu32 weights[QUADS][INT_WIDTH];
+    vf32 scales[INT_WIDTH], mins[INT_WIDTH];
 };
 
-static ALWAYS_INLINE void int_multiply(vi32 dots[][PANEL_VECTORS], const struct format *f,
-                                       struct int_cursor *at, const struct i8_block *x,
-                                       size_t tokens, size_t part)
+static ALWAYS_INLINE void int_decode(struct int_patch *patch, const struct format *f,
+                                     const struct walk *at, size_t part, size_t first_vector)
 {
     const uint8_t *planes = at->step + format_subscale_bytes(f);
-    size_t quads = STEP / 4 / step_parts(f);
+    size_t quads = QUADS / step_parts(f);
 
     UNROLL
-    for (size_t i = 0; i < tokens * at->vectors; i++) {
-        size_t t = i / at->vectors, v = i % at->vectors;
-        dots[t][v] = int_start(codes_of(f), load_correction(f, &x[t], part));
-    }
-    UNROLL
-    for (size_t quad = part * quads; quad < (part + 1) * quads; quad++) {
-        vu32 weights[PANEL_VECTORS];
-
-        prefetch_lines(&at->ahead, at->ahead_stride, quad < f->bits ? 2 : 0);
+    for (size_t v = 0; v < INT_WIDTH; v++) {
+        patch->scales[v] = load_scale(f, at->header, first_vector + v);
+        if (f->subscales)
+            patch->scales[v] *= load_subscale(at->step, part, first_vector + v);
+        if (f->min)
+            patch->mins[v] = load_min(f, at, first_vector + v);
         UNROLL
-        for (size_t v = 0; v < at->vectors; v++)
-            weights[v] = load_quad(f, planes, quad, at->first + v);
-        UNROLL
-        for (size_t t = 0; t < tokens; t++) {
-            vu32 input = splat_word(x[t].codes + quad * 4);
-            UNROLL
-            for (size_t v = 0; v < at->vectors; v++) {
-                dots[t][v] = int_dot(codes_of(f), dots[t][v], weights[v], input);
-                OPAQUE(dots[t][v]);
-            }
+        for (size_t q = 0; q < quads; q++) {
+            vu32 quad = load_quad(f, planes, part * quads + q, first_vector + v);
+            patch->weights[q][v] = int_weights(codes_of(f), quad);
         }
     }
 }
 
-static ALWAYS_INLINE void int_accumulate(float *sums, vi32 dots[][PANEL_VECTORS],
-                                         const struct format *f, const struct int_cursor *at,
-                                         const struct i8_block *x, size_t tokens, size_t part)
+static ALWAYS_INLINE vi32 load_correction(const struct format *f, const struct i8_block *x,
+                                          size_t part)
 {
-    vf32 scales[PANEL_VECTORS], mins[PANEL_VECTORS];
+    vi32 whole = (vi32)splat_word(&x->correction), first = (vi32)splat_word(&x->first_correction);
+    return step_parts(f) == 1 ? whole : part == 0 ? first : whole - first;
+}
+
+static ALWAYS_INLINE void int_multiply(const struct format *f, const struct int_patch *patch,
+                                       size_t part, const struct i8_block *x, float *out,
+                                       size_t tokens)
+{
+    size_t quads = QUADS / step_parts(f);
+    vi32 dots[INT_TOKENS][INT_WIDTH];
 
     UNROLL
-    for (size_t v = 0; v < at->vectors; v++) {
-        scales[v] = load_scale(f, at->header, at->first + v);
-        if (f->subscales)
-            scales[v] *= load_subscale(at->step, part, at->first + v);
-        if (f->min)
-            mins[v] = load_min(f, at->header, at->step, at->first + v);
+    for (size_t i = 0; i < tokens * INT_WIDTH; i++) {
+        size_t t = i / INT_WIDTH, v = i % INT_WIDTH;
+        dots[t][v] = int_start(codes_of(f), load_correction(f, &x[t], part));
+    }
+    UNROLL
+    for (size_t i = 0; i < quads * tokens; i++) {
+        size_t q = i / tokens, t = i % tokens;
+        vu32 input = splat_word(x[t].codes + (part * quads + q) * 4);
+        UNROLL
+        for (size_t v = 0; v < INT_WIDTH; v++) {
+            dots[t][v] = int_dot(codes_of(f), dots[t][v], patch->weights[q][v], input);
+            OPAQUE(dots[t][v]);
+        }
     }
     UNROLL
     for (size_t t = 0; t < tokens; t++) {
         vf32 scale = splat_float(&x[t].scale), total = splat_float(&x[t].total);
         vi32 correction = load_correction(f, &x[t], part);
         UNROLL
-        for (size_t v = 0; v < at->vectors; v++) {
-            float *to = sums + t * PANEL_ROWS + (at->first + v) * LANES;
-            vf32 dot =
-                __builtin_convertvector(int_finish(codes_of(f), dots[t][v], correction), vf32);
-            vf32 sum = vector_fma(dot, scales[v] * scale, load_floats(to));
-            store_floats(to, f->min ? vector_fma(mins[v], total, sum) : sum);
+        for (size_t v = 0; v < INT_WIDTH; v++) {
+            float *to = out + t * PANEL_ROWS + v * LANES;
+            vi32 dot = int_finish(codes_of(f), dots[t][v], correction);
+            vf32 sum = vector_fma(__builtin_convertvector(dot, vf32), patch->scales[v] * scale,
+                                  load_floats(to));
+            store_floats(to, f->min ? vector_fma(patch->mins[v], total, sum) : sum);
         }
     }
 }
 
-static ALWAYS_INLINE void int_strip(const struct tile *given, const struct format *f, size_t tokens,
-                                    size_t first, size_t vectors)
+static ALWAYS_INLINE void int_tile(const struct tile tile, const struct format *f)
 {
-    const struct tile tile = *given; /* a copy, which the stores to sums cannot alias */
-    size_t group_steps = f->group ? f->group / STEP : tile.group_steps;
-    struct int_cursor at = {NULL, tile.weights, tile.ahead, tile.ahead_stride, first, vectors};
+    for (struct walk at = walk_start(&tile); walk_next(&at, &tile, f);) {
+        const struct i8_block *x = (const void *)at.x;
 
-    for (size_t s = 0; s < tile.steps; s++, at.step += format_step_bytes(f)) {
-        const struct i8_block *x = (const void *)(tile.x + s * tile.x_stride);
-
-        if ((s & (group_steps - 1)) == 0) {
-            at.header = at.step;
-            at.step += format_header_bytes(f);
-            prefetch_lines(&at.ahead, at.ahead_stride,
-                           divide_up(format_header_bytes(f), CACHE_LINE));
-        }
-        prefetch_lines(&at.ahead, at.ahead_stride, format_subscale_bytes(f) / CACHE_LINE);
+        prefetch(at.ahead, format_header_bytes(f) + format_step_bytes(f));
         UNROLL
         for (size_t part = 0; part < step_parts(f); part++) {
-            vi32 dots[MOST_TOKENS][PANEL_VECTORS];
-            int_multiply(dots, f, &at, x, tokens, part);
-            int_accumulate(tile.sums, dots, f, &at, x, tokens, part);
+            for (size_t v = 0; v < PANEL_VECTORS; v += INT_WIDTH) {
+                struct int_patch patch;
+                float *out = tile.sums + v * LANES;
+                size_t t = 0;
+
+                int_decode(&patch, f, &at, part, v);
+                for (; t + INT_TOKENS <= tile.tokens; t += INT_TOKENS)
+                    int_multiply(f, &patch, part, x + t, out + t * PANEL_ROWS, INT_TOKENS);
+                for (; t < tile.tokens; t++)
+                    int_multiply(f, &patch, part, x + t, out + t * PANEL_ROWS, 1);
+            }
         }
     }
 }
@@ -182,18 +176,18 @@ static ALWAYS_INLINE void int_strip(const struct tile *given, const struct forma
 /* On 4-bit codes, which no instruction set multiplies more slowly than wider ones. */
 static double int_peak(size_t rounds)
 {
-    vi32 dots[INT_SUMS] = {0};
+    vi32 dots[PEAK_CHAINS] = {0};
     vu32 input = {0};
 
     for (size_t round = 0; round < rounds; round++) {
         UNROLL
-        for (size_t i = 0; i < INT_SUMS; i++) {
+        for (size_t i = 0; i < PEAK_CHAINS; i++) {
             OPAQUE(input);
             dots[i] = int_dot((struct codes){.bits = 4}, dots[i], input, input);
             OPAQUE(dots[i]);
         }
     }
-    return 2.0 * (double)rounds * INT_SUMS * VECTOR_BYTES;
+    return 2.0 * (double)rounds * PEAK_CHAINS * VECTOR_BYTES;
 }
 
 // clang-format off
@@ -203,8 +197,11 @@ static double int_peak(size_t rounds)
     X(mxfp4, FORMAT_MXFP4) X(int4, FORMAT_INT4) X(int4_zeros, FORMAT_INT4_ZEROS)
 // clang-format on
 
-#define DEFINE_INT_TILE(name, id) DEFINE_TILE(name, id, int_strip, INT_SUMS)
-#define INT_KERNEL(name, id) \
-    [id] = {#name "/" ISA_NAME, OPERAND_I8, INT_SUMS / 2, tile_##name, int_peak},
+#define DEFINE_INT_TILE(name, id)                    \
+    static void tile_##name(const struct tile *tile) \
+    {                                                \
+        int_tile(*tile, &formats[id]);               \
+    }
+#define INT_KERNEL(name, id) [id] = {#name "/" ISA_NAME, OPERAND_I8, tile_##name, int_peak},
 
 INT_FORMATS(DEFINE_INT_TILE)

@@ -18,6 +18,9 @@ typedef uint16_t vhalves __attribute__((vector_size(VECTOR_BYTES / 2))); /* one 
 
 enum { LANES = VECTOR_BYTES / 4, PANEL_VECTORS = PANEL_ROWS / LANES };
 
+/* Enough independent sums to keep any CPU's multipliers busy, and few enough for its registers. */
+enum { PEAK_CHAINS = VECTOR_BYTES == 64 ? 24 : 12 };
+
 #define UNROLL _Pragma("GCC unroll 32")
 
 /* Keeps a vector in a register, and the compiler from knowing its value. */
@@ -28,9 +31,6 @@ enum { LANES = VECTOR_BYTES / 4, PANEL_VECTORS = PANEL_ROWS / LANES };
 #else
 #define OPAQUE(vector) __asm__ volatile("" : "+m"(vector))
 #endif
-
-/* An E4M3's bits, placed in an f16, read as 2^-8 of its value. Every decoder follows suit. */
-#define E4M3_FACTOR 256.0F
 
 /* Unsigned weights as they reach a dot product: below 2^bits, and offset above their value. */
 struct codes {
@@ -80,42 +80,48 @@ static ALWAYS_INLINE const uint8_t *plane_at(const uint8_t *planes, size_t size,
     return planes + (plane * PANEL_ROWS + v * LANES) * size;
 }
 
-static ALWAYS_INLINE void prefetch_lines(const uint8_t **ahead, size_t stride, size_t lines)
+/* Planes of nibbles hold two in one, the first in the low halves of their bytes. */
+static ALWAYS_INLINE vu32 load_nibbles(const uint8_t *planes, size_t plane, size_t v)
+{
+    return load_words(plane_at(planes, 4, plane / 2, v)) >> plane % 2 * 4 & 0x0f0f0f0f;
+}
+
+static ALWAYS_INLINE void prefetch(const uint8_t *from, size_t bytes)
 {
     UNROLL
-    for (size_t line = 0; line < lines; line++, *ahead += stride)
-        __builtin_prefetch(*ahead);
+    for (size_t at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch(from + at);
 }
 
-/* How many vectors of a panel's width to take at once: as many as leave the sums in registers. */
-static ALWAYS_INLINE size_t strip_vectors(size_t tokens, size_t sum_registers)
+/* A tile's steps in turn: for (struct walk at = walk_start(tile); walk_next(&at, tile, f);) */
+struct walk {
+    const uint8_t *header, *step, *x;
+    const uint8_t *ahead; /* where to prefetch */
+    const uint8_t *rest;
+    size_t count;
+};
+
+static ALWAYS_INLINE struct walk walk_start(const struct tile *tile)
 {
-    size_t fit = sum_registers / tokens;
-    return min_size(PANEL_VECTORS, fit >= 8 ? 8 : fit >= 4 ? 4 : 2);
+    return (struct walk){.rest = tile->weights};
 }
 
-/* Defines tile_NAME, which covers the panel with strip(tile, format, tokens, first, vectors).
- * All but the tile are constants in each case, so that loops unroll and sums stay in registers. */
-#define DEFINE_TILE(name, id, strip, sum_registers)             \
-    static void tile_##name(const struct tile *tile)            \
-    {                                                           \
-        switch (tile->tokens) {                                 \
-            TILE_CASES(id, strip, sum_registers, 1, 2, 3, 4)    \
-            TILE_CASES(id, strip, sum_registers, 5, 6, 7, 8)    \
-            TILE_CASES(id, strip, sum_registers, 9, 10, 11, 12) \
-        }                                                       \
+static ALWAYS_INLINE bool walk_next(struct walk *at, const struct tile *tile,
+                                    const struct format *f)
+{
+    size_t left = (size_t)(tile->end - at->rest);
+    size_t group_steps = f->group ? f->group / STEP : tile->group_steps;
+
+    if (left == 0)
+        return false;
+    bool crosses = left <= PREFETCH_BYTES && tile->next;
+    at->ahead = crosses ? tile->next + (PREFETCH_BYTES - left) : at->rest + PREFETCH_BYTES;
+    if ((at->count & (group_steps - 1)) == 0) {
+        at->header = at->rest;
+        at->rest += format_header_bytes(f);
     }
-
-#define TILE_CASES(id, strip, sum_registers, a, b, c, d)                          \
-    TILE_CASE(id, strip, sum_registers, a)                                        \
-    TILE_CASE(id, strip, sum_registers, b) TILE_CASE(id, strip, sum_registers, c) \
-        TILE_CASE(id, strip, sum_registers, d)
-
-#define TILE_CASE(id, strip, sum_registers, tokens)                                          \
-    case tokens:                                                                             \
-        if (2 * (tokens) <= (sum_registers))                                                 \
-            for (size_t v = 0; v < PANEL_VECTORS; v += strip_vectors(tokens, sum_registers)) \
-                strip(tile, &formats[id], tokens, v, strip_vectors(tokens, sum_registers));  \
-        break;
-
-enum { MOST_TOKENS = 12 };
+    at->step = at->rest;
+    at->rest += format_step_bytes(f);
+    at->x = tile->x + at->count++ * tile->x_stride;
+    return true;
+}

@@ -1,8 +1,10 @@
 /* neon.c - every kernel on NEON with dot products: Armv8.2, as in Graviton 2 and later. */
 #define ISA_NAME     "neon"
 #define VECTOR_BYTES 16
-#define FLOAT_SUMS   16
-#define INT_SUMS     16
+#define FLOAT_DEPTH  8 /* 16 registers of weights, and 8 of sums */
+#define FLOAT_TOKENS 4
+#define INT_WIDTH    2
+#define INT_TOKENS   4
 
 #include <arm_neon.h>
 
@@ -28,16 +30,20 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     return (vu32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
 }
 
+/* sdot takes signed bytes on both sides, so the offset comes off the weights themselves. */
+static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
+{
+    return (vu32)((uint8x16_t)quad - vdupq_n_u8((uint8_t)codes.offset));
+}
+
 static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, UNUSED vi32 correction)
 {
     return (vi32){0};
 }
 
-/* sdot takes signed bytes on both sides, so the offset comes off the weights themselves. */
-static ALWAYS_INLINE vi32 int_dot(struct codes codes, vi32 dots, vu32 weights, vu32 x)
+static ALWAYS_INLINE vi32 int_dot(UNUSED struct codes codes, vi32 dots, vu32 weights, vu32 x)
 {
-    uint8x16_t values = (uint8x16_t)weights - vdupq_n_u8((uint8_t)codes.offset);
-    return vdotq_s32(dots, (int8x16_t)values, (int8x16_t)x);
+    return vdotq_s32(dots, (int8x16_t)weights, (int8x16_t)x);
 }
 
 static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots, UNUSED vi32 correction)

@@ -1,8 +1,10 @@
 /* avx2.c - every kernel on AVX2, FMA and F16C. */
 #define ISA_NAME     "avx2"
 #define VECTOR_BYTES 32
-#define FLOAT_SUMS   12 /* of 16 registers; two hold weights, one an input, and one a mask */
-#define INT_SUMS     8
+#define FLOAT_DEPTH  4 /* 8 registers of weights, and 6 of sums */
+#define FLOAT_TOKENS 3
+#define INT_WIDTH    1
+#define INT_TOKENS   4
 
 #include <immintrin.h>
 
@@ -34,6 +36,11 @@ static ALWAYS_INLINE vi32 add_halves(__m256i products)
     return (vi32)_mm256_madd_epi16(products, _mm256_set1_epi16(1));
 }
 
+static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
+{
+    return codes.bits == 8 ? quad ^ 0x80808080 : quad;
+}
+
 static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, UNUSED vi32 correction)
 {
     return (vi32){0};
@@ -44,9 +51,8 @@ static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, UNUSED vi32 corre
 static ALWAYS_INLINE vi32 int_dot(struct codes codes, vi32 dots, vu32 weights, vu32 x)
 {
     if (codes.bits == 8) {
-        __m256i values = (__m256i)(weights ^ 0x80808080);
-        weights = (vu32)_mm256_abs_epi8(values);
-        x = (vu32)_mm256_sign_epi8((__m256i)x, values);
+        x = (vu32)_mm256_sign_epi8((__m256i)x, (__m256i)weights);
+        weights = (vu32)_mm256_abs_epi8((__m256i)weights);
     }
     __m256i products = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
     return codes.bits == 4 ? (vi32)((vi16)dots + (vi16)products) : dots + add_halves(products);
@@ -54,9 +60,9 @@ static ALWAYS_INLINE vi32 int_dot(struct codes codes, vi32 dots, vu32 weights, v
 
 static ALWAYS_INLINE vi32 int_finish(struct codes codes, vi32 dots, vi32 correction)
 {
-    if (codes.bits == 8)
-        return dots;
-    return (codes.bits == 4 ? add_halves((__m256i)dots) : dots) + correction;
+    if (codes.bits == 4)
+        dots = add_halves((__m256i)dots);
+    return codes.bits < 8 && codes.offset ? dots + (correction >> (8 - codes.bits)) : dots;
 }
 
 #include "experts/kernels/block_ops.h"

@@ -1,6 +1,7 @@
 /* avx512.c - every kernel on AVX-512 with VNNI: Cascade Lake, Zen 4 and later. */
-#define ISA_NAME "avx512"
-#define INT_SUMS 24
+#define ISA_NAME   "avx512"
+#define INT_WIDTH  2
+#define INT_TOKENS 4
 
 #include "experts/kernels/x86/avx512.h"
 
@@ -14,9 +15,15 @@ static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
     return (vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
 }
 
-static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, vi32 correction)
+/* Any offset is raised to 128, which the correction cancels as it stands. */
+static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
 {
-    return correction;
+    return codes.offset ? quad + (128 - codes.offset) * 0x01010101 : quad;
+}
+
+static ALWAYS_INLINE vi32 int_start(struct codes codes, vi32 correction)
+{
+    return codes.offset ? correction : (vi32){0};
 }
 
 static ALWAYS_INLINE vi32 int_dot(UNUSED struct codes codes, vi32 dots, vu32 weights, vu32 x)

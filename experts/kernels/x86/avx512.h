@@ -2,7 +2,8 @@
 #pragma once
 
 #define VECTOR_BYTES 64
-#define FLOAT_SUMS   24
+#define FLOAT_DEPTH  8 /* 16 registers of weights, and 8 of sums */
+#define FLOAT_TOKENS 4
 
 #include <immintrin.h>
 

@@ -4,24 +4,25 @@
 
 #include "experts/kernels/x86/avx512.h"
 
+#include "experts/kernels/float_step.h"
+
 /* Every E4M3 is exact in bf16. Its subnormals are normal there, so those come from a table. */
 static ALWAYS_INLINE vu32 widen_e4m3(const uint8_t *pairs)
 {
-    static const vu16 subnormals = {0, 0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860};
+    static const vu16 subnormals = {0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60};
     vu16 codes = (vu16)_mm512_cvtepi8_epi16((__m256i)load_halves(pairs));
-    vu16 normal = (codes << 4 & 0x07f0) | 0x3800;
+    vu16 normal = (codes << 4 & 0x07f0) + ((127 - 7) << 7);
     __mmask32 small = _mm512_testn_epi16_mask((__m512i)codes, _mm512_set1_epi16(0x78));
     vu16 magnitude = (vu16)_mm512_mask_permutexvar_epi16((__m512i)normal, small, (__m512i)codes,
                                                          (__m512i)subnormals);
     return (vu32)(magnitude | (codes & 0x8000));
 }
 
-static ALWAYS_INLINE vu32 float_weights(const struct format *f, const uint8_t *step, size_t word,
-                                        size_t v)
+static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v)
 {
-    if (f->coding == CODING_E4M3)
-        return widen_e4m3(plane_at(step, 2, word, v));
-    return load_words(plane_at(step, 4, word, v));
+    if (step.format->coding == CODING_E4M3)
+        return widen_e4m3(plane_at(step.planes, 2, word, v));
+    return load_bf16_pairs(step, word, v);
 }
 
 static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
@@ -32,7 +33,7 @@ static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 #include "experts/kernels/block_ops.h"
 #include "experts/kernels/tile_float.h"
 
-#define PAIR_FORMATS(X) X(bf16, FORMAT_BF16) X(fp8, FORMAT_FP8)
+#define PAIR_FORMATS(X) X(bf16, FORMAT_BF16) X(bf12, FORMAT_BF12) X(fp8, FORMAT_FP8)
 
 PAIR_FORMATS(DEFINE_FLOAT_TILE)
 

@@ -1,0 +1,76 @@
+#include "experts/formats/bf12.h"
+
+#include <stdlib.h>
+
+enum { VALUES = PANEL_ROWS * STEP, PLANE_VALUES = WORD_PLANE / 2 };
+
+static void split(const uint16_t *restrict plain, uint16_t *restrict lows, uint16_t *restrict highs)
+{
+    for (size_t at = 0; at < VALUES / 2; at += PLANE_VALUES) {
+        const uint16_t *a = plain + 2 * at, *b = a + PLANE_VALUES;
+        for (size_t i = 0; i < PLANE_VALUES; i++) {
+            lows[at + i] = (uint16_t)((a[i] & 0xff) | b[i] << 8);
+            highs[at + i] = (uint16_t)((a[i] & 0xff00) | b[i] >> 8);
+        }
+    }
+}
+
+/* Lists the different high bytes in table, and gives each its index. False if they do not fit. */
+static bool tabulate(const uint8_t highs[VALUES], uint8_t *table, uint8_t indexes[256])
+{
+    uint8_t seen[256] = {0}, count = 0;
+
+#pragma GCC unroll 8
+    for (size_t i = 0; i < VALUES; i++)
+        seen[highs[i]] = 1;
+    for (size_t first = 0; first < 256; first += 8) {
+        uint64_t eight;
+        for (memcpy(&eight, seen + first, sizeof eight); eight; eight &= eight - 1) {
+            size_t high = first + (size_t)__builtin_ctzll(eight) / 8;
+            if (count == BF12_HEADER_BYTES || high == BF12_SPILLS)
+                return false;
+            indexes[high] = count;
+            table[count++] = (uint8_t)high;
+        }
+    }
+    return true;
+}
+
+/* Keeps the nibble at shift of each byte, two planes in one. */
+static void fold(const uint8_t *restrict bytes, unsigned shift, uint8_t *restrict nibbles)
+{
+    for (size_t at = 0; at < VALUES / 2; at += WORD_PLANE) {
+        const uint8_t *first = bytes + 2 * at, *second = first + WORD_PLANE;
+        for (size_t i = 0; i < WORD_PLANE; i++)
+            nibbles[at + i] = (uint8_t)((first[i] >> shift & 15) | second[i] >> shift << 4);
+    }
+}
+
+bool bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header)
+{
+    uint8_t *planes = header + BF12_HEADER_BYTES, indexes[256];
+    uint16_t halves[VALUES / 2];
+    uint8_t *highs = (uint8_t *)halves;
+
+    split(plain, (void *)planes, halves);
+    if (tabulate(highs, header, indexes)) {
+#pragma GCC unroll 8
+        for (size_t i = 0; i < VALUES; i++)
+            highs[i] = indexes[highs[i]];
+    } else {
+        uint8_t *spill = malloc(BF12_SPILL_BYTES);
+        if (!spill)
+            return false;
+        fold(highs, 4, spill);
+        memcpy(header, &spill, sizeof spill);
+        header[BF12_HEADER_BYTES - 1] = BF12_SPILLS;
+    }
+    fold(highs, 0, planes + BF12_LOW_BYTES);
+    return true;
+}
+
+void bf12_release(const uint8_t *header, size_t steps)
+{
+    for (size_t s = 0; s < steps; s++)
+        free(bf12_spill(header + s * (BF12_HEADER_BYTES + BF12_LOW_BYTES + BF12_SPILL_BYTES)));
+}

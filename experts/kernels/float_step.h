@@ -1,0 +1,27 @@
+/* float_step.h - a step of floating-point weights, and its bf16 values, however they are kept.
+ * The including file gives lookup(table, nibbles), which replaces each byte by one of 16. */
+#pragma once
+
+#include "experts/formats/bf12.h"
+#include "experts/kernels/vector.h"
+
+/* An E4M3's bits, moved into an f16, read as this much less than its value. */
+#define F16_TO_E4M3 256.0F
+
+struct float_step {
+    const struct format *format;
+    const uint8_t *header, *planes, *spill;
+};
+
+static ALWAYS_INLINE vu32 load_bf16_pairs(struct float_step step, size_t pair, size_t v)
+{
+    if (step.format->coding == CODING_BF16)
+        return load_words(plane_at(step.planes, 4, pair, v));
+
+    /* bf12.h draws what this undoes. */
+    vu16 lows = (vu16)load_words(plane_at(step.planes, 4, pair / 2, v));
+    vu32 nibbles = load_nibbles(step.planes + BF12_LOW_BYTES, pair / 2, v);
+    vu16 highs = (vu16)(step.spill ? nibbles | load_nibbles(step.spill, pair / 2, v) << 4
+                                   : lookup(step.header, nibbles));
+    return (vu32)(pair % 2 ? lows >> 8 | highs << 8 : lows ^ ((lows ^ highs) & 0xff00));
+}
