@@ -5,4 +5,4 @@
  * the repository's root, and the Makefile must list it as a prerequisite of the object. */
 #define EMBED(name, path)                                                                    \
     __asm__(".pushsection .rodata\n" #name ":\n.incbin \"" path "\"\n.byte 0\n.popsection"); \
-    extern const char name[] __attribute__((visibility("hidden")))
+    extern const char(name)[] __attribute__((visibility("hidden")))

@@ -229,16 +229,17 @@ static void print_memory(const struct report *r)
     struct memory_limit limit = usable_memory("");
     bool partial = c->layer_count < c->servable_count;
 
-    printf("\n%-12s %10s", "--weights", "memory");
+    printf("\n%-12s %10s  fits", "--weights", "memory");
     if (partial)
-        printf("   for all %zu layers", c->servable_count);
+        printf("  all %zu layers", c->servable_count);
     putchar('\n');
     for (enum weights w = 0; w < WEIGHTS_COUNT; w++) {
         size_t bytes = r->weight_bytes[w];
-        printf("%-12s %10s", weights_names[w], size_text(bytes).text);
+        printf("%-12s %10s  %4s", weights_names[w], size_text(bytes).text,
+               bytes + r->scratch_bytes <= limit.bytes ? "yes" : "no");
         if (partial)
-            printf("   about %10s", size_text(bytes / c->layer_count * c->servable_count).text);
-        puts(bytes + r->scratch_bytes > limit.bytes ? "   does not fit" : "");
+            printf("  about %s", size_text(bytes / c->layer_count * c->servable_count).text);
+        putchar('\n');
     }
     printf("\nScratch memory adds %s, and %s has %s.\n", size_text(r->scratch_bytes).text,
            limit.owner, size_text(limit.bytes).text);

@@ -135,6 +135,40 @@ static void a_layer_needs_only_its_own_shards(void **state)
     scratch_copy_fixture("gguf-split");
     assert_int_equal(remove(scratch_path("model-00003-of-00003.gguf")), 0);
     expect_layers(scratch_path("model-00002-of-00003.gguf"), "0", "0");
+    scratch_write("model-00003-of-00003.gguf", "version https://git-lfs", 23);
+    expect_layers(scratch_path("model-00001-of-00003.gguf"), "0", "0");
+}
+
+static void a_t5_encoder_has_no_decoder_layers(void **state)
+{
+    (void)state;
+    scratch_copy_fixture("t5");
+    expect_layers(scratch_path(""), NULL, "0-2");
+    scratch_replace("config.json", "T5ForConditionalGeneration", "T5EncoderModel");
+    expect_layers(scratch_path(""), NULL, "0-1");
+}
+
+static struct routing_rule deepseek_rule(int experts)
+{
+    json_t *metadata = json_pack(
+        "{s:s, s:i, s:i, s:i, s:i, s:i}", "general.architecture", "deepseek2",
+        "deepseek2.block_count", 61, "deepseek2.embedding_length", 7168, "deepseek2.expert_count",
+        experts, "deepseek2.expert_used_count", 8, "deepseek2.expert_gating_func", 2);
+    struct blueprint blueprint;
+    struct error err;
+
+    assert_ok(blueprint_from_gguf("model.gguf", metadata, &blueprint, &err));
+    json_decref(metadata);
+    return blueprint.rule;
+}
+
+static void early_deepseek_ggufs_get_their_groups_back(void **state)
+{
+    struct routing_rule v3 = deepseek_rule(256), kimi = deepseek_rule(384);
+
+    (void)state;
+    assert_true(v3.groups == 8 && v3.top_groups == 4 && v3.group_best == 2);
+    assert_int_equal(kimi.groups, 1);
 }
 
 static void link_into(const char *folder, const char *file, const char *target)
@@ -229,6 +263,8 @@ int main(void)
         cmocka_unit_test(every_preset_file_is_built_in),
         cmocka_unit_test(random_weights_depend_on_the_layer_alone),
         cmocka_unit_test(layers_are_chosen_among_those_with_experts),
+        cmocka_unit_test(early_deepseek_ggufs_get_their_groups_back),
+        IN_SCRATCH(a_t5_encoder_has_no_decoder_layers),
         IN_SCRATCH(any_config_takes_random_weights),
         IN_SCRATCH(a_config_may_be_as_editors_and_python_save_it),
         IN_SCRATCH(a_layer_needs_only_its_own_shards),

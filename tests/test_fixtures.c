@@ -85,18 +85,27 @@ static void check_outputs(const struct layer *layer, const float *y, const struc
         fail_msg("layer %u in %s is off by %g", layer->index, layer->format, error);
 }
 
+/* NaN if that token does not use that expert. */
+static float weight_of(const struct span *span, size_t token, int32_t expert)
+{
+    for (size_t i = token * span->top_k; i < (token + 1) * span->top_k; i++)
+        if (span->experts[i] == expert)
+            return span->weights[i];
+    return NAN;
+}
+
 /* As sets, since the order of equal weights is not transformers' to say. */
 static void check_routing(const struct span *span, const struct array *experts,
                           const struct array *weights)
 {
     assert_int_equal(span->top_k, experts->cols);
-    for (size_t i = 0; i < span->tokens * span->top_k; i++) {
-        size_t match = i - i % span->top_k, end = match + span->top_k;
-        while (match < end && span->experts[match] != experts->integers[i])
-            match++;
-        if (match == end)
-            fail_msg("token %zu lacks expert %d", i / span->top_k, experts->integers[i]);
-        assert_true(fabsf(span->weights[match] - weights->floats[i]) < 1e-5F);
+    for (size_t token = 0; token < span->tokens; token++) {
+        for (size_t i = token * span->top_k; i < (token + 1) * span->top_k; i++) {
+            float weight = weight_of(span, token, experts->integers[i]);
+            if (!(fabsf(weight - weights->floats[i]) < 1e-5F))
+                fail_msg("token %zu weighs expert %d by %g, not %g", token, experts->integers[i],
+                         weight, weights->floats[i]);
+        }
     }
 }
 

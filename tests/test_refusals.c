@@ -109,7 +109,7 @@ static const struct refusal refusals[] = {
     {"shard elsewhere", "mixtral-sharded", EDIT(INDEX, SHARD, "../" SHARD),
      .says = {INDEX, "same folder"}},
     {"stale index", "mixtral-sharded", EDIT(INDEX, "00001-of", "00002-of"),
-     .says = {SHARD, "though " INDEX}},
+     .says = {SHARD, "though the index"}},
 
     {"GGUF: pointer", "gguf-q8_0", WRITE(GGUF, POINTER), .says = {GGUF, "LFS"}, .model = GGUF},
     {"GGUF: magic", "gguf-q8_0", EDIT(GGUF, "GGUF", "GGML"), .says = {GGUF, "not a GGUF"},

@@ -148,9 +148,11 @@ static enum status read_routing(const struct scope *scope, const struct blueprin
         TRY(scope_part(scope, PART_SELECTION_BIAS, &name, err));
         TRY(locate_vector(c, &bias, &layer->selection_bias, err));
     }
-    if (b->traits & TRAIT_SHARED_GATE && b->d_shared) {
+    if (b->traits & TRAIT_SHARED_GATE) {
         TRY(scope_part(scope, PART_SHARED_GATE, &name, err));
         TRY(locate_matrix(c, b, &gate, &layer->shared_gate.matrix, err));
+        if (!b->d_shared)
+            layer->shared_gate = (struct stored_projection){0};
     }
     return OK;
 }

@@ -232,10 +232,10 @@ static void read_known_config(struct reader *r, struct blueprint *b)
         return;
     }
     const json_t *kinds = reader_get(r, family->kind_list);
-    struct setting layers = {"num_layers num_hidden_layers",
+    struct setting layers = {"num_hidden_layers num_layers",
                              (double)(json_array_size(kinds) + json_string_length(kinds))};
     b->layers = reader_count(r, layers, 1, MAX_LAYERS);
-    b->d_model = reader_count(r, (struct setting){"d_model hidden_size", 0}, 1, MAX_WIDTH);
+    b->d_model = reader_count(r, (struct setting){"hidden_size d_model", 0}, 1, MAX_WIDTH);
     read_family(r, family, b);
 }
 

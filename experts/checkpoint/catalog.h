@@ -7,6 +7,8 @@
 #include "base/error.h"
 #include "experts/formats/stored.h"
 
+#define MISSING_SHARD "this shard is missing; download it, or choose --layers that do without it"
+
 enum { MAX_RANK = 4 };
 
 struct shard {
@@ -33,23 +35,25 @@ struct tensor_list {
 struct catalog {
     struct arena *arena; /* borrowed; it holds the shards and every string */
     const char *path;    /* the file that lists the tensors, or their folder */
-    const char *absent;  /* a part of a split GGUF that is not there, if any */
+    const char *trouble; /* NULL, or why a part of a split GGUF could not be read */
     struct shard *shards;
     struct tensor_list tensors; /* sorted by name */
 };
 
-/* Each fills a catalog that is zeroed but for its arena. Call catalog_close even if it fails.
- *
- * A folder's index is believed until catalog_use needs a shard, so the others may be absent.
- * path may be any part of a split GGUF, and metadata receives the keys of the first. */
-MUST_CHECK enum status catalog_open_folder(struct catalog *c, const char *folder,
-                                           struct error *err);
-MUST_CHECK enum status catalog_open_gguf(struct catalog *c, const char *path, json_t *metadata,
-                                         struct error *err);
-void catalog_close(struct catalog *c);
+/* A catalog starts zeroed but for its arena. It is given files, or an index's promises of what
+ * files hold, and then sorted. Paths are kept, and one that is NULL means that memory ran out. */
 
-/* The length of path without its ".gguf" or "-00001-of-00002.gguf". */
-size_t gguf_stem_length(const char *path);
+/* Reads a header now: a GGUF's if there is an object for its metadata, else a safetensors one. */
+MUST_CHECK enum status catalog_add_file(struct catalog *c, const char *path, json_t *metadata,
+                                        struct error *err);
+
+/* A safetensors file that is not opened until a tensor promised in it is used. */
+struct shard *catalog_add_shard(struct catalog *c, const char *path);
+MUST_CHECK enum status catalog_promise(struct catalog *c, struct shard *shard, const char *name,
+                                       struct error *err);
+
+MUST_CHECK enum status catalog_sort(struct catalog *c, struct error *err);
+void catalog_close(struct catalog *c);
 
 /* The first tensor whose name starts with prefix, or NULL; then the next such. */
 struct tensor *catalog_first(const struct catalog *c, const char *prefix);

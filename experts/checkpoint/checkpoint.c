@@ -10,6 +10,8 @@
 
 #include "base/text.h"
 #include "experts/checkpoint/assemble.h"
+#include "experts/checkpoint/folder.h"
+#include "experts/checkpoint/gguf_parts.h"
 #include "experts/checkpoint/model_file.h"
 #include "experts/checkpoint/presets.h"
 #include "experts/checkpoint/selection.h"
@@ -98,7 +100,7 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
     o->config = json_object();
     if (!o->config)
         return out_of_memory(err);
-    TRY(catalog_open_gguf(&o->catalog, path, o->config, err));
+    TRY(gguf_list(&o->catalog, path, o->config, err));
     TRY(blueprint_from_gguf(o->catalog.path, o->config, &o->blueprint, err));
     return set_name(o, file, gguf_stem_length(file), err);
 }
@@ -116,7 +118,7 @@ static enum status open_config(struct open_checkpoint *o, const char *path, stru
     TRY(file_parse(path, file_parse_json, &o->config, NULL, err));
     TRY(blueprint_from_config(path, o->config, with_weights, &o->blueprint, err));
     if (with_weights)
-        TRY(catalog_open_folder(&o->catalog, folder, err));
+        TRY(folder_list(&o->catalog, folder, err));
     if (strcmp(file, "config.json") == 0)
         return name_after_folder(o, folder, err);
     return set_name(o, file, strlen(file) - (ends_with(file, ".json") ? strlen(".json") : 0), err);

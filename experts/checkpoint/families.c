@@ -63,7 +63,7 @@ static void amend_t5(struct reader *r, struct blueprint *b)
 #define FIRST_MOE(layer)        .first_moe = {"first_k_dense_replace", layer}
 #define LAYER_KINDS             .kind_list = "mlp_layer_types"
 #define HIDDEN_ACT              .activation_key = "hidden_act"
-#define BIAS_IF(key, biases)    .flag = {key}, .flag_traits = (biases)
+#define BIAS_IF(key, biases)    .flag = {key, false}, .flag_traits = (biases)
 
 #define GROUPS(count, top, best) \
     .groups = {"n_group", count}, .top_groups = {"topk_group", top}, .group_best = (best)
@@ -104,6 +104,8 @@ const struct family config_families[] = {
     {"qwen3_5_moe qwen3_5_moe_text",
      EXPERTS("num_experts", 256, 8), MOE_WIDTH(512), HIDDEN_ACT, .normalize = ALWAYS,
      QWEN_SHARED(512)},
+    {"qwen4_exp qwen4_exp_text",
+     EXPERTS("num_experts", 512, 10), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true), QWEN_SHARED(512)},
     {"mellum",
      EXPERTS(UNPREFIXED, 64, 8), MOE_WIDTH(896), HIDDEN_ACT, NORMALIZE(true), LAYER_KINDS},
 
@@ -133,6 +135,9 @@ const struct family config_families[] = {
     {"glm_moe_dsa",
      EXPERTS(ROUTED, 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(2.5), SHARED(1), FIRST_MOE(3),
      LAYER_KINDS},
+    {"glm5_next glm5_next_text",
+     EXPERTS(ROUTED, 288, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(2.5), SHARED(1),
+     .limit = {"swiglu_limit", 10}, .first_moe = {NULL, 3}, LAYER_KINDS},
     {"solar_open",
      EXPERTS(ROUTED, 128, 8), MOE_WIDTH(1280), HIDDEN_ACT, V3_ROUTER(1), SHARED(1)},
     {"mimo_v2_flash",

@@ -43,13 +43,15 @@ static void amend_t5(struct reader *r, struct blueprint *b)
 }
 
 // clang-format off
-#define ALWAYS  {NULL, true}
-#define EXPERTS .experts = {"expert_count"}, .top_k = {"expert_used_count"}
-#define WIDTH   .d_hidden = {"feed_forward_length"}
-#define AS_STATED                                                                       \
-    .normalize = {"expert_weights_norm"}, .scale = {"expert_weights_scale"},            \
-    .groups = {"expert_group_count"}, .top_groups = {"expert_group_used_count"},        \
-    .shared_count = {"expert_shared_count"}, .first_moe = {"leading_dense_block_count"}
+#define ALWAYS {NULL, true}
+#define EXPERTS                                                        \
+    .experts = {"expert_count", 0}, .top_k = {"expert_used_count", 0}, \
+    .scale = {"expert_weights_scale", 0}
+#define WIDTH .d_hidden = {"feed_forward_length", 0}
+#define AS_STATED                                                                            \
+    .normalize = {"expert_weights_norm", false}, .groups = {"expert_group_count", 1},        \
+    .top_groups = {"expert_group_used_count", 1}, .shared_count = {"expert_shared_count", 0}, \
+    .first_moe = {"leading_dense_block_count", 0}
 #define QWEN_SHARED .shared_count = {NULL, 1}, .traits = TRAIT_SHARED_GATE
 
 const struct family gguf_families[] = {
@@ -60,7 +62,7 @@ const struct family gguf_families[] = {
     {"qwen3moe qwen3vlmoe", EXPERTS, .normalize = ALWAYS},
     {"qwen3next qwen35moe", EXPERTS, .normalize = ALWAYS, QWEN_SHARED},
     {"granitemoe granitehybrid", EXPERTS, WIDTH, .normalize = ALWAYS,
-     .d_shared = {"expert_shared_feed_forward_length"}},
+     .d_shared = {"expert_shared_feed_forward_length", 0}},
     {"deepseek2", EXPERTS, AS_STATED, .amend = amend_deepseek},
     {"glm4moe", EXPERTS, AS_STATED, .amend = amend_sigmoid_by_default},
     {"minimax-m2", EXPERTS, WIDTH, .normalize = ALWAYS, .amend = amend_sigmoid_by_default},

@@ -209,6 +209,12 @@ static enum status locate_int4(const struct search *s, const struct tensor *t, s
 
     if (!has_type(t, "I32"))
         return refuse_type(t, s->err);
+    if (has_shape(t, grid_shape(w, w->rows, divide_up(w->cols, sizeof(int32_t)))) &&
+        w->cols > NIBBLES_IN_WORD)
+        return fail(s->err, ERR_INVALID,
+                    "%s: tensor %s is packed int8, which moed does not read; use an int4, FP8 or "
+                    "GGUF release",
+                    t->shard->path, t->name);
     TRY(expect_shape(t, grid_shape(w, w->rows, divide_up(w->cols, NIBBLES_IN_WORD)), s->err));
     m->values = view_of(t, w, STORAGE_INT4, w->rows);
     TRY(add_stated_scales(s, "_scale", m));

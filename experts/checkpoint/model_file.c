@@ -23,6 +23,7 @@ static const struct {
     {"version https://git-lfs", "it is a Git LFS pointer, not the file itself; run `git lfs pull`"},
     {"PK\3\4", PICKLE},
     {"\x80\x02\x8a\x0a", PICKLE},
+    {"\x80\x04\x95", PICKLE},
     {"<!DOCTYPE", PAGE},
     {"<!doctype", PAGE},
     {"<html", PAGE},

@@ -196,20 +196,30 @@ static bool is_harmless(const char *name)
     return false;
 }
 
+/* transformers saves a shared expert of no width as tensors with no elements. */
+static enum status refuse_unless_empty(struct catalog *c, const char *name, struct error *err)
+{
+    const struct tensor *t;
+
+    TRY(catalog_use(c, name, &t, err));
+    if (t->rank == 2 && (t->shape[0] == 0 || t->shape[1] == 0))
+        return OK;
+    return fail(err, ERR_INVALID,
+                "%s: tensor %s has no place in the block that the config describes, and ignoring "
+                "it could give wrong results; is the config the one that came with these weights?",
+                t->shard->path, t->name);
+}
+
 enum status scope_refuse_leftovers(const struct scope *scope, struct error *err)
 {
-    const struct catalog *c = scope->catalog;
+    struct catalog *c = scope->catalog;
 
     for (size_t i = 0; i < COUNT_OF(block_patterns); i++) {
         struct name prefix = scope_name(scope, block_patterns[i], 0);
         for (struct tensor *t = catalog_first(c, prefix.text); t;
              t = catalog_next(c, prefix.text, t))
             if (!t->used && !is_harmless(t->name))
-                return fail(err, ERR_INVALID,
-                            "%s: tensor %s has no place in the block that the config describes, "
-                            "and ignoring it could give wrong results; is the config the one that "
-                            "came with these weights?",
-                            t->shard->path, t->name);
+                TRY(refuse_unless_empty(c, t->name, err));
     }
     return OK;
 }

@@ -7,8 +7,9 @@
 #include <string.h>
 
 struct entry {
-    char key[320]; /* the last one tried */
-    json_t *value;
+    char key[320];
+    json_t *value; /* NULL if absent or null */
+    bool is_null;
 };
 
 static const char *next_word(const char *words)
@@ -38,18 +39,27 @@ void reader_refuse(struct reader *r, const char *format, ...)
     r->status = fail(r->err, ERR_INVALID, "%s: %s", r->path, cause.message);
 }
 
+static struct entry look_up_first(const struct reader *r, const char *keys)
+{
+    struct entry entry;
+
+    snprintf(entry.key, sizeof entry.key, "%s%s%.*s", r->prefix ? r->prefix : "",
+             r->prefix ? "." : "", (int)strcspn(keys, " "), keys);
+    json_t *value = json_object_get(r->json, entry.key);
+    entry.is_null = json_is_null(value);
+    entry.value = entry.is_null ? NULL : value;
+    return entry;
+}
+
+/* The first key that has a value, or else the very first. */
 static struct entry look_up(const struct reader *r, const char *keys)
 {
-    struct entry entry = {0};
-
-    for (; keys && !entry.value; keys = next_word(keys)) {
-        snprintf(entry.key, sizeof entry.key, "%s%s%.*s", r->prefix ? r->prefix : "",
-                 r->prefix ? "." : "", (int)strcspn(keys, " "), keys);
-        entry.value = json_object_get(r->json, entry.key);
-        if (json_is_null(entry.value))
-            entry.value = NULL;
+    for (const char *key = keys; key; key = next_word(key)) {
+        struct entry entry = look_up_first(r, key);
+        if (entry.value)
+            return entry;
     }
-    return entry;
+    return keys ? look_up_first(r, keys) : (struct entry){0};
 }
 
 json_t *reader_get(const struct reader *r, const char *keys)
@@ -101,7 +111,7 @@ bool reader_flag(struct reader *r, struct setting setting)
     struct entry entry = look_up(r, setting.keys);
 
     if (!entry.value)
-        return setting.fallback != 0;
+        return !entry.is_null && setting.fallback != 0;
     if (!json_is_boolean(entry.value) && !json_is_number(entry.value))
         reader_refuse(r, "%s must be true or false", entry.key);
     return json_is_true(entry.value) || json_number_value(entry.value) != 0;

@@ -36,6 +36,7 @@ unsigned reader_count(struct reader *r, struct setting setting, unsigned least, 
 /* A number that is finite as a float. */
 float reader_real(struct reader *r, struct setting setting);
 
+/* Here a null is false, as it is to Python. */
 bool reader_flag(struct reader *r, struct setting setting);
 const char *reader_text(struct reader *r, const char *keys, const char *fallback);
 

@@ -1,0 +1,71 @@
+#include "experts/checkpoint/gguf_parts.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+#include "experts/checkpoint/model_file.h"
+
+enum { PART_SUFFIX = sizeof "-00001-of-00002.gguf" - 1 };
+
+/* The number of parts that a path's ending announces, or 0. */
+static unsigned count_parts(const char *path)
+{
+    size_t length = strlen(path);
+    char count[6];
+    int end = 0;
+
+    if (length < PART_SUFFIX ||
+        sscanf(path + length - PART_SUFFIX, "-%*5[0-9]-of-%5[0-9].gguf%n", count, &end) != 1)
+        return 0;
+    return end == PART_SUFFIX ? (unsigned)strtoul(count, NULL, 10) : 0;
+}
+
+size_t gguf_stem_length(const char *path)
+{
+    if (count_parts(path))
+        return strlen(path) - PART_SUFFIX;
+    return strlen(path) - (ends_with(path, ".gguf") ? strlen(".gguf") : 0);
+}
+
+/* A part that is absent or damaged only matters once a tensor is missed. */
+static enum status add_later_part(struct catalog *c, const char *path, struct error *err)
+{
+    size_t count = c->tensors.count;
+    json_t *metadata = json_object();
+    enum status status = metadata ? catalog_add_file(c, path, metadata, err) : out_of_memory(err);
+
+    json_decref(metadata);
+    if (status != ERR_NOT_FOUND && status != ERR_INVALID)
+        return status;
+    c->tensors.count = count;
+    if (status == ERR_NOT_FOUND)
+        error_set(err, "%s: " MISSING_SHARD, path);
+    if (!c->trouble)
+        c->trouble = arena_printf(c->arena, "%s", err->message);
+    return c->trouble ? OK : out_of_memory(err);
+}
+
+static const char *part_path(struct catalog *c, const char *path, unsigned part)
+{
+    return arena_printf(c->arena, "%.*s-%05u-of-%05u.gguf", (int)gguf_stem_length(path), path, part,
+                        count_parts(path));
+}
+
+enum status gguf_list(struct catalog *c, const char *path, json_t *metadata, struct error *err)
+{
+    unsigned parts = count_parts(path);
+
+    c->path = parts ? part_path(c, path, 1) : arena_printf(c->arena, "%s", path);
+    TRY(catalog_add_file(c, c->path, metadata, err));
+
+    double stated = json_number_value(json_object_get(metadata, "split.count"));
+    if (stated > 1 && stated != parts)
+        return fail(err, ERR_INVALID,
+                    "%s: it is one of %g parts, which must be named like NAME-00001-of-%05.0f.gguf",
+                    c->path, stated, stated);
+    for (unsigned part = 2; part <= parts; part++)
+        TRY(add_later_part(c, part_path(c, path, part), err));
+    return c->trouble && !c->tensors.count ? OK : catalog_sort(c, err);
+}

@@ -1,0 +1,11 @@
+/* gguf_parts.h - the files of a GGUF model: one, or NAME-00001-of-0000N.gguf and the rest. */
+#pragma once
+
+#include "experts/checkpoint/catalog.h"
+
+/* Fills an empty catalog. path may be any part, and metadata receives the keys of the first. */
+MUST_CHECK enum status gguf_list(struct catalog *c, const char *path, json_t *metadata,
+                                 struct error *err);
+
+/* The length of path without its ".gguf" or "-00001-of-00002.gguf". */
+size_t gguf_stem_length(const char *path);
