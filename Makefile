@@ -9,7 +9,7 @@ ifeq ($(MAKELEVEL)$(filter clean,$(MAKECMDGOALS)),0)
 MAKEFLAGS += --jobs=$(shell nproc)
 endif
 
-PROGRAMS := $(BUILD)/moed $(if $(wildcard bench/load/main.c),$(BUILD)/moed-load)
+PROGRAMS := $(BUILD)/moed $(BUILD)/moed-load
 
 all: $(PROGRAMS) ## Build moed and moed-load; installs nothing
 

@@ -252,3 +252,10 @@ void settings_describe(const struct option_table *table, unsigned command, FILE 
         fputc('\n', out);
     }
 }
+
+bool mentions(char *const *arguments, const char *flag)
+{
+    while (*arguments && strcmp(*arguments, flag) != 0)
+        arguments++;
+    return *arguments;
+}

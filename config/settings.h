@@ -5,6 +5,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 #include "base/error.h"
@@ -54,3 +55,6 @@ MUST_CHECK enum status settings_parse(const struct option_table *table, unsigned
 
 /* Lists the command's flags, for --help. */
 void settings_describe(const struct option_table *table, unsigned command, FILE *out);
+
+/* Whether the flag is among the arguments, as --help may be whatever else is wrong with them. */
+bool mentions(char *const *arguments, const char *flag);

@@ -38,14 +38,21 @@ static enum status read_key(struct access *access, const char *path, struct erro
     return status;
 }
 
+enum status access_take_key(struct access *access, const char *key, const char *key_file,
+                            struct error *err)
+{
+    *access = (struct access){0};
+    if (key_file)
+        return read_key(access, key_file, err);
+    return key ? set_key(access, key, strlen(key), "MOED_API_KEY", err) : OK;
+}
+
 enum status access_configure(struct access *access, const struct options *options,
                              const struct listener *listener, struct error *err)
 {
-    *access = (struct access){0};
-    if (options->api_key_file)
-        return read_key(access, options->api_key_file, err);
-    if (options->api_key)
-        return set_key(access, options->api_key, strlen(options->api_key), "MOED_API_KEY", err);
+    TRY(access_take_key(access, options->api_key, options->api_key_file, err));
+    if (access->key_length)
+        return OK;
     if (!listener->local && !options->no_auth)
         return fail(err, ERR_USAGE,
                     "%s is reachable from other machines: set MOED_API_KEY or --api-key-file, or "

@@ -6,10 +6,14 @@
 enum { MAX_KEY_BYTES = 4096 };
 
 struct access {
-    char key[MAX_KEY_BYTES];
-    size_t key_length; /* 0 if no key is required */
+    char key[MAX_KEY_BYTES + 1]; /* terminated */
+    size_t key_length;           /* 0 if no key is required */
     bool local_origins_only;
 };
+
+/* Sets only the key, from whichever of the two is not NULL, if any. */
+MUST_CHECK enum status access_take_key(struct access *access, const char *key, const char *key_file,
+                                       struct error *err);
 
 /* Listening beyond loopback with neither a key nor --no-auth is ERR_USAGE. */
 MUST_CHECK enum status access_configure(struct access *access, const struct options *options,

@@ -26,6 +26,10 @@ extern const struct body_format json_format, safetensors_format, npy_format;
 
 #define NPY_MAGIC "\x93NUMPY"
 
+/* Describes the array in a .npy file, and points into it. hint follows a complaint of damage. */
+MUST_CHECK enum status npy_parse(const char *body, size_t size, const char *hint,
+                                 struct tensor *tokens, struct error *err);
+
 /* The format of a request's body. content_type may be NULL. */
 const struct body_format *body_format_of(const char *content_type, const char *body, size_t size);
 

@@ -76,20 +76,19 @@ static bool read_header(const char *body, size_t size, char dictionary[MAX_HEADE
     return true;
 }
 
-static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
+enum status npy_parse(const char *body, size_t size, const char *hint, struct tensor *tokens,
+                      struct error *err)
 {
     char dictionary[MAX_HEADER];
-    struct tensor *tokens;
     size_t data;
 
-    TRY(request_input(request, "tokens", &tokens, err));
     if (!read_header(body, size, dictionary, &data))
-        return fail(err, ERR_INVALID, "the body has no whole .npy header; " BINARY_HINT);
+        return fail(err, ERR_INVALID, "there is no whole .npy header; %s", hint);
 
     const char *order = value_of(dictionary, "fortran_order");
     tokens->column_major = starts_with(order, "True");
     if (!tokens->column_major && !starts_with(order, "False"))
-        return fail(err, ERR_INVALID, "the .npy header gives no fortran_order; " BINARY_HINT);
+        return fail(err, ERR_INVALID, "the .npy header gives no fortran_order; %s", hint);
     if (!read_shape(value_of(dictionary, "shape"), &tokens->shape))
         return fail(err, ERR_INVALID, "the .npy header gives no shape of at most %d lengths",
                     MAX_RANK);
@@ -99,10 +98,18 @@ static enum status decode(const char *body, size_t size, struct request *request
     if (bytes % value_bytes || bytes / value_bytes != shape_values(&tokens->shape))
         return fail(err, ERR_INVALID,
                     "the .npy array has %zu bytes of data, which disagrees with its shape (%s) in "
-                    "%s; " BINARY_HINT,
-                    bytes, shape_text(&tokens->shape).text, dtypes[tokens->dtype].name);
+                    "%s; %s",
+                    bytes, shape_text(&tokens->shape).text, dtypes[tokens->dtype].name, hint);
     tokens->data = body + data;
     return OK;
+}
+
+static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
+{
+    struct tensor *tokens;
+
+    TRY(request_input(request, "tokens", &tokens, err));
+    return npy_parse(body, size, BINARY_HINT, tokens, err);
 }
 
 /* NumPy has no bf16. */

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "config/settings.h"
 #include "server/commands.h"
 
 enum { EXIT_USAGE = 2 };
@@ -43,13 +44,6 @@ static void describe(const struct entry *entry)
     options_describe(entry->command, stdout);
     printf("\nEach option is also a variable, such as MOED_MAX_BATCH_TOKENS, and so is MOED_MODEL."
            "\nFlag beats environment beats file.\n");
-}
-
-static bool mentions(char *const *arguments, const char *flag)
-{
-    while (*arguments && strcmp(*arguments, flag) != 0)
-        arguments++;
-    return *arguments;
 }
 
 static const struct entry *find_command(const char *name)
