@@ -16,6 +16,6 @@ ENV MOED_HOST=0.0.0.0
 EXPOSE 8080
 USER 65534:65534
 HEALTHCHECK --interval=10s --start-period=1h \
-    CMD curl --fail --silent --noproxy '*' "http://127.0.0.1:${MOED_PORT:-8080}/readyz"
+    CMD curl --fail --silent --noproxy '*' "http://127.0.0.1:${MOED_PORT:-8080}/readyz" || exit 1
 ENTRYPOINT ["moed"]
 CMD ["serve"]

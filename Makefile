@@ -25,7 +25,7 @@ clean: ## Remove all that was built
 # Packages ----------------------------------------------------------------------------------------
 
 # Building and installing only name what is missing. Any other goal installs it where it can.
-REQUIRE := config/make/require $(if $(filter-out all install $(BUILD)/%,$(MAKECMDGOALS)),--install)
+REQUIRE := config/make/require $(if $(filter-out all install uninstall $(BUILD)/%,$(MAKECMDGOALS)),--install)
 PACKAGES := pkg-config libmicrohttpd-dev libjansson-dev libcurl4-openssl-dev
 
 packages:
@@ -82,6 +82,7 @@ $(BUILD)/%.o: %.c $(BUILD)/settings
 	mkdir -p $(@D)
 	$(CC) $(call flags_for,$<) $(CFLAGS) -MMD -MP -c $< -o $@
 
+$(BUILD)/server/shards_haproxy.o: config/deploy/haproxy.cfg
 $(BUILD)/experts/checkpoint/presets.o: $(wildcard config/presets/*.json)
 $(BUILD)/server/dashboard.o: $(wildcard server/dashboard/*)
 
@@ -129,7 +130,7 @@ test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
 	    CC=aarch64-linux-gnu-gcc PROGRAMS= MOED_LIBS= CURL_LIBS= \
 	    SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
 
-include config/make/lint.mk bench/peers/bench.mk
+include config/make/lint.mk config/deploy/deploy.mk bench/peers/bench.mk
 
 .PHONY: all run help clean packages test-packages test sanitize test-arm
 .DELETE_ON_ERROR:

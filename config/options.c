@@ -64,6 +64,12 @@ static const struct option rows[] = {
     {"tokens", "LIST", BENCH, "1,8,64,512", "batch sizes to time", TEXT(tokens)},
     {"seconds", "S", BENCH, "1", "time to spend on each", REAL(seconds, 0, DAY)},
     {"same-experts", "", BENCH, NULL, "send a batch's tokens to the same experts", SWITCH(same_experts)},
+    {"nodes", "N", INSPECT, NULL, "share the layers among N machines", NUMBER(nodes, 1, 1 << 16)},
+    {"node-gb", "GIB", INSPECT, NULL,
+     "share them among the fewest machines of this much memory", REAL(node_gb, 0, 1 << 20)},
+    {"haproxy", "", INSPECT, NULL, "print HAProxy's configuration for those machines", SWITCH(haproxy)},
+    {"hosts", "LIST", INSPECT, NULL,
+     "their addresses, such as a+b,c+d for two shards of two replicas", TEXT(hosts)},
     {"json", "", INSPECT | BENCH, NULL, "print JSON", SWITCH(json)},
 
     {"log-format", "FORMAT", SERVE, "text", "text or json", CHOICE(log_format, log_format_names)},

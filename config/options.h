@@ -40,6 +40,11 @@ struct options {
     bool same_experts;
     bool json;
 
+    unsigned nodes; /* 0 if not given, and so is node_gb */
+    double node_gb;
+    bool haproxy;
+    const char *hosts;
+
     const char *config;
     json_t *file; /* owns the text that came from the file; the rest is borrowed */
 };

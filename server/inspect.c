@@ -1,10 +1,12 @@
 /* inspect.c - `moed inspect`: what a model would serve and in how much memory, from its headers. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/resources.h"
 #include "base/text.h"
 #include "experts/checkpoint/selection.h"
 #include "server/commands.h"
+#include "server/shards.h"
 
 static const char *const score_names[] = {
     [SCORE_SOFTMAX] = "softmax",
@@ -266,10 +268,30 @@ static void print_text(const struct report *r)
     print_memory(r);
 }
 
+static enum status inspect_cluster(const struct options *options, struct error *err)
+{
+    struct checkpoint_options asked = options->checkpoint;
+    struct checkpoint *checkpoint;
+    struct cluster cluster;
+
+    asked.layers = asked.layers ? asked.layers : "all"; /* of a preset too */
+    TRY(checkpoint_open(&asked, &checkpoint, err));
+    enum status status = cluster_plan(options, checkpoint, &cluster, err);
+    if (status == OK && options->haproxy)
+        status = cluster_print_haproxy(options->hosts, &cluster, err);
+    else if (status == OK)
+        status = cluster_print(options, &cluster, err);
+    free(cluster.shards);
+    checkpoint_close(checkpoint);
+    return status;
+}
+
 enum status inspect(const struct options *options, struct error *err)
 {
     struct checkpoint *checkpoint;
 
+    if (options->nodes || options->node_gb || options->hosts || options->haproxy)
+        return inspect_cluster(options, err);
     TRY(checkpoint_open(&options->checkpoint, &checkpoint, err));
     struct report report = {.checkpoint = checkpoint};
     enum status status = measure(options, &report, err);

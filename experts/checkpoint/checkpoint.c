@@ -101,6 +101,7 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
     if (!o->config)
         return out_of_memory(err);
     TRY(gguf_list(&o->catalog, path, o->config, err));
+    o->checkpoint.index_path = o->catalog.path;
     TRY(blueprint_from_gguf(o->catalog.path, o->config, &o->blueprint, err));
     return set_name(o, file, gguf_stem_length(file), err);
 }
@@ -119,6 +120,8 @@ static enum status open_config(struct open_checkpoint *o, const char *path, stru
     TRY(blueprint_from_config(path, o->config, with_weights, &o->blueprint, err));
     if (with_weights)
         TRY(folder_list(&o->catalog, folder, err));
+    o->checkpoint.config_path = path;
+    o->checkpoint.index_path = o->catalog.path == folder ? NULL : o->catalog.path;
     if (strcmp(file, "config.json") == 0)
         return name_after_folder(o, folder, err);
     return set_name(o, file, strlen(file) - (ends_with(file, ".json") ? strlen(".json") : 0), err);

@@ -37,6 +37,7 @@ struct checkpoint {
     size_t layer_count;
     unsigned *servable; /* the indexes of all the layers that could have been asked for */
     size_t servable_count;
+    const char *config_path, *index_path; /* files that any choice of layers needs, or NULL */
 };
 
 struct checkpoint_options {

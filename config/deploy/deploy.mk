@@ -1,0 +1,56 @@
+# Installing and packaging. docs/deployment.md describes the files in this folder.
+
+PREFIX  ?= /usr/local
+BINDIR  ?= $(PREFIX)/bin
+MANDIR  ?= $(PREFIX)/share/man/man1
+UNITDIR ?= $(PREFIX)/lib/systemd/system
+VERSION  = $(lastword $(shell $(BUILD)/moed --version))
+
+$(BUILD)/moed.1: config/deploy/manual.awk config/deploy/moed.1.in $(PROGRAMS)
+	awk -v build=$(BUILD) -v version=$(VERSION) -f $< config/deploy/moed.1.in >$@
+
+install: $(PROGRAMS) $(BUILD)/moed.1 ## Install under PREFIX (/usr/local), within DESTDIR
+	install -D -m 755 -t "$(DESTDIR)$(BINDIR)" $(PROGRAMS)
+	install -D -m 644 -t "$(DESTDIR)$(MANDIR)" $(BUILD)/moed.1
+	ln -sf moed.1 "$(DESTDIR)$(MANDIR)/moed-load.1"
+	sed 's|@BINDIR@|$(BINDIR)|' config/deploy/moed.service | \
+	    install -D -m 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/moed.service"
+	echo "Installed moed and moed-load in $(DESTDIR)$(BINDIR)."
+
+uninstall: ## Remove what was installed
+	rm -f $(foreach name,moed moed-load,"$(DESTDIR)$(BINDIR)/$(name)" "$(DESTDIR)$(MANDIR)/$(name).1") \
+	    "$(DESTDIR)$(UNITDIR)/moed.service"
+
+deb: $(PROGRAMS) $(BUILD)/moed.1 ## Build a Debian package
+	$(REQUIRE) dpkg-dev
+	rm -rf $(BUILD)/deb
+	$(MAKE) install PREFIX=/usr DESTDIR=$(BUILD)/deb/debian/moed >/dev/null
+	config/deploy/deb.sh $(BUILD)/deb $(VERSION)
+
+# The tests in tests/deploy/. Each target is one file there.
+DEPLOY_TESTS := test-install test-manifests test-cluster test-container
+pytest_deploy = MOED_BUILD=$(BUILD) $(VENV)/bin/pytest -q tests/deploy/$(subst -,_,$@).py
+
+$(DEPLOY_TESTS): $(PROGRAMS) $(VENV)/bin/uv
+
+test-install: deb ## Test make install, the Debian package and the wheel
+	$(REQUIRE) git mandoc systemd
+	$(PIP_INSTALL) pytest
+	$(pytest_deploy)
+
+test-manifests: ## Validate the Compose file and the Kubernetes manifests
+	$(REQUIRE) docker-compose haproxy
+	$(PIP_INSTALL) pytest kubernetes-validate
+	$(pytest_deploy)
+
+test-cluster: ## Test two shards of two replicas behind HAProxy
+	$(REQUIRE) haproxy
+	$(PIP_INSTALL) pytest torch 'transformers==5.*' --editable python
+	$(pytest_deploy)
+
+test-container: deb ## Build the image with Buildah and run it; needs root
+	$(REQUIRE) buildah debootstrap
+	$(PIP_INSTALL) pytest
+	$(pytest_deploy)
+
+.PHONY: install uninstall deb $(DEPLOY_TESTS)

@@ -1,0 +1,188 @@
+"""Two shards of two replicas behind HAProxy, configured by `moed inspect`, against one daemon."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from harness import (
+    BUILD,
+    MOED,
+    call,
+    free_ports,
+    run,
+    running,
+    serving,
+    wait_until,
+    wait_until_ready,
+)
+
+HAPROXY = shutil.which("haproxy", path=os.environ["PATH"] + ":/usr/sbin")
+KEY = "a key for the cluster"
+LAYERS, D_MODEL = 4, 256
+
+
+class Cluster:
+    """Replicas 0 and 1 hold the first shard, and 2 and 3 the second."""
+
+    def __init__(self, stack, folder, *model):
+        self.stack, self.model, self.replicas = stack, model, {}
+        self.port, *self.ports = free_ports(5)
+        hosts = "--hosts={}+{},{}+{}".format(*(f"127.0.0.1:{port}" for port in self.ports))
+        self.nodes = json.loads(run(MOED, "inspect", *model, hosts, "--json"))["nodes"]
+        for replica in range(4):
+            self.start(replica)
+
+        config, self.log = folder / "haproxy.cfg", folder / "haproxy.log"
+        config.write_text(run(MOED, "inspect", *model, hosts, "--haproxy"))
+        environment = {"MOED_PROXY_BIND": f"127.0.0.1:{self.port}"}
+        log = stack.enter_context(self.log.open("w"))
+        stack.enter_context(running(HAPROXY, "-f", config, env=environment, stderr=log))
+        wait_until_ready(self.port)
+
+    def start(self, replica):
+        layers, port = self.nodes[replica // 2]["layers"], self.ports[replica]
+        command = MOED, "serve", *self.model, "--layers", layers, "--port", port, "--threads", 1
+        self.replicas[replica] = self.stack.enter_context(
+            running(*command, env={"MOED_API_KEY": KEY})
+        )
+        wait_until_ready(port)
+
+    def await_proxy(self, replica, state):
+        """Waits until the proxy's last word on the replica is UP or DOWN."""
+        prefix = f"Server shard{replica // 2}/replica{replica % 2} is "
+        wait_until(lambda: self.log.read_text().rpartition(prefix)[2].startswith(state))
+
+    def stop(self, replica, how):
+        self.replicas[replica].send_signal(how)
+        assert self.replicas[replica].wait(60) == (0 if how == signal.SIGTERM else -how)
+
+    def restart(self, replica, how):
+        self.stop(replica, how)
+        self.await_proxy(replica, "DOWN")
+        self.start(replica)
+        self.await_proxy(replica, "UP")
+
+    def call(self, path, body=None):
+        return call(self.port, path, body, KEY)
+
+    def tokens_served(self, replica):
+        stats = json.loads(call(self.ports[replica], "/v1/stats", key=KEY).body)
+        return sum(sum(layer["expert_tokens"]) for layer in stats["layers"])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    config = tmp_path_factory.mktemp("model") / "config.json"
+    sizes = {"hidden_size": D_MODEL, "intermediate_size": 1024, "num_hidden_layers": LAYERS}
+    routing = {"num_local_experts": 8, "num_experts_per_tok": 2}
+    config.write_text(json.dumps({"model_type": "mixtral", **sizes, **routing}))
+    return config, "--random-weights"
+
+
+@pytest.fixture(scope="module")
+def exchanges(model):
+    """A path, a body and one daemon's reply for each layer, in a size that the proxy can replay
+    and in one that it cannot."""
+    draw = random.Random(1)
+
+    def exchange(port, layer, count):
+        tokens = [[round(draw.gauss(0, 1), 4) for _ in range(D_MODEL)] for _ in range(count)]
+        path, body = f"/v1/layers/{layer}/forward", json.dumps({"tokens": tokens})
+        response = call(port, path, body)
+        assert response.status == 200
+        return path, body, response.body
+
+    with serving(MOED, *model, "--layers", "all") as port:
+        return {
+            size: [exchange(port, layer, count) for layer in range(LAYERS)]
+            for size, count in {"small": 16, "large": 256}.items()
+        }
+
+
+@pytest.fixture
+def cluster(model, tmp_path):
+    with ExitStack() as stack:
+        yield Cluster(stack, tmp_path, *model)
+
+
+@contextmanager
+def under_load(cluster, exchanges):
+    """Fails unless every request gets its right reply; only a large one may be told to retry."""
+    done, deadline = threading.Event(), time.monotonic() + 120
+
+    def client(size):
+        for turn in range(100_000):
+            path, body, expected = exchanges[size][turn % LAYERS]
+            response = cluster.call(path, body)
+            while size == "large" and response.status == 503 and time.monotonic() < deadline:
+                assert response.getheader("Retry-After") and json.loads(response.body)["error"]
+                response = cluster.call(path, body)
+            assert (response.status, response.body) == (200, expected)
+            if done.wait(0.002) or time.monotonic() > deadline:
+                break
+        return turn
+
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(client, size) for size in ("small", "small", "small", "large")]
+        try:
+            wait_until(lambda: all(map(cluster.tokens_served, range(4))))
+            yield
+        finally:
+            done.set()
+        assert all(client.result() >= LAYERS for client in clients)
+
+
+def test_results_equal_one_daemons_to_the_bit(cluster, exchanges):
+    for path, body, expected in exchanges["small"] + exchanges["large"]:
+        assert cluster.call(path, body).body == expected
+
+
+def test_clients_can_discover_every_layer(cluster):
+    assert json.loads(cluster.call("/v1/model").body)["servable_layers"] == list(range(LAYERS))
+    for layer in range(LAYERS):
+        assert json.loads(cluster.call(f"/v1/layers/{layer}").body)["index"] == layer
+    assert cluster.call(f"/v1/layers/{LAYERS}").status == 404
+    assert call(cluster.port, "/v1/layers/3").status == 401
+
+
+def test_moed_load_reaches_every_layer(cluster):
+    command = BUILD / "moed-load", f"http://127.0.0.1:{cluster.port}", "--duration", 0.5, "--json"
+    report = json.loads(run(*command, env={"MOED_API_KEY": KEY}))
+    counted = {layer["index"]: sum(layer["expert_tokens"]) for layer in report["layers"]}
+    assert sorted(counted) == list(range(LAYERS)) and all(counted.values())
+    assert sum(counted.values()) == sum(map(cluster.tokens_served, range(4)))
+
+
+def test_a_rolling_restart_loses_no_request(cluster, exchanges):
+    with under_load(cluster, exchanges):
+        for replica in range(4):
+            cluster.restart(replica, signal.SIGTERM)
+
+
+def test_killed_replicas_lose_no_request(cluster, exchanges):
+    with under_load(cluster, exchanges):
+        for replica in 0, 3:
+            cluster.restart(replica, signal.SIGKILL)
+
+
+def test_a_shard_that_is_down_is_named_and_the_other_serves_on(cluster, exchanges):
+    for replica in 0, 1:
+        cluster.stop(replica, signal.SIGKILL)
+    for path, body, _ in exchanges["small"][:2]:
+        response = cluster.call(path, body)
+        assert response.status == 503 and response.getheader("Retry-After")
+        assert json.loads(response.body) == {"error": "no replica of shard 0 (layers 0-1) is ready"}
+    for path, body, expected in exchanges["small"][2:]:
+        assert cluster.call(path, body).body == expected
+
+    for replica in 0, 1:
+        cluster.await_proxy(replica, "DOWN")
+    assert cluster.call("/readyz").status == 503
+    assert cluster.call("/healthz").status == cluster.call("/v1/model").status == 200

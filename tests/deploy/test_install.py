@@ -1,0 +1,69 @@
+"""What is installed must work with no checkout, and must go away again."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import DEMO_REQUEST, MOED, built_package, call, demo_reply, run, serving
+
+# Not those of the make that started these tests.
+ENVIRONMENT = {"PATH": os.environ["PATH"]}
+
+
+def check_installation(prefix):
+    with serving(prefix / "bin/moed") as port:
+        assert call(port, "/v1/layers/0/forward", DEMO_REQUEST).body == demo_reply()
+        dashboard = call(port, "/").body.decode()
+        assert "<html" in dashboard
+        for asset in re.findall(r'(?:src|href)="([\w./-]+)"', dashboard):
+            assert call(port, f"/{asset}").status == 200
+        assert "tokens/s" in run(prefix / "bin/moed-load", f"127.0.0.1:{port}", "--duration", 0.1)
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """Installed from a clone of the last commit, which is then deleted."""
+    folder = tmp_path_factory.mktemp("install")
+    run("git", "clone", Path.cwd().as_uri(), folder / "clone")
+    run("make", "install", f"PREFIX={folder}/prefix", cwd=folder / "clone", env=ENVIRONMENT)
+    shutil.rmtree(folder / "clone")
+    return folder / "prefix"
+
+
+def test_an_installed_clone_serves_the_demo_and_the_dashboard(prefix):
+    check_installation(prefix)
+
+
+def test_the_debian_package_serves_them_too(tmp_path):
+    run("dpkg-deb", "--extract", built_package(), tmp_path)
+    check_installation(tmp_path / "usr")
+    assert "libmicrohttpd" in run("dpkg-deb", "--field", built_package(), "Depends")
+    unit = (tmp_path / "usr/lib/systemd/system/moed.service").read_text()
+    assert "ExecStart=/usr/bin/moed serve" in unit
+
+
+def test_the_manual_is_valid_and_has_every_option(prefix):
+    page = prefix / "share/man/man1/moed-load.1"
+    run("mandoc", "-T", "lint", "-W", "error", page)
+    text = re.sub(".\b", "", run("mandoc", "-T", "ascii", "-O", "width=200", page))
+    for command in "moed serve", "moed inspect", "moed bench", "moed-load":
+        options = run(*f"{prefix}/bin/{command} --help".split())
+        described = re.findall(r"^  (--\S+) +(?:[A-Z]+ +)?(.*)", options, re.M)
+        assert described
+        assert all(flag in text and meaning in text for flag, meaning in described)
+
+
+def test_the_unit_is_valid_and_confined(prefix):
+    unit = prefix / "lib/systemd/system/moed.service"
+    assert run("sh", "-c", f"systemd-analyze verify --man=no {unit} 2>&1") == ""
+    run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
+
+
+def test_uninstall_removes_every_file(tmp_path):
+    place = f"BUILD={os.path.relpath(MOED.parent)}", f"DESTDIR={tmp_path}/with a space"
+    run("make", "install", *place)
+    assert (tmp_path / "with a space/usr/local/bin/moed").exists()
+    run("make", "uninstall", *place)
+    assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
