@@ -66,6 +66,7 @@ CURL_LIBS = $(shell pkg-config --libs libcurl)
 ISA_x86/avx2       := -mavx2 -mfma -mf16c
 ISA_x86/avx512     := $(ISA_x86/avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
 ISA_x86/avx512bf16 := $(ISA_x86/avx512) -mavx512bf16
+ISA_x86/zen4       := $(ISA_x86/avx512)
 ISA_arm/neon       := -march=armv8.2-a+dotprod
 flags_for = $(MOED_CFLAGS) $(ISA_$(1:experts/kernels/%.c=%)) $(CPPFLAGS)
 

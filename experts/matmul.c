@@ -4,7 +4,7 @@
 
 /* A slab of the tokens' inputs stays in the L2 cache while the panels go by, and the sums of a
  * tile's tokens stay in L1 while the steps go by. */
-size_t SLAB_BYTES = 384 << 10, TILE_TOKENS = 128, PREFETCH_BYTES = 4096;
+size_t SLAB_BYTES = 384 << 10, TILE_TOKENS = 128, PREFETCH_BYTES = 8192;
 
 /* The size of the pieces, when count is cut into the fewest equal ones of at most most. */
 static size_t even_share(size_t count, size_t most)

@@ -47,7 +47,7 @@ static const uint8_t *gather(const struct worker *worker, const struct matmul *j
     scratch->gathered_operand = operand;
 
     /* A constant size turns each copy into a few moves. */
-    if (operand == OPERAND_I8)
+    if (operand >= OPERAND_I8)
         gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens,
                       operand_bytes(OPERAND_I8));
     else if (operand == OPERAND_BF16)

@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 /* The most panels in a task, which bounds each thread's scratch. */
-enum { TASK_PANELS = 16 };
+enum { TASK_PANELS = 24 };
 
 struct task {
     uint32_t item, first_panel, panels;

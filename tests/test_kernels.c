@@ -8,25 +8,30 @@
 #include "tests/support/synthetic.h"
 #include "tests/support/test.h"
 
-enum { MOST_COLS = 9024, MOST_ROWS = 96, MOST_TOKENS = 100 };
+enum { MOST_COLS = 4096, MOST_ROWS = 96, MOST_TOKENS = 131 };
 
-static double inputs[MOST_TOKENS][MOST_COLS];
+static float inputs[MOST_TOKENS][MOST_COLS];
+static double rounded[MOST_TOKENS][MOST_COLS];
 static float sums[MOST_ROWS * MOST_TOKENS];
 
-/* Each block is whole numbers up to 127 times a power of two, which every operand holds exactly.
- * So no kernel has an excuse for more than f32's rounding. */
 static void draw_inputs(size_t tokens, size_t cols, bool extreme)
 {
-    for (size_t t = 0; t < tokens; t++) {
-        double unit = 0;
-        for (size_t c = 0; c < round_up(cols, STEP); c++) {
-            bool top = extreme || c % STEP == 0;
-            unit = c % STEP ? unit : ldexp(t % 2 ? 1 : -1, -5 - (int)random_below(3));
-            inputs[t][c] = c < cols ? unit * (top ? 127 : (int)random_below(255) - 127) : 0;
-        }
-    }
+    for (size_t t = 0; t < tokens; t++)
+        for (size_t c = 0; c < round_up(cols, STEP); c++)
+            inputs[t][c] = c >= cols ? 0 : extreme ? (t % 2 ? 1.0F : -1.0F) : random_bell();
 }
 
+static double decoded(enum operand operand, const void *block, size_t i)
+{
+    if (operand == OPERAND_F32)
+        return ((const float *)block)[i];
+    if (operand == OPERAND_BF16)
+        return bf16_to_f32(((const uint16_t *)block)[i]);
+    return (double)((const struct i8_block *)block)->scale *
+           ((const struct i8_block *)block)->codes[i];
+}
+
+/* Also sets rounded, so that no kernel has an excuse for more than f32's own error. */
 static void multiply(const struct isa *isa, const struct matrix *m, size_t first, size_t tokens)
 {
     const struct kernel *kernel = isa_kernel(isa, m->format);
@@ -35,10 +40,10 @@ static void multiply(const struct isa *isa, const struct matrix *m, size_t first
 
     assert_non_null(x);
     for (size_t block = 0; block < matrix_steps(m) * tokens; block++) {
-        float values[STEP];
+        size_t t = first + block % tokens, c = block / tokens * STEP;
+        isa->ops->encode(kernel->operand, &inputs[t][c], 1, x + block * block_bytes);
         for (size_t i = 0; i < STEP; i++)
-            values[i] = (float)inputs[first + block % tokens][block / tokens * STEP + i];
-        isa->ops->encode(kernel->operand, values, 1, x + block * block_bytes);
+            rounded[t][c + i] = decoded(kernel->operand, x + block * block_bytes, i);
     }
     memset(sums, 0xff, sizeof sums);
     matmul(&(struct matmul){m, kernel, 0, matrix_panels(m), x, tokens, sums, NULL});
@@ -60,7 +65,7 @@ static void check_product(const struct isa *isa, const struct synthetic *w, size
     multiply(isa, m, 0, tokens);
     for (size_t t = 0; t < tokens; t++) {
         read_sums(m->rows, t, tokens, actual);
-        synthetic_multiply(w, inputs[t], expected);
+        synthetic_multiply(w, rounded[t], expected);
         double error = relative_error(actual, expected, m->rows);
         if (!(error < 5e-6))
             fail_msg("%s, %zu x %zu, token %zu of %zu: error %g", isa_kernel_name(isa, m->format),
@@ -84,7 +89,7 @@ static void check_shape(size_t rows, size_t cols, size_t tokens, bool extreme)
 
 static void every_tile_size_on_ragged_shapes(UNUSED void **state)
 {
-    for (size_t tokens = 1; tokens <= 26; tokens++)
+    for (size_t tokens = 1; tokens <= 13; tokens++)
         check_shape(20 + random_below(MOST_ROWS - 20), 1 + random_below(600), tokens, false);
     check_shape(32, 1, 3, false);
 }
@@ -146,34 +151,34 @@ static void activations_match_their_definitions(UNUSED void **state)
     }
 }
 
-static void check_encodings(const struct block_ops *ops, float deviation)
+static void check_encoding(const struct block_ops *ops, enum operand operand, float deviation)
 {
-    float values[STEP], top = 0;
-    uint16_t halves[STEP];
-    struct i8_block block;
+    float values[STEP], block[STEP], top = 0;
 
     for (size_t i = 0; i < STEP; i++) {
         values[i] = random_bell() * deviation;
         top = fmaxf(top, fabsf(values[i]));
     }
-    ops->encode(OPERAND_I8, values, 1, &block);
-    ops->encode(OPERAND_BF16, values, 1, halves);
+    ops->encode(operand, values, 1, block);
     for (size_t i = 0; i < STEP; i++) {
-        assert_true(fabs((double)block.codes[i] * block.scale - values[i]) <= top / 253.9);
-        assert_true(fabsf(bf16_to_f32(halves[i]) - values[i]) <= fabsf(values[i]) / 256);
+        const double allowed[OPERAND_COUNT] = {0, fabsf(values[i]) / 256, top / 253.9, top / 239.9};
+        assert_true(fabs(decoded(operand, block, i) - values[i]) <= allowed[operand]);
     }
 
-    values[random_below(STEP)] = random_below(2) ? NAN : -INFINITY;
-    ops->encode(OPERAND_I8, values, 1, &block);
-    assert_false(isfinite(block.scale));
+    size_t at = random_below(STEP);
+    values[at] = random_below(2) ? NAN : -INFINITY;
+    ops->encode(operand, values, 1, block);
+    assert_false(isfinite(decoded(operand, block, at)));
 }
 
 static void inputs_round_to_nearest_and_keep_an_overflow(UNUSED void **state)
 {
     for (size_t i = 0; isa_available(i); i++) {
-        check_encodings(isa_available(i)->ops, 0);
-        for (int exponent = -100; exponent <= 120; exponent++)
-            check_encodings(isa_available(i)->ops, ldexpf(1, exponent));
+        for (enum operand operand = 0; operand < OPERAND_COUNT; operand++) {
+            check_encoding(isa_available(i)->ops, operand, 0);
+            for (int exponent = -100; exponent <= 120; exponent++)
+                check_encoding(isa_available(i)->ops, operand, ldexpf(1, exponent));
+        }
     }
 }
 

@@ -76,33 +76,62 @@ static void activate(const struct activation *activation, const float *gate, flo
 #undef CASE
 }
 
-static ALWAYS_INLINE void encode_i8(const float *restrict values, struct i8_block *restrict block)
-{
-    /* Compared as integers, NaN is the largest of all, so it reaches the scale and the result. */
-    int32_t largest = 0, codes[STEP], first = 0, both = 0;
-    for (size_t i = 0; i < STEP; i++) {
-        int32_t magnitude = (int32_t)(f32_to_bits(values[i]) & 0x7fffffff);
-        largest = magnitude > largest ? magnitude : largest;
-    }
+/* Blocks are encoded a few at a time, each pass over all of them, so that their chains overlap. */
+enum { ENCODED_AT_ONCE = 16, HALF_STEP = STEP / 2 };
 
-    float top = at_least(f32_from_bits((uint32_t)largest), 0x1p-118F), inverse = 127 / top;
-    for (size_t i = 0; i < STEP; i++) {
-        uint32_t rounded = f32_to_bits(multiply_add(values[i], inverse, ROUNDER));
-        codes[i] = (int32_t)(rounded << 24) >> 24;
+/* Compared as integers, NaN is the largest of all, so it reaches the scale and then the result. */
+static ALWAYS_INLINE float largest_magnitude(const float *values, float first_half_factor)
+{
+    int32_t largest = 0;
+
+    for (size_t i = 0; i < HALF_STEP; i++) {
+        int32_t first = (int32_t)f32_to_bits(fabsf(values[i]) * first_half_factor);
+        int32_t second = (int32_t)f32_to_bits(fabsf(values[i + HALF_STEP]));
+        int32_t larger = first > second ? first : second;
+        largest = larger > largest ? larger : largest;
     }
+    return f32_from_bits((uint32_t)largest);
+}
+
+static ALWAYS_INLINE void finish_block(const int32_t *restrict codes, float scale, bool paired,
+                                       struct i8_block *restrict block)
+{
+    int32_t both = 0, crossed = 0;
+
     for (size_t i = 0; i < STEP; i++)
         block->codes[i] = (int8_t)codes[i];
 
-    /* Both sums at once: that of the first half rides in the upper 16 bits. */
-    for (size_t i = 0; i < STEP / 2; i++)
-        both += codes[i] * 65537 + codes[i + STEP / 2];
-    int32_t sum = (int16_t)both;
-    first = (both - sum) / 65536;
+    /* Two sums at once: that of the first half rides in the upper 16 bits. */
+    for (size_t i = 0; i < HALF_STEP; i++)
+        both += codes[i] * 65537 + codes[i + HALF_STEP];
+    int32_t sum = (int16_t)both, first = (both - sum) / 65536;
 
-    block->scale = top * (1.0F / 127);
-    block->total = block->scale * (float)sum;
-    block->correction = -128 * sum;
+    for (size_t i = 0; paired && i < HALF_STEP / 2; i++)
+        crossed += codes[i] * (codes[i + HALF_STEP / 2] - 128);
+
+    block->scale = scale;
+    block->total = scale * (float)sum;
+    block->correction = -128 * sum - crossed;
     block->first_correction = -128 * first;
+}
+
+static ALWAYS_INLINE void encode_i8(const float *values, size_t count, bool paired,
+                                    struct i8_block *blocks)
+{
+    float tops[ENCODED_AT_ONCE];
+    int32_t codes[ENCODED_AT_ONCE][STEP];
+
+    for (size_t b = 0; b < count; b++)
+        tops[b] = largest_magnitude(values + b * STEP, paired ? 127.0F / PAIRED_REACH : 1);
+    for (size_t b = 0; b < count; b++) {
+        float inverse = 127 / at_least(tops[b], 0x1p-118F);
+        for (size_t i = 0; i < STEP; i++) {
+            uint32_t rounded = f32_to_bits(multiply_add(values[b * STEP + i], inverse, ROUNDER));
+            codes[b][i] = (int32_t)(rounded << 24) >> 24;
+        }
+    }
+    for (size_t b = 0; b < count; b++)
+        finish_block(codes[b], at_least(tops[b], 0x1p-118F) * (1.0F / 127), paired, &blocks[b]);
 }
 
 static void encode(enum operand operand, const float *values, size_t count, void *blocks)
@@ -114,8 +143,13 @@ static void encode(enum operand operand, const float *values, size_t count, void
         for (size_t i = 0; i < count * STEP; i++)
             ((uint16_t *)blocks)[i] = f32_to_bf16(values[i]);
     } else {
-        for (size_t b = 0; b < count; b++)
-            encode_i8(values + b * STEP, (struct i8_block *)blocks + b);
+        for (size_t b = 0; b < count; b += ENCODED_AT_ONCE) {
+            size_t some = min_size(count - b, ENCODED_AT_ONCE);
+            if (operand == OPERAND_I8_PAIRED)
+                encode_i8(values + b * STEP, some, true, (struct i8_block *)blocks + b);
+            else
+                encode_i8(values + b * STEP, some, false, (struct i8_block *)blocks + b);
+        }
     }
 }
 

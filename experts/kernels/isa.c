@@ -29,6 +29,11 @@ static bool runs_avx512bf16(void)
     return runs_avx512() && __builtin_cpu_supports("avx512bf16");
 }
 
+static bool runs_zen4(void)
+{
+    return runs_avx512bf16() && __builtin_cpu_is("amd");
+}
+
 #elif defined(__aarch64__)
 
 #include <sys/auxv.h>
@@ -48,9 +53,8 @@ static const struct {
 } isas[] = {
     {&isa_portable, always},
 #if defined(__x86_64__)
-    {&isa_avx2, runs_avx2},
-    {&isa_avx512, runs_avx512},
-    {&isa_avx512bf16, runs_avx512bf16},
+    {&isa_avx2, runs_avx2},  {&isa_avx512, runs_avx512}, {&isa_avx512bf16, runs_avx512bf16},
+    {&isa_zen4, runs_zen4},
 #elif defined(__aarch64__)
     {&isa_neon, runs_neon},
 #endif

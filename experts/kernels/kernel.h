@@ -13,7 +13,11 @@
 #include "experts/kernels/isa.h"
 
 /* How a kernel wants its inputs: in blocks, each holding one step of one token. */
-enum operand { OPERAND_F32, OPERAND_BF16, OPERAND_I8, OPERAND_COUNT };
+enum operand { OPERAND_F32, OPERAND_BF16, OPERAND_I8, OPERAND_I8_PAIRED, OPERAND_COUNT };
+
+/* A paired block's first half keeps within PAIRED_REACH, which leaves room to add a 4-bit weight.
+ * Its correction is for that half's quads multiplied in pairs, as x86/zen4.c explains. */
+enum { PAIRED_REACH = 120 };
 
 struct i8_block {
     int8_t codes[STEP];
@@ -25,9 +29,9 @@ struct i8_block {
 
 static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
 {
-    static const size_t bytes[OPERAND_COUNT] = {STEP * sizeof(float), STEP * sizeof(uint16_t),
-                                                sizeof(struct i8_block)};
-    return bytes[operand];
+    if (operand == OPERAND_F32)
+        return STEP * sizeof(float);
+    return operand == OPERAND_BF16 ? STEP * sizeof(uint16_t) : sizeof(struct i8_block);
 }
 
 /* How far ahead of its reads a kernel prefetches. */
@@ -75,6 +79,6 @@ struct isa {
     const struct block_ops *ops;
 };
 
-extern const struct isa isa_portable, isa_avx2, isa_avx512, isa_avx512bf16, isa_neon;
+extern const struct isa isa_portable, isa_avx2, isa_avx512, isa_avx512bf16, isa_zen4, isa_neon;
 
 const struct kernel *isa_kernel(const struct isa *isa, enum format_id format);

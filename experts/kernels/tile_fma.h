@@ -38,5 +38,3 @@ static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 #define FMA_FORMATS(X) \
     X(f32, FORMAT_F32) X(f16, FORMAT_F16) X(bf16, FORMAT_BF16) X(bf12, FORMAT_BF12) X(fp8, FORMAT_FP8)
 // clang-format on
-
-FMA_FORMATS(DEFINE_FLOAT_TILE)

@@ -55,6 +55,9 @@ static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots, UNUSE
 #include "experts/kernels/tile_fma.h"
 #include "experts/kernels/tile_int.h"
 
+FMA_FORMATS(DEFINE_FLOAT_TILE)
+INT_FORMATS(DEFINE_INT_TILE)
+
 const struct isa isa_neon = {
     .name = ISA_NAME,
     .kernels = {FMA_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},

@@ -1,0 +1,127 @@
+/* zen4.c - 4-bit weights on AMD's Zen 4 and later, with a quarter of the multiplications saved.
+ *
+ * These cores have four vector pipes, and only two of them multiply. Winograd's inner product
+ * (1968) trades a multiplication for two additions, which the idle pipes can do:
+ *
+ *     xa wa + xb wb  =  (xa + wb) (xb + wa)  -  xa xb  -  wa wb
+ *
+ * Every row shares xa xb, and every token shares wa wb. In integers the identity is exact, and the
+ * sums fit a byte, since w is within 8 and x within PAIRED_REACH. Treating half of each step so
+ * loads all four pipes about equally. On Intel's two pipes it would be a loss.
+ */
+#define ISA_NAME "zen4"
+
+#include "experts/kernels/x86/avx512.h"
+
+#include "experts/kernels/block_ops.h"
+#include "experts/kernels/tile_int.h"
+
+typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
+
+/* Quad a goes with quad a + PAIRS. */
+enum { PAIRS = QUADS / 4, PAIRED_TOKENS = 3 };
+
+static ALWAYS_INLINE vi32 dot(vi32 dots, vu32 unsigned_bytes, vu32 signed_bytes)
+{
+    dots = int_dot((struct codes){0}, dots, unsigned_bytes, signed_bytes);
+    OPAQUE(dots);
+    return dots;
+}
+
+static ALWAYS_INLINE vu32 add_bytes(vu32 a, vu32 b)
+{
+    return (vu32)((vu8)a + (vu8)b);
+}
+
+/* Centres the codes: each wa becomes signed, and the rest stay unsigned, 128 above their value.
+ * Sets the rows' part of the correction. */
+static ALWAYS_INLINE void pair_weights(const struct format *f, struct int_patch *patch,
+                                       vi32 corrections[INT_WIDTH])
+{
+    UNROLL
+    for (size_t v = 0; v < INT_WIDTH; v++) {
+        vi32 products = {0};
+
+        if (f->min)
+            patch->mins[v] = vector_fma(patch->scales[v], (vf32){0} + 8, patch->mins[v]);
+        UNROLL
+        for (size_t q = 0; q < QUADS; q++) {
+            uint8_t change = (uint8_t)((f->offset ? 0 : 120) + (q < PAIRS ? 128 : 0));
+            patch->weights[q][v] = (vu32)((vu8)patch->weights[q][v] + change);
+            OPAQUE(patch->weights[q][v]);
+        }
+        UNROLL
+        for (size_t a = 0; a < PAIRS; a++)
+            products = dot(products, patch->weights[a + PAIRS][v], patch->weights[a][v]);
+        corrections[v] = products;
+    }
+}
+
+static ALWAYS_INLINE void paired_multiply(const struct format *f, const struct int_patch *patch,
+                                          const vi32 corrections[INT_WIDTH],
+                                          const struct i8_block *x, float *out, size_t tokens)
+{
+    vi32 dots[PAIRED_TOKENS][INT_WIDTH];
+
+    UNROLL
+    for (size_t i = 0; i < tokens * INT_WIDTH; i++) {
+        size_t t = i / INT_WIDTH, v = i % INT_WIDTH;
+        dots[t][v] = (vi32)splat_word(&x[t].correction) - corrections[v];
+    }
+    UNROLL
+    for (size_t i = 0; i < PAIRS * tokens; i++) {
+        size_t a = i / tokens, b = a + PAIRS, t = i % tokens;
+        vu32 xa = splat_word(x[t].codes + a * 4), xb = splat_word(x[t].codes + b * 4);
+        UNROLL
+        for (size_t v = 0; v < INT_WIDTH; v++)
+            dots[t][v] = dot(dots[t][v], add_bytes(xa, patch->weights[b][v]),
+                             add_bytes(xb, patch->weights[a][v]));
+    }
+    UNROLL
+    for (size_t i = 0; i < QUADS / 2 * tokens; i++) {
+        size_t q = QUADS / 2 + i / tokens, t = i % tokens;
+        vu32 input = splat_word(x[t].codes + q * 4);
+        UNROLL
+        for (size_t v = 0; v < INT_WIDTH; v++)
+            dots[t][v] = dot(dots[t][v], patch->weights[q][v], input);
+    }
+    UNROLL
+    for (size_t t = 0; t < tokens; t++)
+        int_accumulate(f, patch, dots[t], &x[t], out + t * PANEL_ROWS);
+}
+
+static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct format *f)
+{
+    for (struct walk at = walk_start(&tile); walk_next(&at, &tile, f);) {
+        const struct i8_block *x = (const void *)at.x;
+        struct int_patch patch;
+        vi32 corrections[INT_WIDTH];
+        size_t t = 0;
+
+        prefetch(at.ahead, format_header_bytes(f) + format_step_bytes(f));
+        int_decode(&patch, f, &at, 0, 0);
+        pair_weights(f, &patch, corrections);
+        for (; t + PAIRED_TOKENS <= tile.tokens; t += PAIRED_TOKENS)
+            paired_multiply(f, &patch, corrections, x + t, tile.sums + t * PANEL_ROWS,
+                            PAIRED_TOKENS);
+        for (; t < tile.tokens; t++)
+            paired_multiply(f, &patch, corrections, x + t, tile.sums + t * PANEL_ROWS, 1);
+    }
+}
+
+#define DEFINE_PAIRED_TILE(name, id)                 \
+    static void tile_##name(const struct tile *tile) \
+    {                                                \
+        paired_tile(*tile, &formats[id]);            \
+    }
+#define PAIRED_KERNEL(name, id) \
+    [id] = {#name "/" ISA_NAME, OPERAND_I8_PAIRED, tile_##name, int_peak},
+
+NIBBLE_FORMATS(DEFINE_PAIRED_TILE)
+
+const struct isa isa_zen4 = {
+    .name = ISA_NAME,
+    .base = &isa_avx512bf16,
+    .kernels = {NIBBLE_FORMATS(PAIRED_KERNEL)},
+    .ops = &block_ops,
+};
