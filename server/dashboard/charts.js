@@ -60,7 +60,7 @@ const labelStep = (pitch, pixels) => 2 ** Math.max(0, Math.ceil(Math.log2(pixels
 // The least round number that is no smaller than value.
 function roundUp(value) {
   const decade = 10 ** Math.floor(Math.log10(value));
-  return decade * [1, 2, 3, 4, 6, 8, 10].find((step) => step * decade >= value);
+  return decade * [1, 1.2, 1.6, 2, 2.4, 3, 4, 5, 6, 8, 10].find((step) => step * decade >= value);
 }
 
 function labelExperts({ label, height }, count, pitch) {
@@ -127,7 +127,7 @@ export function drawHeatMap(canvas, rows, selected, marked) {
       const [x, top, w, h] = cell(y, expert);
       const shade = count ? heat(count / row.mean) : { fill: idle };
       box(x, top, w, h, 1.5 * gap, shade.fill);
-      if (count && w >= 44 && h >= 16)
+      if (count && w >= 44 && h >= 18)
         label(percent(count / row.total), x + w / 2, top + h / 2, "center", shade.ink);
     }
     const crowded = Math.abs(y - rows.indexOf(selected)) * rowPitch < 12;
@@ -148,19 +148,19 @@ export function drawHeatMap(canvas, rows, selected, marked) {
 export function drawBars(canvas, row, marked) {
   const chart = begin(canvas);
   const { pen, width, height, color, heat, snap, label, box } = chart;
-  const pitch = (width - GUTTER) / row.counts.length;
+  const right = width - 32, pitch = (right - GUTTER) / row.counts.length;
   const gap = pitch < 3 ? 0 : Math.max(1, Math.round(pitch * 0.2));
   const top = 14, bottom = height - FOOTER, ceiling = roundUp(Math.max(row.max, 2));
   const level = (count) => snap(bottom - ((bottom - top) * count) / ceiling);
 
   for (const count of [0, ceiling / 2, ceiling]) {
-    box(GUTTER, level(count), width, 1, 0, color("line"));
+    box(GUTTER, level(count), right - GUTTER, 1, 0, color("line"));
     label(compact(count), GUTTER - 8, level(count), "right");
   }
   for (const [expert, count] of row.counts.entries()) {
     const x = snap(GUTTER + expert * pitch + gap / 2), y = Math.min(level(count), bottom - 1);
     const w = snap(GUTTER + (expert + 1) * pitch - gap / 2) - x, radius = Math.min(6, w / 3);
-    if (count) box(x, y, w, bottom - y, [radius, radius, 0, 0], heat(Math.max(0.5, count / row.mean)).fill);
+    if (count) box(x, y, w, bottom - y, [radius, radius, 0, 0], heat(Math.max(0.7, count / row.mean)).fill);
     if (marked.includes(expert)) box(x + w / 2 - 3, y - 11, 6, 6, 3, color("teal"));
   }
   if (row.total > 0) {
@@ -168,8 +168,9 @@ export function drawBars(canvas, row, marked) {
     pen.setLineDash([3, 4]);
     pen.beginPath();
     pen.moveTo(GUTTER, level(row.mean) + 0.5);
-    pen.lineTo(width, level(row.mean) + 0.5);
+    pen.lineTo(right, level(row.mean) + 0.5);
     pen.stroke();
+    label("even", width, level(row.mean), "right");
   }
   labelExperts(chart, row.counts.length, pitch);
 
