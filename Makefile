@@ -125,6 +125,11 @@ sanitize: test-packages ## Run the tests under AddressSanitizer and UBSan
 	$(MAKE) test BUILD=$(BUILD)/sanitize \
 	    CFLAGS="$(CFLAGS) -O2 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
+test-monitoring: $(PROGRAMS) $(VENV)/bin/uv ## Test the dashboard in Chromium, /metrics in Prometheus, and moed-load's traffic
+	$(REQUIRE) chromium prometheus
+	$(PIP_INSTALL) pytest numpy safetensors playwright
+	MOED=$(BUILD)/moed MOED_LOAD=$(BUILD)/moed-load $(VENV)/bin/pytest --quiet tests/monitoring
+
 test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
 	$(REQUIRE) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 libgomp1:arm64
 	EMULATOR=qemu-aarch64 $(MAKE) test TESTS="kernels layer router" BUILD=$(BUILD)/arm \
@@ -133,6 +138,6 @@ test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
 
 include config/make/lint.mk config/deploy/deploy.mk bench/peers/bench.mk
 
-.PHONY: all run help clean packages test-packages test sanitize test-arm
+.PHONY: all run help clean packages test-packages test sanitize test-monitoring test-arm
 .DELETE_ON_ERROR:
 -include $(wildcard $(foreach dir,$(DIRS) bench/load tests tests/support,$(BUILD)/$(dir)/*.d))

@@ -29,16 +29,24 @@ static bool is_assignment(const char *argument)
     return argument && isupper((unsigned char)*argument) && strchr(argument, '=');
 }
 
+static const char *path_in(const char *variable, const char *fallback)
+{
+    const char *path = getenv(variable);
+
+    return path ? path : fallback;
+}
+
 /* command goes between the assignments and the other arguments. */
-static struct daemon *spawn(const char *const *command, const char *const *arguments)
+static struct daemon *spawn(const char *program, const char *const *command,
+                            const char *const *arguments)
 {
     struct daemon *daemon = calloc(1, sizeof *daemon);
-    const char *line[MAX_ARGUMENTS] = {"env"}, *program = getenv("MOED");
+    const char *line[MAX_ARGUMENTS] = {"env"};
     size_t count = 1;
 
     while (arguments && is_assignment(*arguments))
         line[count++] = *arguments++;
-    line[count++] = program ? program : "build/moed";
+    line[count++] = program;
     while (command && *command)
         line[count++] = *command++;
     while (arguments && *arguments)
@@ -61,7 +69,12 @@ static struct daemon *spawn(const char *const *command, const char *const *argum
 
 struct daemon *daemon_spawn(const char *const *arguments)
 {
-    return spawn(NULL, arguments);
+    return spawn(path_in("MOED", "build/moed"), NULL, arguments);
+}
+
+struct daemon *load_spawn(const char *const *arguments)
+{
+    return spawn(path_in("MOED_LOAD", "build/moed-load"), NULL, arguments);
 }
 
 const char *daemon_log(struct daemon *daemon)
@@ -97,7 +110,8 @@ const char *daemon_await_log(struct daemon *daemon, const char *text)
 
 struct daemon *daemon_launch(const char *const *arguments)
 {
-    struct daemon *daemon = spawn(LIST("serve", "--port", "0"), arguments);
+    struct daemon *daemon =
+        spawn(path_in("MOED", "build/moed"), LIST("serve", "--port", "0"), arguments);
     const char *url = daemon_await_log(daemon, "listening on ") + strlen("listening on ");
 
     snprintf(daemon->url, sizeof daemon->url, "%.*s", (int)strcspn(url, "\"\n"), url);
@@ -169,9 +183,8 @@ size_t daemon_status(const struct daemon *daemon, const char *name)
     return number;
 }
 
-void assert_exits(const char *const *arguments, int code, const char *text)
+void assert_ends(struct daemon *daemon, int code, const char *text)
 {
-    struct daemon *daemon = daemon_spawn(arguments);
     int exited = daemon_wait(daemon);
     const char *log = daemon_log(daemon);
 
@@ -179,6 +192,11 @@ void assert_exits(const char *const *arguments, int code, const char *text)
     assert_int_equal(exited, code);
     assert_string_equal(strchr(log, '\n'), "\n");
     daemon_stop(daemon);
+}
+
+void assert_exits(const char *const *arguments, int code, const char *text)
+{
+    assert_ends(daemon_spawn(arguments), code, text);
 }
 
 struct answer daemon_call(struct daemon *daemon, const char *method, const char *path,

@@ -33,6 +33,9 @@ struct daemon *daemon_launch(const char *const *arguments);
 /* Runs `moed ARGUMENTS...` and waits for nothing. */
 struct daemon *daemon_spawn(const char *const *arguments);
 
+/* The same for `moed-load ARGUMENTS...`, which is $MOED_LOAD. */
+struct daemon *load_spawn(const char *const *arguments);
+
 /* Waits for it to exit, and returns its exit code. */
 int daemon_wait(struct daemon *daemon);
 
@@ -50,6 +53,9 @@ size_t daemon_status(const struct daemon *daemon, const char *name);
 
 /* Runs `moed ARGUMENTS...`, and expects that exit code and one line, which holds text. */
 void assert_exits(const char *const *arguments, int code, const char *text);
+
+/* The same of a program that has been spawned. It frees it. */
+void assert_ends(struct daemon *daemon, int code, const char *text);
 
 struct answer {
     long code;

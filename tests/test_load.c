@@ -1,0 +1,252 @@
+/* moed-load against the real daemon. tests/monitoring/ looks at its traffic from the other side. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/support/bodies.h"
+#include "tests/support/scratch.h"
+#include "tests/support/test.h"
+
+enum { EXPERTS = 8, WIDTH = 8 }; /* of the demo */
+
+#define ONE_THREAD "--threads", "1"
+#define BRIEFLY    "--duration", "0.2"
+
+static json_t *report_of(const char *const *arguments)
+{
+    struct daemon *load = load_spawn(arguments);
+    int code = daemon_wait(load);
+    json_t *report = json_loads(daemon_log(load), 0, NULL);
+
+    if (code != 0 || !report)
+        fail_msg("moed-load exited with %d: %s", code, load->log);
+    daemon_stop(load);
+    return report;
+}
+
+static double number(const json_t *object, const char *key)
+{
+    const json_t *value = json_object_get(object, key);
+
+    assert_true(json_is_number(value));
+    return json_number_value(value);
+}
+
+static const json_t *layer_of(const json_t *report, size_t place)
+{
+    return json_array_get(json_object_get(report, "layers"), place);
+}
+
+static double tokens_of(const json_t *layer, size_t expert)
+{
+    return json_number_value(json_array_get(json_object_get(layer, "expert_tokens"), expert));
+}
+
+static void assert_counts_agree(struct daemon *daemon, const json_t *report)
+{
+    json_t *stats = answer_json(daemon_get(daemon, "/v1/stats"));
+    size_t layers = json_array_size(json_object_get(stats, "layers"));
+
+    assert_true(number(report, "tokens") > 0);
+    assert_int_equal(number(report, "tokens"), number(stats, "tokens"));
+    assert_int_equal(number(json_object_get(report, "requests"), "answered"),
+                     number(json_object_get(stats, "responses"), "200"));
+    assert_int_equal(json_array_size(json_object_get(report, "layers")), layers);
+    for (size_t i = 0; i < layers; i++) {
+        assert_int_equal(number(layer_of(report, i), "index"), number(layer_of(stats, i), "index"));
+        assert_true(json_equal(json_object_get(layer_of(report, i), "expert_tokens"),
+                               json_object_get(layer_of(stats, i), "expert_tokens")));
+    }
+    json_decref(stats);
+}
+
+static void test_counts_agree_in_every_format(void **state)
+{
+    static const char *const wires[] = {"safetensors", "json", "npy"};
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(wires); i++) {
+        struct daemon *daemon =
+            daemon_start(LIST(scratch_path(""), "--random-weights", "--layers", "1,3", ONE_THREAD));
+        json_t *report =
+            report_of(LIST(daemon->url, "--format", wires[i], "--tokens", "5", BRIEFLY, "--json"));
+        assert_counts_agree(daemon, report);
+        assert_true(number(report, "mean_compute_ms") > 0);
+        json_decref(report);
+        daemon_stop(daemon);
+    }
+}
+
+static int write_model(void **state)
+{
+    static const char config[] =
+        "{\"model_type\": \"mixtral\", \"hidden_size\": 32, \"intermediate_size\": 16, "
+        "\"num_hidden_layers\": 4, \"num_local_experts\": 100, \"num_experts_per_tok\": 6}";
+    int result = scratch_create(state);
+
+    scratch_write("config.json", config, strlen(config));
+    return result;
+}
+
+static void expect_shares(const char *wire, const char *skew, const double shares[EXPERTS])
+{
+    struct daemon *daemon = daemon_start(LIST(ONE_THREAD));
+    json_t *report = report_of(
+        LIST(daemon->url, "--skew", skew, "--format", wire, "--tokens", "4000", BRIEFLY, "--json"));
+    double tokens = number(report, "tokens");
+
+    assert_counts_agree(daemon, report);
+    for (size_t e = 0; e < EXPERTS; e++) /* five standard deviations */
+        assert_float_equal(tokens_of(layer_of(report, 0), e) / tokens, shares[e],
+                           2.5 / sqrt(tokens));
+    assert_float_equal(number(layer_of(report, 0), "skew"), strtod(skew, NULL), 0.1);
+    json_decref(report);
+    daemon_stop(daemon);
+}
+
+static void test_the_skew_asked_for_is_the_skew_sent(void **state)
+{
+    double even[EXPERTS], harmonic[EXPERTS], steep[EXPERTS];
+
+    (void)state;
+    for (size_t e = 0; e < EXPERTS; e++) {
+        double rank = (double)e + 1;
+        even[e] = 2.0 / EXPERTS;
+        harmonic[e] = 2 / rank / 2.717857;
+        steep[e] = e ? 1 / (rank * rank) / 0.527422 : 1; /* expert 0 takes every token, once */
+    }
+    expect_shares("safetensors", "0", even);
+    expect_shares("json", "1", harmonic);
+    expect_shares("safetensors", "2", steep);
+}
+
+static void write_input(struct body body)
+{
+    scratch_write("input", body.bytes, body.size);
+    free(body.bytes);
+}
+
+static void test_a_replayed_token_keeps_its_route(void **state)
+{
+    struct daemon *daemon = daemon_start(LIST(ONE_THREAD));
+    float *x = random_floats(1, WIDTH);
+    json_t *route =
+        answer_json(post_body(daemon, "/v1/layers/0/route", tokens_as_json(x, 1, WIDTH), NULL));
+    const struct body files[] = {
+        tokens_as_npy(x, 1, WIDTH),
+        safetensors_body(&(struct piece){"hidden", "F32", "[1,1,8]", x, WIDTH * sizeof *x}, 1),
+    };
+    float chosen[2];
+
+    (void)state;
+    flatten(json_object_get(route, "experts"), chosen);
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        write_input(files[i]);
+        json_t *report =
+            report_of(LIST(daemon->url, "--input", scratch_path("input"), BRIEFLY, "--json"));
+        const json_t *layer = layer_of(report, 0);
+        assert_int_equal(tokens_of(layer, (size_t)chosen[0]), number(report, "tokens"));
+        assert_int_equal(tokens_of(layer, (size_t)chosen[1]), number(report, "tokens"));
+        assert_int_equal(number(layer, "idle_experts"), EXPERTS - 2);
+        json_decref(report);
+    }
+    json_decref(route);
+    free(x);
+    daemon_stop(daemon);
+}
+
+static void expect_refusal(const char *url, struct body file, const char *text)
+{
+    write_input(file);
+    assert_ends(load_spawn(LIST(url, "--input", scratch_path("input"))), 1, text);
+}
+
+static void test_a_bad_input_gets_one_line(void **state)
+{
+    struct daemon *daemon = daemon_start(LIST(ONE_THREAD));
+    const float x[2 * WIDTH] = {[WIDTH + 3] = NAN};
+    const struct piece two[] = {{"a", "F32", "[8]", x, 32}, {"b", "F32", "[8]", x, 32}};
+
+    (void)state;
+    expect_refusal(daemon->url, tokens_as_npy(x, 1, 7), "7 values, but the model takes 8");
+    expect_refusal(daemon->url, tokens_as_npy(x, 0, WIDTH), "no tokens");
+    expect_refusal(daemon->url, tokens_as_npy(x, 2, WIDTH), "[1][3] is nan");
+    expect_refusal(daemon->url, npy_body("<f4", false, "(2, 8)", x, 40), "is the file whole?");
+    expect_refusal(daemon->url, tokens_as_json(x, 1, WIDTH), "neither .npy nor");
+    expect_refusal(daemon->url, safetensors_body(two, 2), "2 float tensors");
+    assert_ends(load_spawn(LIST(daemon->url, "--input", scratch_path("missing"))), 1, "missing");
+    daemon_stop(daemon);
+}
+
+static void test_misuse_gets_one_line(void **state)
+{
+    struct daemon *daemon = daemon_start(LIST(ONE_THREAD, "--max-body-mb", "1"));
+    const char *url = daemon->url;
+
+    (void)state;
+    assert_ends(load_spawn(NULL), 2, "no URL");
+    assert_ends(load_spawn(LIST(url, "--rate", "fast")), 2, "--rate takes a number");
+    assert_ends(load_spawn(LIST(url, "--duration", "0")), 2, "above 0");
+    assert_ends(load_spawn(LIST(url, "--layer", "x")), 2, "a number or all");
+    assert_ends(load_spawn(LIST(url, "--skew", "1", "--format", "npy")), 2, "npy holds only");
+    assert_ends(load_spawn(LIST(url, "--sweep", "--rate", "5")), 2, "leave out --rate");
+    assert_ends(load_spawn(LIST(url, "--tokens", "1000000")), 2, "takes at most");
+    assert_ends(load_spawn(LIST(url, "--layer", "5")), 1, "no layer 5");
+    assert_ends(load_spawn(LIST(url, "--tokens", "20000", "--format", "json")), 1, "HTTP 413");
+    daemon_stop(daemon);
+}
+
+static void test_a_key_and_a_unix_socket(void **state)
+{
+    char socket[128];
+
+    (void)state;
+    snprintf(socket, sizeof socket, "%s", scratch_path("socket"));
+    struct daemon *daemon = daemon_start(LIST("MOED_API_KEY=secret", "--unix", socket, ONE_THREAD));
+    assert_ends(load_spawn(LIST("--unix", socket)), 1, "an API key is needed");
+    assert_ends(load_spawn(LIST("MOED_API_KEY=wrong", "--unix", socket)), 1, "key was refused");
+    json_decref(report_of(LIST("MOED_API_KEY=secret", "--unix", socket, BRIEFLY, "--json")));
+    scratch_write("key", "secret\r\n", 8);
+    json_decref(report_of(
+        LIST("--api-key-file", scratch_path("key"), "--unix", socket, BRIEFLY, "--json")));
+    daemon_stop(daemon);
+    assert_ends(load_spawn(LIST("--unix", socket)), 1, "connect");
+}
+
+static void expect_text(const char *const *arguments, const char *const *parts)
+{
+    struct daemon *load = load_spawn(arguments);
+
+    assert_int_equal(daemon_wait(load), 0);
+    while (*parts)
+        assert_holds(daemon_log(load), *parts++);
+    daemon_stop(load);
+}
+
+static void test_reports_in_text(void **state)
+{
+    struct daemon *daemon =
+        daemon_start(LIST(scratch_path(""), "--random-weights", "--layers", "0-3", ONE_THREAD));
+    const char *url = daemon->url;
+
+    (void)state;
+    expect_text(LIST(url, BRIEFLY, "--skew", "16"),
+                LIST("4 layers in turn", "0 failed", "    3        0     16.67", "│██████ "));
+    expect_text(LIST(url, "--layer", "2", "--sweep", "--duration", "0.05", "--p99-ms", "0.001"),
+                LIST("layer 2", "flat out", "no rate tried kept p99 within 0.001 ms"));
+    daemon_stop(daemon);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_counts_agree_in_every_format),
+        cmocka_unit_test(test_the_skew_asked_for_is_the_skew_sent),
+        cmocka_unit_test(test_a_replayed_token_keeps_its_route),
+        cmocka_unit_test(test_a_bad_input_gets_one_line),
+        cmocka_unit_test(test_misuse_gets_one_line),
+        cmocka_unit_test(test_a_key_and_a_unix_socket),
+        cmocka_unit_test(test_reports_in_text),
+    };
+    return cmocka_run_group_tests(tests, write_model, scratch_remove);
+}
