@@ -1,0 +1,112 @@
+"""Reads just enough of a Hugging Face folder to tell whether a daemon serves the same weights."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+SAMPLE_BYTES = 256
+
+# What a decoder layer calls its feed-forward block. Granite has the first and the last.
+BLOCK_NAMES = ("block_sparse_moe", "mlp", "feed_forward", "mixer", "shared_mlp")
+IN_BLOCK = re.compile(
+    r"(?:model\.|language_model\.|backbone\.)*(?:layers|blocks)\.(\d+)\."
+    rf"({'|'.join(BLOCK_NAMES)})\.(.+?)(?:\.weight)?(?:_blocks|_packed)?"
+)
+
+# A name without {} is a tensor that holds that matrix for every expert.
+ROUTERS = ("gate", "router", "router.layer", "router.gate", "gate.wg")
+FIRST_MATRICES = (
+    *("experts.{}.gate_proj", "experts.{}.w1", "experts.{}.up_proj"),
+    *("experts.gate_up_proj", "experts.gate_proj", "experts.up_proj"),
+    *("input_linear", "gate_proj", "gate_up_proj"),
+)
+LAST_MATRICES = (
+    *("experts.{}.down_proj", "experts.{}.w2"),
+    *("experts.down_proj", "output_linear", "down_proj"),
+)
+FUSED = ("gate_up_proj", "input_linear")
+
+
+@dataclass
+class Extent:
+    path: Path
+    offset: int
+    size: int
+
+    def sample(self) -> bytes:
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.offset)
+            return file.read(min(self.size, SAMPLE_BYTES))
+
+
+def fnv1a(data: bytes) -> str:
+    value = 0xCBF29CE484222325
+    for byte in data:
+        value = (value ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
+    return f"{value:016x}"
+
+
+def find_matrix(
+    block: dict[str, Extent], patterns: tuple[str, ...], expert: int, experts: int
+) -> Extent | None:
+    for pattern in patterns:
+        if tensor := block.get(pattern.format(expert)):
+            if "{}" in pattern:
+                return tensor
+            share = tensor.size // experts
+            size = share // 2 if pattern.endswith(FUSED) else share
+            return Extent(tensor.path, tensor.offset + expert * share, size)
+    return None
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single]
+    names = json.loads(index.read_bytes())["weight_map"].values()
+    return [folder / name for name in sorted(set(names))]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._blocks: dict[tuple[int, str], dict[str, Extent]] = defaultdict(dict)
+        self._quantized: set[int | None] = set()  # layers' blocks, and None for all else
+        for path in shard_paths(folder):
+            self._read_header(path)
+
+    def _read_header(self, path: Path) -> None:
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            if not 0 < size <= path.stat().st_size - 8:
+                raise ValueError(f"{path} is not a safetensors file; is the download complete?")
+            header = json.loads(file.read(size))
+        header.pop("__metadata__", None)
+        for name, tensor in header.items():
+            start, end = tensor["data_offsets"]
+            layer = None
+            if match := IN_BLOCK.fullmatch(name):
+                layer = int(match[1])
+                self._blocks[layer, match[2]][match[3]] = Extent(
+                    path, 8 + size + start, end - start
+                )
+            if tensor["dtype"] not in ("F64", "F32", "F16", "BF16", "I64", "BOOL"):
+                self._quantized.add(layer)
+
+    def is_quantized_outside(self, layers: Collection[int]) -> bool:
+        return not self._quantized.issubset(layers)
+
+    def fingerprint(self, layer: int, experts: int) -> str | None:
+        """As experts/model.h defines it. None if the layer lacks that many experts."""
+        block = next(filter(None, (self._blocks.get((layer, name)) for name in BLOCK_NAMES)), {})
+        router = find_matrix(block, ROUTERS, 0, 1)
+        samples = [router.sample()] if router else []
+        for expert in range(experts):
+            for patterns in (FIRST_MATRICES, LAST_MATRICES):
+                matrix = find_matrix(block, patterns, expert, experts)
+                if not matrix:
+                    return None
+                samples.append(matrix.sample())
+        return fnv1a(b"".join(samples))

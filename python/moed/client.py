@@ -1,0 +1,148 @@
+"""Calls a daemon's layers."""
+
+import math
+import os
+import ssl
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from .errors import Error
+from .tensors import Tensors, as_floats, as_integers, decode, encode, like
+from .transport import Transport
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+HEADER_BYTES = 1024  # more than any request's safetensors header
+
+T = TypeVar("T")  # a NumPy array or a torch tensor
+
+
+@dataclass(slots=True)
+class Routing(Generic[T]):
+    experts: T  # [..., top_k] of int32, heaviest first
+    weights: T  # [..., top_k] of float32
+
+
+@dataclass(slots=True)
+class Result(Routing[T]):
+    outputs: T  # in the tokens' shape and float type
+
+
+class Client:
+    """A daemon, or a proxy in front of several. Threads and forked processes may share one.
+
+    url is http://HOST:PORT, https://HOST:PORT or unix:PATH. api_key defaults to $MOED_API_KEY.
+    A 503 or a dropped connection is retried for retry_seconds, and then raises Unavailable, as
+    does a server that stays silent for timeout seconds. Any other refusal raises Error.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float = 300,
+        retry_seconds: float = 30,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        key = os.environ.get("MOED_API_KEY", "") if api_key is None else api_key
+        self.url = url.strip()
+        self._transport = Transport(self.url, key.strip(), tls, timeout, retry_seconds)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"moed.Client({self.url!r})"
+
+    def close(self) -> None:
+        """Closes the idle connections. A later call opens another."""
+        self._transport.close()
+
+    def model(self) -> dict[str, Any]:
+        """GET /v1/model. Behind a proxy, its `layers` are those of one shard."""
+        return dict(self._transport.get("/v1/model"))
+
+    def layer(self, layer: int) -> dict[str, Any]:
+        """GET /v1/layers/{layer}."""
+        return dict(self._transport.get(f"/v1/layers/{layer:d}"))
+
+    def forward(
+        self,
+        layer: int,
+        x: T,
+        *,
+        top_k: int | None = None,
+        experts: Any = None,
+        weights: Any = None,
+    ) -> Result[T]:
+        """Runs x, of shape [..., d_model], through a layer. experts and weights, both
+        [..., top_k], replace its router. The results are of x's kind, and on its device."""
+        inputs = {"tokens": as_floats(x)}
+        if experts is not None:
+            inputs["experts"] = as_integers(experts)
+        if weights is not None:
+            inputs["weights"] = as_floats(weights)
+        reply = self._call(f"/v1/layers/{layer:d}/forward", top_k, inputs)
+        return Result(
+            like(x, reply["experts"]), like(x, reply["weights"]), like(x, reply["outputs"])
+        )
+
+    def route(self, layer: int, x: T, *, top_k: int | None = None) -> Routing[T]:
+        """Says which experts a layer would choose, without running them."""
+        reply = self._call(f"/v1/layers/{layer:d}/route", top_k, {"tokens": as_floats(x)})
+        return Routing(like(x, reply["experts"]), like(x, reply["weights"]))
+
+    @cached_property
+    def _limits(self) -> tuple[int, int]:
+        model = self.model()
+        return model["max_request_tokens"], model["max_body_bytes"] - HEADER_BYTES
+
+    def _call(self, path: str, top_k: int | None, inputs: Tensors) -> Tensors:
+        path += "" if top_k is None else f"?top_k={top_k:d}"
+        parts, size = encode(inputs)
+        count = math.prod(inputs["tokens"].shape[:-1])
+        if count <= 1:
+            return decode(self._transport.post(path, parts, size))
+
+        max_tokens, max_bytes = self._limits
+        step = max(1, min(max_tokens, max_bytes * count // size))
+        if step >= count:
+            try:
+                return decode(self._transport.post(path, parts, size))
+            except Error as error:
+                # A larger top_k counts as more tokens, and another shard may have lower limits.
+                if error.status != 413:
+                    raise
+            step = (count + 1) // 2
+        return self._call_in_slices(path, inputs, step)
+
+    def _call_in_slices(self, path: str, inputs: Tensors, step: int) -> Tensors:
+        leading = inputs["tokens"].shape[:-1]
+        count = math.prod(leading)
+        for name, array in inputs.items():
+            if array.shape[:-1] not in (leading, (count,)):
+                raise Error(f"{name} has shape {list(array.shape)}, but needs a row for each token")
+        rows = {name: array.reshape(count, array.shape[-1]) for name, array in inputs.items()}
+
+        results: Tensors = {}
+        for start in range(0, count, step):
+            here = slice(start, start + step)
+            try:
+                reply = self._call(path, None, {name: rows[name][here] for name in rows})
+            except Error as error:
+                if start and error.status in (400, 422):
+                    raise Error(f"{error} (counting from token {start})", error.status) from None
+                raise
+            results = results or {
+                name: np.empty((count, array.shape[-1]), array.dtype)
+                for name, array in reply.items()
+            }
+            for name, array in reply.items():
+                results[name][here] = array
+        return {name: array.reshape(*leading, -1) for name, array in results.items()}

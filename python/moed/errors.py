@@ -1,0 +1,14 @@
+class Error(Exception):
+    """Its text is the server's own message, if the server answered; status is then the HTTP one."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Unavailable(Error):
+    """The server stayed unreachable or busy through every retry."""
+
+
+class CheckpointMismatch(Error):
+    """The server's weights are not those of the model being loaded."""
