@@ -19,16 +19,6 @@ struct batch {
     bool gates_shared;
 };
 
-static bool all_finite(const float *values, size_t count)
-{
-    uint32_t carries = 0; /* only an exponent of all ones carries into the sign bit */
-
-#pragma omp simd reduction(| : carries)
-    for (size_t i = 0; i < count; i++)
-        carries |= (f32_to_bits(values[i]) & 0x7f800000) + 0x00800000;
-    return carries >> 31 == 0;
-}
-
 static void note_overflow(struct place place)
 {
 #pragma omp critical(overflow)
@@ -125,7 +115,7 @@ static void choose_experts(const struct batch *batch, size_t token)
         weights[0] = 1;
         return;
     }
-    if (!all_finite(logits, layer->rule.experts)) {
+    if (!batch->ws->isa->ops->copy_finite(logits, logits, layer->rule.experts)) {
         note_overflow(place);
         memset(logits, 0, layer->rule.experts * sizeof *logits);
     }
@@ -198,20 +188,14 @@ static float *spread_parts(const struct batch *batch, struct task task)
 
 static void write_outputs(const struct batch *batch, struct task task, const float *totals)
 {
-    size_t d_model = batch->layer->d_model;
+    size_t d_model = batch->layer->d_model, first = (size_t)task.first_panel * PANEL_ROWS;
+    size_t width = (size_t)task.panels * PANEL_ROWS, count = min_size(width, d_model - first);
 
-    for (size_t token = 0; token < batch->tokens; token++) {
+    for (size_t token = 0; token < batch->tokens; token++, totals += width) {
         struct place place = batch->ws->places[token];
-        size_t first = (size_t)task.first_panel * PANEL_ROWS;
-        size_t count = min_size((size_t)task.panels * PANEL_ROWS, d_model - first);
-
-        if (!place.span->y)
-            continue;
-        float *y = place.span->y + place.index * d_model + first;
-        for (size_t p = 0; p < task.panels; p++)
-            memcpy(y + p * PANEL_ROWS, totals + (p * batch->tokens + token) * PANEL_ROWS,
-                   min_size(PANEL_ROWS, count - p * PANEL_ROWS) * sizeof *y);
-        if (!all_finite(y, count))
+        float *y = place.span->y;
+        if (y &&
+            !batch->ws->isa->ops->copy_finite(y + place.index * d_model + first, totals, count))
             note_overflow(place);
     }
 }
@@ -235,10 +219,8 @@ static void merge_columns(const struct batch *batch, const struct worker *worker
         else
             project_down(worker, task, task.item + 1 < plan->bundle_count ? bundle + 1 : NULL,
                          parts);
-        for (size_t p = 0; p < task.panels; p++)
-            batch->ws->isa->ops->merge(totals + p * panel_totals,
-                                       parts + p * bundle->count * PANEL_ROWS,
-                                       plan->pairs + bundle->first, bundle->count, weighted);
+        batch->ws->isa->ops->merge(totals, parts, task.panels, plan->pairs + bundle->first,
+                                   bundle->count, weighted);
     }
     write_outputs(batch, task, totals);
 }

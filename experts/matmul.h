@@ -15,3 +15,6 @@ struct matmul {
 };
 
 void matmul(const struct matmul *job);
+
+/* Starts fetching the weights of a job that no other job has named as its next. */
+void matmul_warm(const uint8_t *weights);

@@ -27,8 +27,12 @@ static ALWAYS_INLINE void gather_blocks(uint8_t *to, const uint8_t *inputs, size
 {
     for (size_t t = 0; t < count; t++) {
         const uint8_t *from = inputs + pairs[t].token * steps * block_bytes;
-        for (size_t s = 0; s < steps; s++)
+        const uint8_t *next =
+            inputs + pairs[min_size(t + 1, count - 1)].token * steps * block_bytes;
+        for (size_t s = 0; s < steps; s++) {
+            __builtin_prefetch(next + s * block_bytes);
             memcpy(to + (s * count + t) * block_bytes, from + s * block_bytes, block_bytes);
+        }
     }
 }
 
@@ -118,6 +122,7 @@ void project_up(const struct worker *worker, struct task task)
     float *up = worker->scratch->up;
     size_t tokens = bundle->count, blocks = task.panels * tokens;
 
+    matmul_warm(panel_at(gate ? &expert->gate : &expert->up, task.first_panel));
     if (gate) {
         struct matmul job = job_for(worker, &expert->gate, task, tokens, gate);
         job.next = panel_at(&expert->up, task.first_panel);
@@ -145,6 +150,8 @@ void project_down(const struct worker *worker, struct task task, const struct bu
     struct matmul job = job_for(worker, down, task, bundle->count, parts);
 
     job.x = worker->ws->hidden + worker->ws->hidden_offsets[task.item];
+    if (!then || task.item == 0)
+        matmul_warm(panel_at(down, task.first_panel));
     if (then)
         job.next = panel_at(&layer_expert(worker->layer, then->expert)->down, task.first_panel);
     matmul(&job);

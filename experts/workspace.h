@@ -39,7 +39,7 @@ struct workspace {
     size_t *hidden_offsets; /* [bundle] */
     uint8_t *hidden;        /* for each bundle, [step][token] blocks */
     float *parts;           /* for each bundle, [panel][token][PANEL_ROWS]; see workspace_spreads */
-    float *totals;          /* [panel][token][PANEL_ROWS] */
+    float *totals;          /* for each merge task, [token][its columns] */
     struct schedule router_tasks, up_tasks, down_tasks, merge_tasks;
     struct scratch *scratch; /* [thread] */
 };

@@ -23,19 +23,31 @@ static float largest(const float *values, unsigned count)
     return best;
 }
 
-/* Excludes the first of the largest keys from later rounds, and returns its index. */
-static unsigned take_best(float *keys, unsigned count)
+/* The indexes of the count largest keys, largest first, and the lower first among equals. */
+static void find_best(const float *keys, unsigned key_count, unsigned count, int32_t *best)
 {
-    float best = largest(keys, count);
-    unsigned first = count;
+    /* Each of count runs has a key this large, so no smaller one is wanted; few are larger. */
+    float bar = INFINITY;
+    for (size_t run = 0, size = key_count / count; run < count; run++)
+        bar = at_most(bar, largest(keys + run * size, (unsigned)size));
 
-#pragma omp simd reduction(min : first)
-    for (unsigned i = 0; i < count; i++) {
-        unsigned candidate = keys[i] == best ? i : count;
-        first = candidate < first ? candidate : first;
+    int32_t contenders[MAX_EXPERTS];
+    unsigned found = 0;
+    for (unsigned i = 0; i < key_count; i++) {
+        contenders[found] = (int32_t)i;
+        found += keys[i] >= bar;
     }
-    keys[first] = EXCLUDED;
-    return first;
+
+    unsigned kept = 0;
+    for (unsigned c = 0; c < found; c++) {
+        float key = keys[contenders[c]];
+        if (kept == count && key <= keys[best[count - 1]])
+            continue;
+        unsigned k = kept < count ? kept++ : count - 1;
+        for (; k > 0 && keys[best[k - 1]] < key; k--)
+            best[k] = best[k - 1];
+        best[k] = contenders[c];
+    }
 }
 
 static void softmax(const float *logits, unsigned count, float *scores)
@@ -52,30 +64,29 @@ static void softmax(const float *logits, unsigned count, float *scores)
         scores[e] /= sum;
 }
 
-static float rank_group(float *keys, unsigned size, unsigned group_best)
+static float rank_group(const float *keys, unsigned size, unsigned group_best)
 {
-    float first = largest(keys, size);
+    float first = EXCLUDED, second = EXCLUDED;
 
-    if (group_best < 2 || size < 2)
-        return first;
-    unsigned at = take_best(keys, size);
-    float second = largest(keys, size);
-    keys[at] = first;
-    return first + second;
+    for (unsigned i = 0; i < size; i++) {
+        second = at_least(second, at_most(keys[i], first));
+        first = at_least(first, keys[i]);
+    }
+    return group_best < 2 || size < 2 ? first : first + second;
 }
 
 static void exclude_weak_groups(const struct routing_rule *rule, float *keys)
 {
-    unsigned size = rule->experts / rule->groups;
+    size_t size = rule->experts / rule->groups;
     float ranks[MAX_EXPERTS];
+    int32_t order[MAX_EXPERTS];
 
     for (size_t g = 0; g < rule->groups; g++)
-        ranks[g] = rank_group(keys + g * size, size, rule->group_best);
-    for (unsigned kept = 0; kept < rule->top_groups; kept++)
-        take_best(ranks, rule->groups);
-    for (unsigned e = 0; e < rule->experts; e += size)
-        for (unsigned i = 0; ranks[e / size] != EXCLUDED && i < size; i++)
-            keys[e + i] = EXCLUDED;
+        ranks[g] = rank_group(keys + g * size, (unsigned)size, rule->group_best);
+    find_best(ranks, rule->groups, rule->groups, order);
+    for (size_t weak = rule->top_groups; weak < rule->groups; weak++)
+        for (size_t i = 0; i < size; i++)
+            keys[(size_t)order[weak] * size + i] = EXCLUDED;
 }
 
 static void choose_by_score(const struct routing_rule *rule, const float *bias, const float *logits,
@@ -102,10 +113,9 @@ static void choose_by_score(const struct routing_rule *rule, const float *bias, 
     if (rule->groups > 1)
         exclude_weak_groups(rule, keys);
 
-    for (unsigned k = 0; k < top_k; k++) {
-        experts[k] = (int32_t)take_best(keys, rule->experts);
+    find_best(keys, rule->experts, top_k, experts);
+    for (unsigned k = 0; k < top_k; k++)
         weights[k] = scores[experts[k]];
-    }
 }
 
 static void choose_by_sparsemixer(const struct routing_rule *rule, const float *logits,
@@ -114,9 +124,11 @@ static void choose_by_sparsemixer(const struct routing_rule *rule, const float *
     float keys[MAX_EXPERTS];
 
     memcpy(keys, logits, rule->experts * sizeof *keys);
+    find_best(logits, rule->experts, top_k, experts);
     for (unsigned k = 0; k < top_k; k++) {
-        experts[k] = (int32_t)take_best(keys, rule->experts);
         float best = logits[experts[k]], sum = 1;
+
+        keys[experts[k]] = EXCLUDED;
         for (unsigned e = 0; e < rule->experts; e++) {
             bool far = (best - keys[e]) / fmaxf(fabsf(keys[e]), best) > 2 * rule->jitter;
             if (keys[e] != EXCLUDED && !far)

@@ -111,8 +111,11 @@ static ALWAYS_INLINE void finish_block(const int32_t *restrict codes, float scal
 
     block->scale = scale;
     block->total = scale * (float)sum;
-    block->correction = -128 * sum - crossed;
-    block->first_correction = -128 * first;
+    block->correction = -128 * sum;
+    if (paired)
+        block->paired_correction = -128 * sum - crossed;
+    else
+        block->first_correction = -128 * first;
 }
 
 static ALWAYS_INLINE void encode_i8(const float *values, size_t count, bool paired,
@@ -153,16 +156,35 @@ static void encode(enum operand operand, const float *values, size_t count, void
     }
 }
 
-static void merge(float *totals, const float *parts, const struct pair *pairs, size_t count,
-                  bool weighted)
+static void merge(float *totals, const float *parts, size_t panels, const struct pair *pairs,
+                  size_t count, bool weighted)
 {
-    for (size_t p = 0; p < count; p++, parts += STEP) {
-        float *total = totals + (size_t)pairs[p].token * STEP;
-        float weight = weighted ? pairs[p].weight : 1;
+    for (size_t t = 0; t < count; t++) {
+        float *total = totals + pairs[t].token * panels * PANEL_ROWS;
+        const float *next = totals + pairs[min_size(t + 1, count - 1)].token * panels * PANEL_ROWS;
+        float weight = weighted ? pairs[t].weight : 1;
+
+        for (size_t p = 0; p < panels; p++, total += PANEL_ROWS, next += PANEL_ROWS) {
+            const float *part = parts + (p * count + t) * PANEL_ROWS;
+            __builtin_prefetch(next);
+            __builtin_prefetch(next + PANEL_ROWS / 2);
 #pragma omp simd
-        for (size_t i = 0; i < STEP; i++)
-            total[i] = multiply_add(parts[i], weight, total[i]);
+            for (size_t i = 0; i < PANEL_ROWS; i++)
+                total[i] = multiply_add(part[i], weight, total[i]);
+        }
     }
 }
 
-static const struct block_ops block_ops = {activate, encode, merge};
+static bool copy_finite(float *to, const float *from, size_t count)
+{
+    uint32_t carries = 0; /* only an exponent of all ones carries into the sign bit */
+
+#pragma omp simd reduction(| : carries)
+    for (size_t i = 0; i < count; i++) {
+        carries |= (f32_to_bits(from[i]) & 0x7f800000) + 0x00800000;
+        to[i] = from[i];
+    }
+    return carries >> 31 == 0;
+}
+
+static const struct block_ops block_ops = {activate, encode, merge, copy_finite};

@@ -16,15 +16,18 @@
 enum operand { OPERAND_F32, OPERAND_BF16, OPERAND_I8, OPERAND_I8_PAIRED, OPERAND_COUNT };
 
 /* A paired block's first half keeps within PAIRED_REACH, which leaves room to add a 4-bit weight.
- * Its correction is for that half's quads multiplied in pairs, as x86/zen4.c explains. */
+ */
 enum { PAIRED_REACH = 120 };
 
 struct i8_block {
     int8_t codes[STEP];
     float scale;
-    float total;              /* scale * the sum of the codes, to multiply a weight's min */
-    int32_t correction;       /* -128 * that sum, to cancel a weight's offset */
-    int32_t first_correction; /* the same for the first half of the codes */
+    float total;        /* scale * the sum of the codes, to multiply a weight's min */
+    int32_t correction; /* -128 * that sum, to cancel a weight's offset */
+    union {
+        int32_t first_correction;  /* the same for the first half of the codes */
+        int32_t paired_correction; /* in a paired block; x86/zen4.c explains it */
+    };
 };
 
 static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
@@ -35,7 +38,7 @@ static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
 }
 
 /* How far ahead of its reads a kernel prefetches. */
-extern size_t PREFETCH_BYTES;
+enum { PREFETCH_BYTES = 8192 };
 
 /* sums[tokens][PANEL_ROWS] += weights * x, over some steps of a panel. */
 struct tile {
@@ -67,9 +70,13 @@ struct block_ops {
                      size_t count);
     void (*encode)(enum operand operand, const float *values, size_t count, void *blocks);
 
-    /* totals[pairs[i].token] += parts[i], times pairs[i].weight if weighted. */
-    void (*merge)(float *totals, const float *parts, const struct pair *pairs, size_t count,
-                  bool weighted);
+    /* Adds parts, [panels][count][PANEL_ROWS], to the rows of totals, [][panels][PANEL_ROWS], that
+     * the pairs' tokens name; times the pairs' weights, if weighted. */
+    void (*merge)(float *totals, const float *parts, size_t panels, const struct pair *pairs,
+                  size_t count, bool weighted);
+
+    /* Copies any number of floats, and tells whether all are finite. to may be from. */
+    bool (*copy_finite)(float *to, const float *from, size_t count);
 };
 
 struct isa {

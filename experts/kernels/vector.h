@@ -21,9 +21,6 @@ enum { LANES = VECTOR_BYTES / 4, PANEL_VECTORS = PANEL_ROWS / LANES };
 /* Enough independent sums to keep any CPU's multipliers busy, and few enough for its registers. */
 enum { PEAK_CHAINS = VECTOR_BYTES == 64 ? 24 : 12 };
 
-#ifndef LOCALITY
-#define LOCALITY 3
-#endif
 #define UNROLL _Pragma("GCC unroll 32")
 
 /* Keeps a vector in a register, and the compiler from knowing its value. */
@@ -93,7 +90,7 @@ static ALWAYS_INLINE void prefetch(const uint8_t *from, size_t bytes)
 {
     UNROLL
     for (size_t at = 0; at < bytes; at += CACHE_LINE)
-        __builtin_prefetch(from + at, 0, LOCALITY);
+        __builtin_prefetch(from + at);
 }
 
 /* A tile's steps in turn: for (struct walk at = walk_start(tile); walk_next(&at, tile, f);) */

@@ -21,6 +21,9 @@ typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
 /* Quad a goes with quad a + PAIRS. */
 enum { PAIRS = QUADS / 4, PAIRED_TOKENS = 3 };
 
+/* With fewer tokens, the rows' correction costs more than pairing saves. The bits are the same. */
+enum { WORTH_PAIRING = 11 };
+
 static ALWAYS_INLINE vi32 dot(vi32 dots, vu32 unsigned_bytes, vu32 signed_bytes)
 {
     dots = int_dot((struct codes){0}, dots, unsigned_bytes, signed_bytes);
@@ -42,8 +45,6 @@ static ALWAYS_INLINE void pair_weights(const struct format *f, struct int_patch 
     for (size_t v = 0; v < INT_WIDTH; v++) {
         vi32 products = {0};
 
-        if (f->min)
-            patch->mins[v] = vector_fma(patch->scales[v], (vf32){0} + 8, patch->mins[v]);
         UNROLL
         for (size_t q = 0; q < QUADS; q++) {
             uint8_t change = (uint8_t)((f->offset ? 0 : 120) + (q < PAIRS ? 128 : 0));
@@ -66,7 +67,10 @@ static ALWAYS_INLINE void paired_multiply(const struct format *f, const struct i
     UNROLL
     for (size_t i = 0; i < tokens * INT_WIDTH; i++) {
         size_t t = i / INT_WIDTH, v = i % INT_WIDTH;
-        dots[t][v] = (vi32)splat_word(&x[t].correction) - corrections[v];
+        vi32 correction = (vi32)splat_word(&x[t].paired_correction);
+        if (!f->offset) /* puts back the 8 that centring took from each code */
+            correction -= (vi32)splat_word(&x[t].correction) >> 4;
+        dots[t][v] = correction - corrections[v];
     }
     UNROLL
     for (size_t i = 0; i < PAIRS * tokens; i++) {
@@ -112,7 +116,10 @@ static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct forma
 #define DEFINE_PAIRED_TILE(name, id)                 \
     static void tile_##name(const struct tile *tile) \
     {                                                \
-        paired_tile(*tile, &formats[id]);            \
+        if (tile->tokens < WORTH_PAIRING)            \
+            int_tile(*tile, &formats[id]);           \
+        else                                         \
+            paired_tile(*tile, &formats[id]);        \
     }
 #define PAIRED_KERNEL(name, id) \
     [id] = {#name "/" ISA_NAME, OPERAND_I8_PAIRED, tile_##name, int_peak},
