@@ -15,10 +15,31 @@ static void split(const uint16_t *restrict plain, uint16_t *restrict lows, uint1
     }
 }
 
-/* Lists the different high bytes in table, and gives each its index. False if they do not fit. */
-static bool tabulate(const uint8_t highs[VALUES], uint8_t *table, uint8_t indexes[256])
+/* The quick way, for most steps: where the high bytes have magnitudes among eight in a row, the
+ * table lists those with each sign, and an index is a sign and a difference. */
+static bool index_by_range(uint8_t highs[restrict VALUES], uint8_t *restrict table)
 {
-    uint8_t seen[256] = {0}, count = 0;
+    enum { SIGN = 0x80, RANGE = BF12_HEADER_BYTES / 2 };
+    uint8_t least = UINT8_MAX, most = 0;
+
+    for (size_t i = 0; i < VALUES; i++) {
+        uint8_t magnitude = highs[i] % SIGN;
+        least = magnitude < least ? magnitude : least;
+        most = magnitude > most ? magnitude : most;
+    }
+    if (most - least >= RANGE || SIGN + least + RANGE > BF12_SPILLS)
+        return false;
+    for (size_t i = 0; i < BF12_HEADER_BYTES; i++)
+        table[i] = (uint8_t)(i / RANGE * SIGN + least + i % RANGE);
+    for (size_t i = 0; i < VALUES; i++)
+        highs[i] = (uint8_t)((highs[i] & SIGN ? RANGE : 0) + highs[i] % SIGN - least);
+    return true;
+}
+
+/* Lists the different high bytes in table, and replaces each by its index, if they fit. */
+static bool index_by_census(uint8_t highs[VALUES], uint8_t *table)
+{
+    uint8_t seen[256] = {0}, indexes[256], count = 0;
 
 #pragma GCC unroll 8
     for (size_t i = 0; i < VALUES; i++)
@@ -33,11 +54,15 @@ static bool tabulate(const uint8_t highs[VALUES], uint8_t *table, uint8_t indexe
             table[count++] = (uint8_t)high;
         }
     }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < VALUES; i++)
+        highs[i] = indexes[highs[i]];
     return true;
 }
 
 /* Keeps the nibble at shift of each byte, two planes in one. */
-static void fold(const uint8_t *restrict bytes, unsigned shift, uint8_t *restrict nibbles)
+static ALWAYS_INLINE void fold(const uint8_t *restrict bytes, unsigned shift,
+                               uint8_t *restrict nibbles)
 {
     for (size_t at = 0; at < VALUES / 2; at += WORD_PLANE) {
         const uint8_t *first = bytes + 2 * at, *second = first + WORD_PLANE;
@@ -48,16 +73,12 @@ static void fold(const uint8_t *restrict bytes, unsigned shift, uint8_t *restric
 
 bool bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header)
 {
-    uint8_t *planes = header + BF12_HEADER_BYTES, indexes[256];
+    uint8_t *planes = header + BF12_HEADER_BYTES;
     uint16_t halves[VALUES / 2];
     uint8_t *highs = (uint8_t *)halves;
 
     split(plain, (void *)planes, halves);
-    if (tabulate(highs, header, indexes)) {
-#pragma GCC unroll 8
-        for (size_t i = 0; i < VALUES; i++)
-            highs[i] = indexes[highs[i]];
-    } else {
+    if (!index_by_range(highs, header) && !index_by_census(highs, header)) {
         uint8_t *spill = malloc(BF12_SPILL_BYTES);
         if (!spill)
             return false;

@@ -37,6 +37,7 @@ static ALWAYS_INLINE void deal(uint8_t *planes, size_t row, const void *values, 
     size_t whole = bytes / cell * cell;
 
     planes += row * cell;
+#pragma GCC unroll 16
     for (size_t at = 0; at < whole; at += cell)
         memcpy(planes + at * PANEL_ROWS, from + at, cell);
     if (whole < bytes)
