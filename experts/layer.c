@@ -62,7 +62,7 @@ static struct batch open_batch(const struct layer *layer, struct workspace *ws, 
         }
     }
     batch.gates_shared = batch.pairs && has_matrix(&layer->shared_gate);
-    batch.operands = batch.pairs ? layer_operands(layer, ws->isa) : 0;
+    batch.operands = batch.pairs ? ws->operands : 0;
     if (batch.router_panels || batch.gates_shared)
         batch.operands |= 1U << OPERAND_F32;
     schedule_router(&batch);

@@ -2,26 +2,17 @@
 
 #include "base/pages.h"
 
-unsigned layer_operands(const struct layer *layer, const struct isa *isa)
-{
-    unsigned operands = 0;
-
-    for (size_t e = 0; e <= layer->rule.experts; e++) {
-        const struct expert *expert = layer_expert(layer, e);
-        if (has_matrix(&expert->gate))
-            operands |= 1U << operand_of(isa, &expert->gate);
-        if (has_matrix(&expert->up))
-            operands |= 1U << operand_of(isa, &expert->up);
-    }
-    return operands;
-}
-
 /* The largest of each dimension, over all the layers. */
 struct extents {
     size_t steps, experts, top_k, hidden_panels, routed_hidden, shared_hidden;
     unsigned operands;
     bool shared, spreads;
 };
+
+static unsigned operand_bit(const struct isa *isa, const struct projection *projection)
+{
+    return has_matrix(projection) ? 1U << operand_of(isa, projection) : 0;
+}
 
 static struct extents measure(const struct workspace_options *options)
 {
@@ -33,7 +24,6 @@ static struct extents measure(const struct workspace_options *options)
         most.steps = max_size(most.steps, divide_up(layer->d_model, STEP));
         most.experts = max_size(most.experts, layer->rule.experts);
         most.top_k = max_size(most.top_k, layer->rule.top_k);
-        most.operands |= layer_operands(layer, options->isa);
         most.shared |= has_matrix(&layer->shared.up);
         most.spreads |= workspace_spreads(options->threads, layer->d_model);
         for (size_t e = 0; e <= layer->rule.experts; e++) {
@@ -41,6 +31,8 @@ static struct extents measure(const struct workspace_options *options)
             size_t *hidden = expert == &layer->shared ? &most.shared_hidden : &most.routed_hidden;
             *hidden = max_size(*hidden, hidden_bytes(options->isa, expert));
             most.hidden_panels = max_size(most.hidden_panels, matrix_panels(&expert->up.matrix));
+            most.operands |=
+                operand_bit(options->isa, &expert->gate) | operand_bit(options->isa, &expert->up);
         }
     }
     return most;
@@ -88,8 +80,10 @@ static struct workspace lay_out(const struct workspace_options *options, void *m
     size_t pairs = routed + (most.shared ? tokens : 0);
     size_t bundles = plan_most_bundles(pairs, (unsigned)most.experts + 1);
     size_t router_panels = divide_up(most.experts, PANEL_ROWS);
-    struct workspace ws = {
-        .isa = options->isa, .threads = options->threads, .limit = {tokens, routed}};
+    struct workspace ws = {.isa = options->isa,
+                           .threads = options->threads,
+                           .limit = {tokens, routed},
+                           .operands = most.operands};
 
     ws.places = carve(&carver, tokens, sizeof *ws.places);
     ws.in_order = carve(&carver, tokens, sizeof *ws.in_order);

@@ -7,7 +7,7 @@
 #include "router/plan.h"
 
 /* The router takes a batch this many tokens at a time. */
-enum { ROUTER_TOKENS = 48 };
+enum { ROUTER_TOKENS = 24 };
 
 /* Where a token of the batch comes from, and where its pairs go. */
 struct place {
@@ -28,6 +28,7 @@ struct workspace {
     unsigned threads;
     struct batch_limit limit;
     size_t bytes;
+    unsigned operands; /* a bit for each operand in which some expert takes its input */
 
     struct place *places;           /* [token] */
     struct pair *in_order;          /* [token]: pairs that name each token once, for the router */
@@ -49,7 +50,7 @@ struct workspace {
  * in memory. The sums and their order are the same either way. */
 static inline bool workspace_spreads(size_t threads, size_t d_model)
 {
-    return divide_up(d_model, PANEL_ROWS) < 8 * threads;
+    return divide_up(d_model, PANEL_ROWS) < 4 * threads;
 }
 
 static inline bool has_matrix(const struct projection *projection)
@@ -73,6 +74,3 @@ static inline size_t hidden_bytes(const struct isa *isa, const struct expert *ex
 {
     return matrix_steps(&expert->down.matrix) * operand_bytes(operand_of(isa, &expert->down));
 }
-
-/* A bit for each operand in which the layer's experts take their input. */
-unsigned layer_operands(const struct layer *layer, const struct isa *isa);
