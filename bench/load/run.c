@@ -189,8 +189,11 @@ static enum status drive_curl(struct run *run, struct error *err)
     int ready = epoll_wait(run->epoll, events, COUNT_OF(events), 0), running;
     CURLMcode code = CURLM_OK;
 
-    for (int i = 0; i < ready && code == CURLM_OK; i++)
-        code = curl_multi_socket_action(run->multi, events[i].data.fd, 0, &running);
+    for (int i = 0; i < ready && code == CURLM_OK; i++) {
+        int what = (events[i].events & EPOLLIN ? CURL_CSELECT_IN : 0) |
+                   (events[i].events & EPOLLOUT ? CURL_CSELECT_OUT : 0);
+        code = curl_multi_socket_action(run->multi, events[i].data.fd, what, &running);
+    }
     if (code == CURLM_OK && run->curl_alarm <= clock_now()) {
         run->curl_alarm = INFINITY;
         code = curl_multi_socket_action(run->multi, CURL_SOCKET_TIMEOUT, 0, &running);
