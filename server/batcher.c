@@ -1,22 +1,32 @@
 #include "server/batcher.h"
 
+#include <limits.h>
+#include <linux/futex.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 
 /* Asking after a client costs a system call, so a job that runs at once is spared it. */
 static const double long_wait = 0.005;
 
+/* Waking a large team takes longer than a token does, and a client's next layer comes soon. */
+static const double stay_awake = 0.002;
+
+enum state { EMPTY, EMPTY_WITH_SLEEPERS, STIRRED };
+
 struct batcher {
     size_t max_queued, max_batch_tokens;
 
     pthread_mutex_t lock;
-    pthread_cond_t changed;
     struct job *head, **tail;
     atomic_size_t queued; /* written under the lock */
-    bool closed;
+    atomic_bool closed;   /* likewise */
+    atomic_int state;     /* a futex: woken threads would queue for a condition's mutex */
 
     /* The compute thread's batch: [max_batch_tokens] of each. */
     struct job **jobs;
@@ -33,7 +43,6 @@ struct batcher *batcher_create(size_t max_queue_tokens, size_t max_batch_tokens)
         .max_queued = max_queue_tokens,
         .max_batch_tokens = max_batch_tokens,
         .lock = PTHREAD_MUTEX_INITIALIZER,
-        .changed = PTHREAD_COND_INITIALIZER,
         .tail = &b->head,
         .jobs = calloc(max_batch_tokens, sizeof *b->jobs),
         .spans = calloc(max_batch_tokens, sizeof *b->spans),
@@ -85,6 +94,26 @@ static void append(struct batcher *b, struct job *job)
     b->tail = &job->next;
 }
 
+static void stir(struct batcher *b)
+{
+    if (atomic_exchange(&b->state, STIRRED) == EMPTY_WITH_SLEEPERS)
+        syscall(SYS_futex, &b->state, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
+void batcher_await(struct batcher *b)
+{
+    for (double end = clock_now() + stay_awake; b->state != STIRRED && clock_now() < end;)
+        sched_yield();
+    for (int state; (state = b->state) != STIRRED;)
+        if (atomic_compare_exchange_weak(&b->state, &state, EMPTY_WITH_SLEEPERS))
+            syscall(SYS_futex, &b->state, FUTEX_WAIT_PRIVATE, EMPTY_WITH_SLEEPERS, NULL);
+}
+
+bool batcher_closed(struct batcher *b)
+{
+    return b->closed;
+}
+
 enum status batcher_submit(struct batcher *b, struct job *job, struct error *err)
 {
     job->finished = 0;
@@ -101,7 +130,7 @@ enum status batcher_submit(struct batcher *b, struct job *job, struct error *err
     }
     pthread_mutex_unlock(&b->lock);
     if (status == OK)
-        pthread_cond_signal(&b->changed);
+        stir(b);
     return status;
 }
 
@@ -117,8 +146,8 @@ void batcher_close(struct batcher *b)
     struct job *job = b->head;
     b->head = NULL;
     b->closed = true;
-    pthread_cond_signal(&b->changed);
     pthread_mutex_unlock(&b->lock);
+    stir(b);
 
     for (struct job *next; job; job = next) {
         next = job->next;
@@ -171,13 +200,12 @@ static size_t gather(struct batcher *b, struct batch_limit limit)
     return count;
 }
 
-/* Returns 0 once the batcher has closed. */
 static size_t next_batch(struct batcher *b, struct batch_limit limit)
 {
     pthread_mutex_lock(&b->lock);
-    while (!b->head && !b->closed)
-        pthread_cond_wait(&b->changed, &b->lock);
-    size_t count = b->closed ? 0 : gather(b, limit);
+    size_t count = b->head ? gather(b, limit) : 0;
+    if (count == 0 && !b->closed)
+        b->state = EMPTY;
     pthread_mutex_unlock(&b->lock);
     return count;
 }
@@ -231,20 +259,19 @@ static void settle(struct batcher *b, struct job *job, const struct span *slice)
     }
 }
 
-void batcher_run(struct batcher *b, struct batch_limit limit, batch_runner *run, void *context)
+bool batcher_step(struct batcher *b, struct batch_limit limit, batch_runner *run, void *context)
 {
     limit.tokens = min_size(limit.tokens, b->max_batch_tokens);
-    for (size_t count; (count = next_batch(b, limit));) {
-        count = drop_abandoned(b, count);
-        if (count == 0)
-            continue;
+    size_t gathered = next_batch(b, limit), count = drop_abandoned(b, gathered);
+    if (count == 0)
+        return gathered > 0;
 
-        double start = clock_now();
-        run(context, b->jobs[0]->layer, b->spans, count);
-        double seconds = clock_now() - start;
-        for (size_t i = 0; i < count; i++) {
-            b->jobs[i]->compute_seconds += seconds;
-            settle(b, b->jobs[i], &b->spans[i]);
-        }
+    double start = clock_now();
+    run(context, b->jobs[0]->layer, b->spans, count);
+    double seconds = clock_now() - start;
+    for (size_t i = 0; i < count; i++) {
+        b->jobs[i]->compute_seconds += seconds;
+        settle(b, b->jobs[i], &b->spans[i]);
     }
+    return true;
 }

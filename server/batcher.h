@@ -52,9 +52,15 @@ size_t batcher_queued(struct batcher *batcher);
 typedef void batch_runner(void *context, const struct layer *layer, struct span *spans,
                           size_t span_count);
 
-/* Makes the caller the compute thread, until the batcher closes. */
-void batcher_run(struct batcher *batcher, struct batch_limit limit, batch_runner *run,
-                 void *context);
+/* Runs one batch, if any job waits, and says whether one did. Only the compute thread calls it. */
+bool batcher_step(struct batcher *batcher, struct batch_limit limit, batch_runner *run,
+                  void *context);
+
+/* Returns once a job waits or the batcher has closed. Many threads may wait at once. They stay
+ * awake for a moment, but give way to any other thread that wants their CPU. */
+void batcher_await(struct batcher *batcher);
+
+bool batcher_closed(struct batcher *batcher);
 
 /* Refuses further jobs and fails those that wait. A batch that is running goes on to its end. */
 void batcher_close(struct batcher *batcher);

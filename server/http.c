@@ -47,6 +47,16 @@ static struct exchange *exchange_of(const struct call *call)
     return (struct exchange *)call;
 }
 
+static int socket_of(struct MHD_Connection *connection)
+{
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
+static void allow(struct http *http, int fd, unsigned seconds)
+{
+    watchdog_set(http->watchdog, fd, clock_now() + seconds);
+}
+
 const char *call_header(const struct call *call, const char *name)
 {
     return MHD_lookup_connection_value(exchange_of(call)->connection, MHD_HEADER_KIND, name);
@@ -68,9 +78,12 @@ void call_suspend(struct call *call)
 
 void call_resume(struct call *call, enum status status, handler *then)
 {
+    struct exchange *x = exchange_of(call);
+
     call->status = status;
-    exchange_of(call)->then = then;
-    MHD_resume_connection(exchange_of(call)->connection);
+    x->then = then;
+    allow(x->http, x->fd, call->service->options->transfer_seconds);
+    MHD_resume_connection(x->connection);
 }
 
 bool call_abandoned(const struct call *call)
@@ -78,16 +91,6 @@ bool call_abandoned(const struct call *call)
     struct pollfd socket = {exchange_of(call)->fd, POLLRDHUP, 0};
 
     return poll(&socket, 1, 0) == 1;
-}
-
-static int socket_of(struct MHD_Connection *connection)
-{
-    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-}
-
-static void allow(struct http *http, int fd, unsigned seconds)
-{
-    watchdog_set(http->watchdog, fd, clock_now() + seconds);
 }
 
 /* An upload must keep the pace that would end it in time, so a stalled one soon lets go of the

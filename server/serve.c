@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "server/commands.h"
 #include "server/http.h"
+#include "server/team.h"
 
 static const double progress_seconds = 2; /* between lines about the load */
 static const double farewell_seconds = 1; /* for the last replies to leave */
@@ -126,6 +127,20 @@ static void run_batch(void *context, const struct layer *layer, struct span *spa
     stats_count_batch(d->service.stats, spans, count, clock_now() - start);
 }
 
+static void compute(struct daemon *d)
+{
+    struct batcher *batcher = d->service.batcher;
+
+    while (!batcher_closed(batcher)) {
+        if (batcher_step(batcher, workspace_limit(d->workspace), run_batch, d))
+            continue;
+            /* Outside a region, OpenMP's threads would spin without giving way, just when the HTTP
+             * threads and a client on this machine need the CPUs. */
+#pragma omp parallel num_threads(d->service.options->threads)
+        batcher_await(batcher);
+    }
+}
+
 /* Waits until there are no such calls. Another signal cuts the wait short. */
 static void await_calls(const struct daemon *d, const atomic_size_t *calls, double seconds)
 {
@@ -160,11 +175,12 @@ static enum status run(struct daemon *d, struct error *err)
     if (pthread_create(&drainer, NULL, drain_on_signal, d) != 0)
         return fail(err, ERR_SYSTEM, "cannot start a thread");
 
+    team_bind(service->options->threads);
     enum status status = load(d, err);
     if (status == OK) {
         if (!service->options->checkpoint.model && service->options->log_format == LOG_TEXT)
             suggest_curl(d);
-        batcher_run(service->batcher, workspace_limit(d->workspace), run_batch, d);
+        compute(d);
     } else if (status != ERR_CANCELLED) {
         d->failed = true;
         pthread_kill(drainer, SIGINT);
@@ -204,6 +220,7 @@ enum status serve(const struct options *options, struct error *err)
     sigaddset(&d.stop_signals, SIGINT);
     pthread_sigmask(SIG_BLOCK, &d.stop_signals, NULL);
     signal(SIGPIPE, SIG_IGN);
+    team_unbind();
 
     enum status status = plan(&d, err);
     if (status == OK)
