@@ -33,7 +33,7 @@ packages:
 	$(REQUIRE) $(PACKAGES) $(if $(findstring clang,$(CC)),libomp-dev)
 
 test-packages: packages
-	$(REQUIRE) libcmocka-dev curl
+	$(REQUIRE) libcmocka-dev curl openssl
 
 # Python's tools share one environment, and each target that uses it asks for its own packages.
 VENV ?= $(BUILD)/venv
@@ -97,7 +97,8 @@ define link
 	$(CC) $(CFLAGS) -fopenmp -Wl,--as-needed $(LDFLAGS) $^ $(MOED_LIBS) $1 -lm -o $@
 endef
 
-$(BUILD)/libmoed.a: $(call objects,$(filter-out server/main.c,$(call sources,$(DIRS))))
+SOURCES := $(filter-out server/main.c,$(call sources,$(DIRS)))
+$(BUILD)/libmoed.a: $(call objects,$(SOURCES))
 
 $(BUILD)/moed: $(BUILD)/server/main.o $(BUILD)/libmoed.a
 	$(call link)
@@ -136,7 +137,7 @@ test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
 	    CC=aarch64-linux-gnu-gcc PROGRAMS= MOED_LIBS= CURL_LIBS= \
 	    SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
 
-include config/make/lint.mk config/deploy/deploy.mk bench/peers/bench.mk
+include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/peers/bench.mk
 
 .PHONY: all run help clean packages test-packages test sanitize test-monitoring test-arm
 .DELETE_ON_ERROR:

@@ -37,15 +37,6 @@ static int stop(void **state)
     return 0;
 }
 
-static void assert_same(struct answer answer, struct answer expected)
-{
-    if (answer.code != 200)
-        fail_msg("%ld: %s", answer.code, answer.body);
-    assert_int_equal(answer.size, expected.size);
-    assert_memory_equal(answer.body, expected.body, expected.size);
-    answer_free(answer);
-}
-
 static struct answer post_pieces(const char *path, const struct piece *pieces, size_t count)
 {
     return post_body(moed, path, safetensors_body(pieces, count), NULL);

@@ -128,6 +128,15 @@ struct piece answer_piece(const struct answer *answer, const char *name)
     return piece_of(answer->body, answer->size, name);
 }
 
+void assert_same(struct answer answer, struct answer expected)
+{
+    if (answer.code != 200)
+        fail_msg("%ld: %s", answer.code, answer.body);
+    assert_int_equal(answer.size, expected.size);
+    assert_memory_equal(answer.body, expected.body, expected.size);
+    answer_free(answer);
+}
+
 float *flatten(const json_t *lists, float *out)
 {
     if (json_is_number(lists))

@@ -43,5 +43,8 @@ struct piece piece_of(const char *bytes, size_t size, const char *name);
 /* The same in a reply, which must be a 200. */
 struct piece answer_piece(const struct answer *answer, const char *name);
 
+/* Expects a 200 whose body is that of expected, and frees it. */
+void assert_same(struct answer answer, struct answer expected);
+
 /* Copies out the numbers in nested JSON lists, and returns the end of the copy. */
 float *flatten(const json_t *lists, float *out);

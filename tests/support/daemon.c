@@ -250,6 +250,28 @@ struct answer daemon_post(struct daemon *daemon, const char *path, const char *t
     return daemon_call(daemon, "POST", path, NULL, text, strlen(text));
 }
 
+size_t daemon_figure(struct daemon *daemon, const char *group, const char *name)
+{
+    json_t *stats = answer_json(daemon_get(daemon, "/v1/stats"));
+    double figure = 0;
+
+    assert_int_equal(json_unpack(stats, "{s{sF}}", group, name, &figure), 0);
+    json_decref(stats);
+    return (size_t)figure;
+}
+
+void daemon_await_figure(struct daemon *daemon, const char *group, const char *name, size_t least,
+                         size_t most)
+{
+    for (double deadline = clock_now() + PATIENCE_SECONDS;; usleep(1000)) {
+        size_t figure = daemon_figure(daemon, group, name);
+        if (figure >= least && figure <= most)
+            return;
+        if (clock_now() > deadline)
+            fail_msg("%s.%s is %zu, not %zu to %zu", group, name, figure, least, most);
+    }
+}
+
 void answer_free(struct answer answer)
 {
     free(answer.body);

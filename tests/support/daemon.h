@@ -11,6 +11,13 @@
 /* A list of strings that ends with NULL. */
 #define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
 
+/* Arguments for a daemon that takes many seconds over a request of a few megabytes, so that a test
+ * can act while it is busy. It has layers 0 and 1. */
+#define SLOW_MODEL                                                                         \
+    "tests/models/heavy.json", "--random-weights", "--layers", "0-1", "--isa", "portable", \
+        "--threads", "1", "--max-batch-tokens", "16"
+enum { SLOW_WIDTH = 64, SLOW_MOST_TOKENS = 32768 };
+
 struct daemon {
     pid_t pid;
     char url[160]; /* such as "http://127.0.0.1:40123", with no slash at the end */
@@ -69,6 +76,13 @@ struct answer daemon_call(struct daemon *daemon, const char *method, const char 
                           const char *const *headers, const void *body, size_t size);
 struct answer daemon_get(struct daemon *daemon, const char *path);
 struct answer daemon_post(struct daemon *daemon, const char *path, const char *text);
+
+/* A figure from /v1/stats, such as "queue", "tokens". */
+size_t daemon_figure(struct daemon *daemon, const char *group, const char *name);
+
+/* Waits until that figure is within least and most. */
+void daemon_await_figure(struct daemon *daemon, const char *group, const char *name, size_t least,
+                         size_t most);
 
 void answer_free(struct answer answer);
 

@@ -61,6 +61,17 @@ int wire_post(const struct daemon *daemon, const char *path, struct body body)
     return fd;
 }
 
+int wire_post_slow(const struct daemon *daemon, const char *path, size_t tokens)
+{
+    float *x = random_floats(tokens, tokens * SLOW_WIDTH);
+    struct body body = tokens_as_safetensors(x, tokens, SLOW_WIDTH);
+    int fd = wire_post(daemon, path, body);
+
+    free(body.bytes);
+    free(x);
+    return fd;
+}
+
 static bool read_head(int fd, char *head, size_t room)
 {
     for (size_t size = 0; !strstr(head, "\r\n\r\n");) {

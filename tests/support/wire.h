@@ -19,6 +19,9 @@ bool wire_send_post(int fd, const char *path, struct body body);
 /* The same on a new connection, which it returns. */
 int wire_post(const struct daemon *daemon, const char *path, struct body body);
 
+/* The same, with that many random tokens of the slow model's width, as safetensors. */
+int wire_post_slow(const struct daemon *daemon, const char *path, size_t tokens);
+
 /* Reads one reply. Its code is 0 if the connection ends before the reply does. */
 struct answer wire_read(int fd);
 

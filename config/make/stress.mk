@@ -1,0 +1,45 @@
+# Checks that take long, or need a build of their own.
+
+SOAK_SECONDS ?= 600
+SIGTERMS     ?= 100
+
+$(BUILD)/tests/soak/soak.o: | test-packages
+$(BUILD)/tests/soak/soak: %: %.o $(BUILD)/tests/support.a $(BUILD)/libmoed.a
+	$(call link,-lcmocka $(CURL_LIBS))
+
+soak: $(BUILD)/moed $(BUILD)/tests/soak/soak ## Overload the daemon for SOAK_SECONDS=600, on an idle machine
+	MOED=$(BUILD)/moed SOAK_SECONDS=$(SOAK_SECONDS) $(BUILD)/tests/soak/soak
+
+sigterms: ## Stop a loaded daemon at random moments, SIGTERMS=100 times
+	SIGTERMS=$(SIGTERMS) $(MAKE) test TESTS=shutdown
+
+# ThreadSanitizer cannot see into libgomp, so this leaves out the experts. It also needs a fixed
+# address space on kernels that randomize more bits than it expects.
+race: test-packages ## Run the batcher's tests under ThreadSanitizer
+	EMULATOR="$(shell setarch -R true 2>/dev/null && echo setarch -R)" \
+	    $(MAKE) test TESTS=batcher BUILD=$(BUILD)/race CFLAGS="-O1 -g -fsanitize=thread" PROGRAMS= \
+	    SUPPORT= SOURCES="$(wildcard base/*.c) server/batcher.c server/budget.c server/workers.c"
+
+FUZZERS      ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
+FUZZ_SECONDS ?= 300
+
+# The parsers never call a kernel, and the linker drops the code that does.
+fuzz: ## Fuzz each parser for FUZZ_SECONDS=300, or only FUZZERS="json npy"
+	$(REQUIRE) clang libclang-rt-dev libomp-dev
+	$(MAKE) $(FUZZERS:%=fuzz-%) BUILD=$(BUILD)/fuzz CC=clang LDFLAGS=-Wl,--gc-sections \
+	    SOURCES="$(filter-out experts/kernels/%,$(SOURCES))" \
+	    CFLAGS="-O1 -g -ffunction-sections -fsanitize=fuzzer-no-link,address,undefined \
+	            -fno-sanitize-recover=all -Wno-pass-failed"
+
+$(FUZZERS:%=$(BUILD)/tests/fuzz/fuzz_%): %: %.o $(BUILD)/tests/fuzz/harness.o $(BUILD)/libmoed.a
+	$(call link,-fsanitize=fuzzer)
+
+# The corpus is kept from run to run. An input that fails is saved beside the program.
+$(FUZZERS:%=fuzz-%): fuzz-%: $(BUILD)/tests/fuzz/fuzz_%
+	mkdir -p $<.corpus
+	$< -max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=$<. $<.corpus tests/fuzz/seeds/$* \
+	    2>$<.log || { tail -n 60 $<.log; exit 1; }
+	echo "  ok     fuzz_$*: $$(tail -n 1 $<.log)"
+
+.PHONY: soak sigterms race fuzz $(FUZZERS:%=fuzz-%)
+-include $(wildcard $(BUILD)/tests/fuzz/*.d $(BUILD)/tests/soak/*.d)

@@ -1,0 +1,71 @@
+#include "tests/fuzz/harness.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { WIDTH = 2, EXPERTS = 4, MAX_TOKENS = 40 };
+
+static const struct layer layer = {.d_model = WIDTH, .rule = {.experts = EXPERTS, .top_k = 2}};
+
+/* Checks all that layer_run takes on trust, and writes what it would. */
+static void run(const struct span *span)
+{
+    require(span->tokens <= MAX_TOKENS && span->top_k >= 1 && span->top_k <= EXPERTS);
+    for (size_t t = 0; t < span->tokens; t++) {
+        unsigned seen = 0;
+        for (size_t i = t * WIDTH; i < (t + 1) * WIDTH; i++)
+            require(isfinite(span->x[i]));
+        for (size_t k = 0, i = t * span->top_k; k < span->top_k; k++, i++) {
+            if (!span->routed) {
+                span->experts[i] = (int32_t)k;
+                span->weights[i] = span->x[t * WIDTH];
+            }
+            require(span->experts[i] >= 0 && span->experts[i] < EXPERTS);
+            require(isfinite(span->weights[i]) && !(seen >> span->experts[i] & 1));
+            seen |= 1U << span->experts[i];
+        }
+    }
+}
+
+static void encode(const struct body_format *format, const struct request *request)
+{
+    struct reply reply = {0};
+    struct error err;
+
+    require(buffer_take(&reply.buffer, request->budget, format->reply_bytes(request), FOR_WORK,
+                        &err) == OK);
+    require(format->encode(request, &reply, &err) == OK);
+    require(reply.size <= format->reply_bytes(request));
+    if (format == &json_format) {
+        json_t *json = json_loadb(reply.buffer.bytes, reply.size, 0, NULL);
+        require(json);
+        json_decref(json);
+    }
+    buffer_release(&reply.buffer);
+}
+
+bool fuzz_body(const struct body_format *format, const uint8_t *data, size_t size)
+{
+    static struct budget *budget;
+    static struct batcher *batcher;
+    struct error err;
+
+    if (!budget) {
+        budget = budget_create(4 << 20);
+        batcher = batcher_create(MAX_TOKENS, 1);
+    }
+
+    struct request request = {&layer, budget, batcher, .max_tokens = MAX_TOKENS};
+    enum status status = format->decode((const char *)data, size, &request, &err);
+    if (status == OK)
+        status = request_prepare(&request, &err);
+    require(status == OK || status == ERR_INVALID || status == ERR_TOO_LARGE);
+    if (status == OK) {
+        run(&request.span);
+        encode(format, &request);
+        encode(&json_format, &request);
+    }
+    request_release(&request);
+    require(budget_used(budget) == 0);
+    return status == OK;
+}

@@ -1,0 +1,299 @@
+/* The batcher, with seeded random jobs and a stand-in for the layer. `make race` runs it under
+ * ThreadSanitizer. */
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/random.h"
+#include "server/batcher.h"
+#include "server/budget.h"
+#include "server/workers.h"
+#include "tests/support/test.h"
+
+enum { WIDTH = 3, MAX_TOKENS = 50, MAX_TOP_K = 5, OVERFLOWS = -1 };
+
+static const struct batch_limit limit = {.tokens = 16, .pairs = 32};
+static const struct layer layers[] = {{.index = 0, .d_model = WIDTH, .rule.top_k = 2},
+                                      {.index = 1, .d_model = WIDTH, .rule.top_k = 1}};
+
+struct sample {
+    struct job job;
+    float x[MAX_TOKENS][WIDTH];
+    int32_t experts[MAX_TOKENS * MAX_TOP_K];
+    float weights[MAX_TOKENS * MAX_TOP_K];
+    bool gone;
+    enum status status;
+    atomic_int done_count;
+};
+
+/* What the batches were like. */
+struct record {
+    size_t batches, last_tokens, last_spans, broken;
+};
+
+static bool is_gone(struct job *job)
+{
+    return ((struct sample *)job)->gone;
+}
+
+static void note_done(struct job *job, enum status status)
+{
+    ((struct sample *)job)->status = status;
+    ((struct sample *)job)->done_count++;
+}
+
+/* A token is its layer's index, its place in the job, and the times that it has run. */
+static struct job *prepare(struct sample *s, size_t layer, size_t tokens, unsigned top_k)
+{
+    *s = (struct sample){.job = {&layers[layer], .abandoned = is_gone, .done = note_done}};
+    s->job.span = (struct span){tokens, top_k, false, s->x[0], s->x[0], s->experts, s->weights, 0};
+    for (size_t t = 0; t < tokens; t++) {
+        s->x[t][0] = (float)layer;
+        s->x[t][1] = (float)t;
+    }
+    return &s->job;
+}
+
+static void run(void *context, const struct layer *layer, struct span *spans, size_t count)
+{
+    struct record *record = context;
+    size_t tokens = 0, pairs = 0;
+
+    for (struct span *span = spans; span < spans + count; span++) {
+        span->overflow = span->tokens;
+        for (size_t t = 0; t < span->tokens; t++, tokens++, pairs += span->top_k) {
+            const float *x = span->x + t * WIDTH;
+            record->broken += x[0] != (float)layer->index;
+            span->overflow = x[1] == OVERFLOWS ? t : span->overflow;
+            span->weights[t * span->top_k] = x[1];
+            span->experts[t * span->top_k] = (int32_t)x[1];
+            span->y[t * WIDTH + 2]++;
+        }
+    }
+    record->broken += tokens == 0 || tokens > limit.tokens || pairs > limit.pairs;
+    record->batches++;
+    record->last_tokens = tokens;
+    record->last_spans = count;
+}
+
+static bool ran_once(const struct sample *s)
+{
+    for (size_t t = 0; t < s->job.span.tokens; t++)
+        if (s->x[t][2] != 1 || s->experts[t * s->job.span.top_k] != (int32_t)t ||
+            s->weights[t * s->job.span.top_k] != (float)t)
+            return false;
+    return s->status == OK && s->done_count == 1;
+}
+
+static void submit(struct batcher *b, struct job *job)
+{
+    struct error err;
+
+    assert_ok(batcher_submit(b, job, &err));
+}
+
+static void expect_batch(struct batcher *b, size_t spans, size_t tokens)
+{
+    struct record record = {0};
+
+    assert_true(batcher_step(b, limit, run, &record));
+    assert_int_equal(record.broken, 0);
+    assert_int_equal(record.last_spans, spans);
+    assert_int_equal(record.last_tokens, tokens);
+}
+
+static void a_batch_takes_all_that_waits_for_its_layer(void **state)
+{
+    struct batcher *b = batcher_create(1000, limit.tokens);
+    static struct sample s[5];
+
+    (void)state;
+    submit(b, prepare(&s[0], 1, 2, 1));
+    submit(b, prepare(&s[1], 0, 3, 2));
+    submit(b, prepare(&s[2], 1, 7, 1));
+    submit(b, prepare(&s[3], 1, 10, 1));
+    expect_batch(b, 3, 16);
+    expect_batch(b, 1, 3);
+    expect_batch(b, 1, 3);
+    submit(b, prepare(&s[4], 0, 8, 5)); /* here the pairs run out first */
+    expect_batch(b, 1, 6);
+    expect_batch(b, 1, 2);
+    assert_false(batcher_step(b, limit, run, NULL));
+    for (size_t i = 0; i < COUNT_OF(s); i++)
+        assert_true(ran_once(&s[i]));
+    batcher_destroy(b);
+}
+
+static void a_short_job_waits_for_one_slice(void **state)
+{
+    struct batcher *b = batcher_create(1000, limit.tokens);
+    static struct sample longest, shortest;
+
+    (void)state;
+    submit(b, prepare(&longest, 0, 40, 2));
+    for (size_t layer = 0; layer < 2; layer++) {
+        submit(b, prepare(&shortest, layer, 1, 1));
+        expect_batch(b, 1, 16);
+        expect_batch(b, 1, 1);
+        assert_true(ran_once(&shortest));
+    }
+    expect_batch(b, 1, 8);
+    assert_true(ran_once(&longest));
+    batcher_destroy(b);
+}
+
+static void the_queue_is_bounded_and_leaves_room_beside_the_longest(void **state)
+{
+    struct batcher *b = batcher_create(40, limit.tokens);
+    static struct sample s[4];
+    struct error err;
+
+    (void)state;
+    submit(b, prepare(&s[0], 0, 4, 2));
+    submit(b, prepare(&s[1], 0, 40, 2));
+    submit(b, prepare(&s[2], 0, 3, 4)); /* counts twice */
+    assert_int_equal(batcher_queued(b), 40);
+    assert_int_equal(batcher_submit(b, prepare(&s[3], 0, 1, 1), &err), ERR_BUSY);
+
+    batcher_close(b);
+    assert_int_equal(batcher_submit(b, &s[3].job, &err), ERR_BUSY);
+    for (size_t i = 0; i < 3; i++)
+        assert_true(s[i].done_count == 1 && s[i].status == ERR_BUSY);
+    assert_int_equal(s[3].done_count, 0);
+    batcher_destroy(b);
+}
+
+static void a_failed_job_gives_up_its_other_slices(void **state)
+{
+    struct batcher *b = batcher_create(1000, limit.tokens);
+    static struct sample overflowing, left;
+
+    (void)state;
+    prepare(&overflowing, 0, 50, 2);
+    overflowing.x[20][1] = OVERFLOWS;
+    submit(b, &overflowing.job);
+    submit(b, prepare(&left, 1, 50, 1));
+    expect_batch(b, 1, 16);
+    expect_batch(b, 1, 16);
+    expect_batch(b, 1, 16);
+    assert_true(overflowing.status == ERR_OVERFLOW && overflowing.job.span.overflow == 20);
+
+    left.gone = true;
+    usleep(10 * 1000); /* only a job that has waited is asked */
+    expect_batch(b, 0, 0);
+    assert_true(left.done_count == 1 && left.status == ERR_CANCELLED);
+    assert_int_equal(batcher_queued(b), 0);
+    batcher_destroy(b);
+}
+
+/* Many threads at once, in the daemon's pattern: a buffer, a worker, and then the batcher. */
+
+struct client {
+    struct task task;
+    struct batcher *batcher;
+    struct workers *workers;
+    struct budget *budget;
+    struct random random;
+    struct sample *sample;
+    atomic_size_t answered;
+    size_t wrong;
+    pthread_t thread;
+};
+
+static size_t pick(struct client *client, size_t count)
+{
+    return (size_t)(random_uniform(&client->random) * (double)count);
+}
+
+static void submit_on_worker(struct task *task)
+{
+    struct client *client = (struct client *)task;
+    struct error err;
+
+    if (batcher_submit(client->batcher, &client->sample->job, &err) != OK)
+        note_done(&client->sample->job, ERR_BUSY);
+}
+
+static void *be_client(void *context)
+{
+    struct client *client = context;
+    struct buffer buffer;
+    struct error err;
+
+    while (!batcher_closed(client->batcher)) {
+        size_t bytes = sizeof(struct sample) << pick(client, 6);
+        if (buffer_take(&buffer, client->budget, bytes, FOR_WORK, &err) != OK)
+            continue;
+        struct sample *s = client->sample = (struct sample *)buffer.bytes;
+        prepare(s, pick(client, 2), 1 + pick(client, MAX_TOKENS), 1 + pick(client, MAX_TOP_K));
+        workers_submit(client->workers, &client->task);
+        while (s->done_count == 0)
+            sched_yield();
+        client->wrong += s->status != ERR_BUSY && !ran_once(s);
+        client->answered += s->status == OK;
+        buffer_release(&buffer);
+    }
+    return NULL;
+}
+
+static void *compute(void *batcher)
+{
+    struct record record = {0};
+
+    while (!batcher_closed(batcher))
+        if (!batcher_step(batcher, limit, run, &record))
+            batcher_await(batcher);
+    return record.broken ? batcher : NULL;
+}
+
+static void every_job_is_done_once_whenever_it_closes(void **state)
+{
+    (void)state;
+    for (uint64_t round = 0; round < 10; round++) {
+        struct batcher *b = batcher_create(200, limit.tokens);
+        struct workers *workers = workers_start(2);
+        struct budget *budget = budget_create(2 << 20);
+        struct client clients[6];
+        pthread_t computer;
+        void *broken;
+
+        assert_int_equal(pthread_create(&computer, NULL, compute, b), 0);
+        usleep(round * 1000); /* so that it is sometimes asleep */
+        for (size_t i = 0; i < COUNT_OF(clients); i++) {
+            clients[i] = (struct client){
+                {submit_on_worker, NULL}, b, workers, budget, .random = {round << 8 | i, 0}};
+            assert_int_equal(pthread_create(&clients[i].thread, NULL, be_client, &clients[i]), 0);
+        }
+        while (clients[0].answered < 4 * round)
+            usleep(100);
+        batcher_close(b);
+        workers_stop(workers);
+
+        pthread_join(computer, &broken);
+        assert_null(broken);
+        for (size_t i = 0; i < COUNT_OF(clients); i++) {
+            pthread_join(clients[i].thread, NULL);
+            assert_int_equal(clients[i].wrong, 0);
+        }
+        assert_int_equal(budget_used(budget), 0);
+        budget_destroy(budget);
+        workers_destroy(workers);
+        batcher_destroy(b);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_batch_takes_all_that_waits_for_its_layer),
+        cmocka_unit_test(a_short_job_waits_for_one_slice),
+        cmocka_unit_test(the_queue_is_bounded_and_leaves_room_beside_the_longest),
+        cmocka_unit_test(a_failed_job_gives_up_its_other_slices),
+        cmocka_unit_test(every_job_is_done_once_whenever_it_closes),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,291 @@
+/* Limits, deadlines and fairness, against the real daemon. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "tests/support/test.h"
+#include "tests/support/wire.h"
+
+#define FORWARD   "/v1/layers/0/forward"
+#define ONE_TOKEN "{\"tokens\": [1, 2, 3, 4, 5, 6, 7, 8]}"
+
+enum { MIB = 1 << 20, WIDTH = 8, PATIENCE_MS = 60000 };
+
+/* One token, and then white space. */
+static struct body padded_body(size_t size)
+{
+    struct body body = {"Content-Type: application/json", malloc(size), size};
+
+    memcpy(memset(body.bytes, ' ', size), ONE_TOKEN, strlen(ONE_TOKEN));
+    return body;
+}
+
+static void every_client_can_read_its_413(void **state)
+{
+    struct daemon *moed = daemon_start(LIST("--max-body-mb", "1"));
+    const char *message = "larger than the limit of 1048576 bytes";
+    struct body huge = padded_body(32 * (size_t)MIB);
+
+    (void)state;
+    assert_answer(post_body(moed, FORWARD, padded_body(MIB), NULL), 200, "outputs");
+    assert_answer(post_body(moed, FORWARD, padded_body(MIB), "Transfer-Encoding: chunked"), 200,
+                  "");
+    assert_error(post_body(moed, FORWARD, padded_body(MIB + 1), "Expect: 100-continue"), 413,
+                 message);
+    assert_error(post_body(moed, FORWARD, padded_body(MIB + 1), "Transfer-Encoding: chunked"), 413,
+                 message);
+    assert_error(wire_finish(wire_post(moed, FORWARD, huge)), 413,
+                 message); /* sends it all first */
+
+    int fd = wire_connect(moed);
+    assert_true(wire_send_head(fd, FORWARD, "", (size_t)1 << 50)); /* sends none of it */
+    assert_error(wire_finish(fd), 413, message);
+    free(huge.bytes);
+    daemon_stop(moed);
+}
+
+static void too_much_work_gets_413(void **state)
+{
+    struct daemon *moed = daemon_start(LIST("--max-queue-tokens", "100"));
+    struct body (*const formats[])(const float *, size_t, size_t) = {tokens_as_json, tokens_as_npy,
+                                                                     tokens_as_safetensors};
+    float *x = random_floats(1, (size_t)300 * WIDTH);
+    struct piece hollow = {"tokens", "F32", "[1000000000000,0,8]", x, 0};
+
+    (void)state;
+    assert_answer(daemon_get(moed, "/v1/model"), 200, "\"max_request_tokens\":100,");
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        assert_answer(post_body(moed, FORWARD, formats[i](x, 100, WIDTH), NULL), 200, "");
+        assert_error(post_body(moed, FORWARD, formats[i](x, 101, WIDTH), NULL), 413,
+                     "101 tokens, but the limit is 100");
+        assert_error(post_body(moed, FORWARD, formats[i](x, 300, WIDTH), NULL), 413, "tokens");
+    }
+    assert_answer(post_body(moed, FORWARD "?top_k=8", tokens_as_npy(x, 25, WIDTH), NULL), 200, "");
+    assert_error(post_body(moed, FORWARD "?top_k=8", tokens_as_npy(x, 26, WIDTH), NULL), 413,
+                 "26 tokens with 8 experts each count as 104");
+    assert_error(post_body(moed, FORWARD, safetensors_body(&hollow, 1), "Accept: application/json"),
+                 413, "limit is 100");
+    free(x);
+    daemon_stop(moed);
+}
+
+/* Otherwise a 503 would not mean that trying again can work. */
+static void the_stated_limits_fit_the_budget(void **state)
+{
+    struct daemon *moed = daemon_start(LIST("--max-buffer-mb", "4"));
+    json_t *model = answer_json(daemon_get(moed, "/v1/model"));
+    size_t most = (size_t)json_integer_value(json_object_get(model, "max_request_tokens"));
+    float *x = random_floats(1, most * WIDTH);
+    struct body body = tokens_as_json(x, most, WIDTH);
+
+    (void)state;
+    assert_in_range(most, 1000, 20000);
+    assert_in_range(body.size, 0, MIB);
+    body.bytes = realloc(body.bytes, MIB);
+    memset(body.bytes + body.size, ' ', MIB - body.size);
+    body.size = MIB;
+    assert_answer(post_body(moed, FORWARD, body, "Transfer-Encoding: chunked"), 200, "outputs");
+    json_decref(model);
+    free(x);
+    daemon_stop(moed);
+}
+
+static void uploads_stay_inside_the_budget(void **state)
+{
+    enum { CLIENTS = 200, BODY = 4 * MIB, BUDGET = 32 * MIB, OVERHEAD = 32 * MIB };
+    struct daemon *moed = daemon_start(LIST("--max-body-mb", "4", "--max-buffer-mb", "32"));
+    size_t idle = daemon_status(moed, "VmHWM"), served = 0;
+    struct body body = padded_body(BODY);
+    int fds[CLIENTS];
+
+    (void)state;
+    for (size_t i = 0; i < CLIENTS; i++) {
+        fds[i] = wire_connect(moed);
+        assert_true(wire_send_head(fds[i], FORWARD, "", BODY));
+        assert_true(wire_send(fds[i], body.bytes, BODY - 1));
+    }
+    assert_in_range(daemon_figure(moed, "memory", "buffer_bytes"), BODY, BUDGET);
+    assert_answer(daemon_post(moed, FORWARD, ONE_TOKEN), 200, "outputs");
+    for (size_t i = 0; i < CLIENTS; i++) {
+        assert_true(wire_send_text(fds[i], " "));
+        struct answer answer = wire_finish(fds[i]);
+        served += answer.code == 200;
+        answer.code == 200 ? answer_free(answer) : assert_error(answer, 503, "memory for buffers");
+    }
+    assert_in_range(served, 1, BUDGET / BODY);
+    assert_in_range((daemon_status(moed, "VmHWM") - idle) * 1024, BODY, BUDGET + OVERHEAD);
+    daemon_await_figure(moed, "memory", "buffer_bytes", 0, 0);
+    free(body.bytes);
+    daemon_stop(moed);
+}
+
+/* The last byte of every request goes out at the end, so that all are ready together. */
+static void many_connections_are_all_answered(void **state)
+{
+    static const size_t counts[] = {128, 256, 1000, 4000};
+    static int fds[4000];
+    struct daemon *moed = daemon_start(LIST("--threads", "1", "--max-connections", "4096"));
+    struct answer expected = daemon_post(moed, FORWARD, ONE_TOKEN);
+    struct rlimit files;
+
+    (void)state;
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max;
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &files), 0);
+    for (const size_t *count = counts; count < counts + COUNT_OF(counts); count++) {
+        for (size_t i = 0; i < *count; i++) {
+            fds[i] = wire_connect(moed);
+            assert_true(wire_send_head(fds[i], FORWARD, "", strlen(ONE_TOKEN) + 1));
+            assert_true(wire_send_text(fds[i], ONE_TOKEN));
+        }
+        for (size_t i = 0; i < *count; i++)
+            assert_true(wire_send_text(fds[i], "\n"));
+        for (size_t i = 0; i < *count; i++)
+            assert_same(wire_read(fds[i]), expected);
+        for (size_t i = 0; i < *count; i++)
+            close(fds[i]);
+    }
+    answer_free(expected);
+    daemon_stop(moed);
+}
+
+static void connections_past_the_limit_wait_their_turn(void **state)
+{
+    struct daemon *moed = daemon_start(LIST("--max-connections", "16"));
+    struct body body = padded_body(100);
+    int fds[50];
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        fds[i] = wire_post(moed, FORWARD, body);
+    assert_false(wire_readable(fds[16], 100));
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        assert_answer(wire_finish(fds[i]), 200, "outputs");
+    free(body.bytes);
+    daemon_stop(moed);
+}
+
+static void a_long_request_lets_others_by_and_ends_with_its_client(void **state)
+{
+    struct daemon *moed = daemon_start(LIST(SLOW_MODEL));
+    int longest = wire_post_slow(moed, FORWARD, SLOW_MOST_TOKENS);
+
+    (void)state;
+    daemon_await_figure(moed, "batch_tokens", "count", 1, SIZE_MAX);
+    assert_answer(wire_finish(wire_post_slow(moed, FORWARD, 1)), 200, "");
+    assert_answer(wire_finish(wire_post_slow(moed, "/v1/layers/1/forward", 1)), 200, "");
+    assert_answer(daemon_get(moed, "/healthz"), 200, "ok");
+    assert_error(wire_finish(wire_post_slow(moed, FORWARD, SLOW_MOST_TOKENS / 2)), 503,
+                 "the queue is full");
+    assert_false(wire_readable(longest, 0));
+
+    close(longest);
+    daemon_await_figure(moed, "queue", "active_requests", 0, 0);
+    assert_int_equal(daemon_figure(moed, "queue", "tokens"), 0);
+    assert_in_range(daemon_figure(moed, "batch_tokens", "sum"), 1, SLOW_MOST_TOKENS - 1);
+    daemon_stop(moed);
+}
+
+/* Keeps sending, so that only a deadline, and no inactivity timer, can end it. */
+static void trickle_until_closed(int fd, const char *drop)
+{
+    for (int waited = 0; !wire_readable(fd, 100); waited += 100) {
+        assert_true(waited < PATIENCE_MS);
+        wire_send_text(fd, drop);
+    }
+    assert_answer(wire_finish(fd), 0, "");
+}
+
+static void slow_clients_are_cut_off(void **state)
+{
+    enum { TOKENS = 100000 }; /* whose reply is more than the kernel will buffer */
+    struct daemon *moed =
+        daemon_start(LIST("--header-seconds", "1", "--transfer-seconds", "2", "--idle-seconds", "1",
+                          "--max-queue-tokens", "100000", "--threads", "1"));
+    float *x = random_floats(1, (size_t)TOKENS * WIDTH);
+    struct body large = tokens_as_npy(x, TOKENS, WIDTH), small = padded_body(100);
+    int silent = wire_connect(moed), idle = wire_post(moed, FORWARD, small);
+    int deaf = wire_connect(moed), uploading = wire_connect(moed), heading = wire_connect(moed);
+
+    (void)state;
+    assert_answer(wire_read(idle), 200, "");
+    assert_true(wire_send_text(heading, "GET /healthz HTTP/1.1\r\n"));
+    assert_true(wire_send_head(uploading, FORWARD, "", 100000));
+    assert_true(wire_send_head(deaf, FORWARD, "Accept: application/json\r\n", large.size));
+    assert_true(wire_send(deaf, large.bytes, large.size));
+
+    trickle_until_closed(heading, "A: b\r\n");
+    daemon_await_log(moed, "headers missed their deadline");
+    trickle_until_closed(uploading, " ");
+    daemon_await_log(moed, "the body missed its deadline");
+    assert_answer(wire_finish(silent), 0, "");
+    assert_answer(wire_finish(idle), 0, "");
+    daemon_await_log(moed, "the reply missed its deadline");
+    assert_answer(wire_finish(deaf), 0, "");
+    daemon_await_figure(moed, "memory", "buffer_bytes", 0, 0);
+
+    free(large.bytes);
+    free(small.bytes);
+    free(x);
+    daemon_stop(moed);
+}
+
+static void waiting_in_the_queue_has_no_deadline(void **state)
+{
+    struct daemon *moed = daemon_start(LIST(SLOW_MODEL, "--header-seconds", "1", "--idle-seconds",
+                                            "1", "--transfer-seconds", "1"));
+    int longest = wire_post_slow(moed, FORWARD, SLOW_MOST_TOKENS);
+
+    (void)state;
+    if (wire_readable(longest, 1800))
+        assert_answer(wire_read(longest), 200, "");
+    close(longest);
+    daemon_stop(moed);
+}
+
+static long cpu_nanoseconds(const struct daemon *moed)
+{
+    struct timespec used;
+    clockid_t clock;
+
+    assert_int_equal(clock_getcpuclockid(moed->pid, &clock), 0);
+    assert_int_equal(clock_gettime(clock, &used), 0);
+    return used.tv_sec * 1000000000 + used.tv_nsec;
+}
+
+static void an_idle_daemon_uses_no_cpu(void **state)
+{
+    struct daemon *moed = daemon_start(LIST("--threads", "2"));
+    struct body body = padded_body(100);
+    long before = -1;
+
+    (void)state;
+    assert_answer(wire_finish(wire_post(moed, FORWARD, body)), 200, "");
+    for (int tries = 0; before != cpu_nanoseconds(moed); tries++) {
+        assert_true(tries < 20);
+        before = cpu_nanoseconds(moed);
+        usleep(600 * 1000);
+    }
+    free(body.bytes);
+    daemon_stop(moed);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_client_can_read_its_413),
+        cmocka_unit_test(too_much_work_gets_413),
+        cmocka_unit_test(the_stated_limits_fit_the_budget),
+        cmocka_unit_test(uploads_stay_inside_the_budget),
+        cmocka_unit_test(many_connections_are_all_answered),
+        cmocka_unit_test(connections_past_the_limit_wait_their_turn),
+        cmocka_unit_test(a_long_request_lets_others_by_and_ends_with_its_client),
+        cmocka_unit_test(slow_clients_are_cut_off),
+        cmocka_unit_test(waiting_in_the_queue_has_no_deadline),
+        cmocka_unit_test(an_idle_daemon_uses_no_cpu),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
