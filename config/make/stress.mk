@@ -23,13 +23,12 @@ race: test-packages ## Run the batcher's tests under ThreadSanitizer
 FUZZERS      ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 300
 
-# The parsers never call a kernel, and the linker drops the code that does.
+# The parsers never call a kernel, so those are not instrumented, which would take minutes.
+$(BUILD)/experts/kernels/%.o: private override CFLAGS += $(KERNEL_CFLAGS)
 fuzz: ## Fuzz each parser for FUZZ_SECONDS=300, or only FUZZERS="json npy"
 	$(REQUIRE) clang libclang-rt-dev libomp-dev
-	$(MAKE) $(FUZZERS:%=fuzz-%) BUILD=$(BUILD)/fuzz CC=clang LDFLAGS=-Wl,--gc-sections \
-	    SOURCES="$(filter-out experts/kernels/%,$(SOURCES))" \
-	    CFLAGS="-O1 -g -ffunction-sections -fsanitize=fuzzer-no-link,address,undefined \
-	            -fno-sanitize-recover=all -Wno-pass-failed"
+	$(MAKE) $(FUZZERS:%=fuzz-%) BUILD=$(BUILD)/fuzz CC=clang KERNEL_CFLAGS=-fno-sanitize=all \
+	    CFLAGS="-O1 -g -Wno-pass-failed -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
 
 $(FUZZERS:%=$(BUILD)/tests/fuzz/fuzz_%): %: %.o $(BUILD)/tests/fuzz/harness.o $(BUILD)/libmoed.a
 	$(call link,-fsanitize=fuzzer)
