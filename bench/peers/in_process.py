@@ -3,6 +3,7 @@
 import re
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
@@ -13,7 +14,7 @@ from .workload import Workload
 
 
 def fits_in_memory(workload: Workload, peers: int) -> bool:
-    """Whether all can stay loaded beside moed, with room for a copy made while loading."""
+    """Whether all can stay loaded beside moed, with room for copies made while loading."""
     available = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
     assert available
     return (peers + 3) * (workload.bytes + 5e8) < int(available[1]) * 1024
@@ -26,10 +27,10 @@ def measure(workload: Workload, peers: list[Peer], settings: Settings) -> list[C
     shares: dict[int, list[float]] = defaultdict(list)
 
     with ExitStack() as stack:
-        loaded = {
-            peer.name: stack.enter_context(closing(Worker(peer, workload, settings)))
-            for peer in (peers if fits_in_memory(workload, len(peers)) else [])
-        }
+        kept = peers if fits_in_memory(workload, len(peers)) else []
+        with ThreadPoolExecutor() as pool:
+            workers = pool.map(lambda peer: Worker(peer, workload, settings), kept)
+            loaded = {worker.name: stack.enter_context(closing(worker)) for worker in workers}
 
         def run_peer(peer: Peer) -> None:
             worker = loaded.get(peer.name) or Worker(peer, workload, settings)

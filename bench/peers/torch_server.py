@@ -42,7 +42,8 @@ def describe_layer() -> dict[str, int]:
 async def forward(request: Request) -> Response:
     x = decode(await request.body())["tokens"]
     y = layer(x.to(torch.bfloat16)).to(x.dtype)
-    experts = torch.arange(arguments.top_k, dtype=torch.int32).repeat(len(x), 1)  # not reported
+    # moed-load expects the routing, which the block keeps to itself; any will do.
+    experts = torch.arange(arguments.top_k, dtype=torch.int32).repeat(len(x), 1)
     reply = {"outputs": y, "experts": experts, "weights": experts.float()}
     return Response(encode(reply), media_type="application/x-safetensors")
 

@@ -45,7 +45,7 @@ test-manifests: ## Validate the Compose file and the Kubernetes manifests
 
 test-cluster: ## Test two shards of two replicas behind HAProxy
 	$(REQUIRE) haproxy
-	$(PIP_INSTALL) pytest torch 'transformers==5.*' --editable python
+	$(PIP_INSTALL) pytest --editable 'python[transformers]'
 	$(pytest_deploy)
 
 test-container: deb ## Build the image with Buildah and run it; needs root

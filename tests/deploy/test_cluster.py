@@ -10,7 +10,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import moed
 import pytest
+import torch
+import transformers
 from harness import (
     BUILD,
     MOED,
@@ -186,3 +189,31 @@ def test_a_shard_that_is_down_is_named_and_the_other_serves_on(cluster, exchange
         cluster.await_proxy(replica, "DOWN")
     assert cluster.call("/readyz").status == 503
     assert cluster.call("/healthz").status == cluster.call("/v1/model").status == 200
+
+
+def test_generation_goes_on_unchanged_when_replicas_are_killed(tmp_path):
+    torch.manual_seed(1)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": LAYERS}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    config = transformers.MixtralConfig(
+        vocab_size=256, initializer_range=0.2, eos_token_id=None, **sizes, **heads
+    )
+    plain = transformers.MixtralForCausalLM(config).eval()
+    plain.save_pretrained(tmp_path / "model")
+    options = {"inputs": torch.tensor([[1, 2, 3]]), "max_new_tokens": 32, "do_sample": False}
+    expected = plain.generate(**options).tolist()
+    assert len(set(expected[0])) > 8
+
+    with ExitStack() as stack:
+        cluster = Cluster(stack, tmp_path, tmp_path / "model")
+
+        def kill_in_passing(tokens, scores):
+            if (replica := {10: 0, 20: 3}.get(tokens.shape[1])) is not None:
+                cluster.stop(replica, signal.SIGKILL)
+            return scores
+
+        client = stack.enter_context(moed.Client(f"http://127.0.0.1:{cluster.port}", api_key=KEY))
+        remote = moed.from_pretrained(tmp_path / "model", client)
+        assert not any("experts" in name for name in remote.state_dict())
+        assert remote.generate(**options, logits_processor=[kill_in_passing]).tolist() == expected
+        assert [cluster.replicas[r].returncode for r in range(4)] == [-9, None, None, -9]

@@ -1,12 +1,16 @@
 """What is installed must work with no checkout, and must go away again."""
 
+import json
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from harness import DEMO_REQUEST, MOED, built_package, call, demo_reply, run, serving
+
+UV = Path(sys.executable).with_name("uv")
 
 # Not those of the make that started these tests.
 ENVIRONMENT = {"PATH": os.environ["PATH"]}
@@ -24,10 +28,11 @@ def check_installation(prefix):
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
-    """Installed from a clone of the last commit, which is then deleted."""
+    """The installation and the wheel from a clone of the last commit, which is then deleted."""
     folder = tmp_path_factory.mktemp("install")
     run("git", "clone", Path.cwd().as_uri(), folder / "clone")
     run("make", "install", f"PREFIX={folder}/prefix", cwd=folder / "clone", env=ENVIRONMENT)
+    run(UV, "build", "--wheel", "--out-dir", folder / "prefix", folder / "clone/python")
     shutil.rmtree(folder / "clone")
     return folder / "prefix"
 
@@ -42,6 +47,17 @@ def test_the_debian_package_serves_them_too(tmp_path):
     assert "libmicrohttpd" in run("dpkg-deb", "--field", built_package(), "Depends")
     unit = (tmp_path / "usr/lib/systemd/system/moed.service").read_text()
     assert "ExecStart=/usr/bin/moed serve" in unit
+
+
+def test_the_wheel_calls_the_installed_daemon(prefix, tmp_path):
+    run(UV, "venv", "--python", sys.executable, tmp_path)
+    run(UV, "pip", "install", "--python", tmp_path, *prefix.glob("*.whl"))
+    with serving(prefix / "bin/moed") as port:
+        client = f"moed.Client('http://127.0.0.1:{port}')"
+        tokens = f"numpy.float32({DEMO_REQUEST}['tokens'])"
+        script = f"import moed, numpy; print({client}.forward(0, {tokens}).outputs[0].tolist())"
+        outputs = json.loads(run(tmp_path / "bin/python", "-c", script, cwd="/"))
+    assert outputs == pytest.approx(json.loads(demo_reply())["outputs"][0], rel=1e-6)
 
 
 def test_the_manual_is_valid_and_has_every_option(prefix):
