@@ -136,16 +136,19 @@ static enum status read_top_k(struct request *request, const char *text, struct 
     return OK;
 }
 
-enum status handle_forward(struct call *call, struct error *err)
+enum status forward_read_query(struct call *call, struct error *err)
 {
     const char *dtype = call_query(call, "dtype"), *top_k = call_query(call, "top_k");
 
     if (dtype && strcasecmp(dtype, "f32") != 0)
         return fail(err, ERR_INVALID, "?dtype takes f32, not \"%.40s\"", dtype);
     call->request.f32_outputs = dtype;
-    if (top_k)
-        TRY(read_top_k(&call->request, top_k, call->service->budget, err));
+    return top_k ? read_top_k(&call->request, top_k, call->service->budget, err) : OK;
+}
 
+enum status handle_forward(struct call *call, struct error *err)
+{
+    TRY(forward_read_query(call, err));
     call->format_in =
         body_format_of(call_header(call, "Content-Type"), call->body.bytes, call->body_size);
     call->format_out = body_format_accepted(call_header(call, "Accept"), call->format_in);

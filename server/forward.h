@@ -12,3 +12,6 @@
 /* Ends a handler that has call->layer, and has set call->format_in and call->format_out. It may
  * also have set route_only, f32_outputs, notes and inputs in call->request. */
 MUST_CHECK enum status forward(struct call *call, struct error *err);
+
+/* Sets what ?dtype and ?top_k ask for in call->request. */
+MUST_CHECK enum status forward_read_query(struct call *call, struct error *err);

@@ -118,9 +118,7 @@ static size_t count_commas(const char *text, size_t size)
     return total;
 }
 
-/* No fewer than the numbers in the value at the cursor: that ends before the next '"' or '}', and
- * a comma follows each number but the last. For a well-formed list it is exact, or one more. */
-static size_t most_numbers(const struct json_cursor *cursor)
+size_t cursor_numbers_span(const struct json_cursor *cursor)
 {
     size_t size = bytes_left(cursor);
 
@@ -128,7 +126,14 @@ static size_t most_numbers(const struct json_cursor *cursor)
         const char *found = memchr(cursor->at, *stop, size);
         size = found ? (size_t)(found - cursor->at) : size;
     }
-    return count_commas(cursor->at, size) + 1;
+    return size;
+}
+
+/* No fewer than the numbers in the value at the cursor, since a comma follows each but the last.
+ * For a well-formed list it is exact, or one more. */
+static size_t most_numbers(const struct json_cursor *cursor)
+{
+    return count_commas(cursor->at, cursor_numbers_span(cursor)) + 1;
 }
 
 struct place_text {

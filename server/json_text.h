@@ -36,6 +36,9 @@ MUST_CHECK enum status cursor_object(struct json_cursor *cursor, member_reader *
 MUST_CHECK enum status cursor_numbers(struct json_cursor *cursor, struct request *request,
                                       struct tensor *input, bool check_width, struct error *err);
 
+/* The bytes before the next '"' or '}', within which any numbers at the cursor must end. */
+size_t cursor_numbers_span(const struct json_cursor *cursor);
+
 /* Writes nested lists in the result's shape, and returns their end. out needs printed_bytes. */
 char *print_numbers(char *out, const struct result *result);
 size_t printed_bytes(const struct result *result);

@@ -79,11 +79,6 @@ static struct shape with_last_length(struct shape shape, size_t length)
     return shape;
 }
 
-static bool same_shape(struct shape a, struct shape b)
-{
-    return a.rank == b.rank && memcmp(a.lengths, b.lengths, a.rank * sizeof *a.lengths) == 0;
-}
-
 static enum status count_tokens(struct request *request, struct error *err)
 {
     const struct layer *layer = request->layer;

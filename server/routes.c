@@ -17,6 +17,16 @@ static const struct route routes[] = {
     {"GET", "/dashboard/*", ROUTE_OPEN, handle_dashboard},
     {"GET", "/healthz", ROUTE_OPEN, handle_health},
     {"GET", "/readyz", ROUTE_OPEN | ROUTE_NEEDS_WEIGHTS, handle_health},
+    {"GET", "/openapi.json", 0, handle_openapi},
+
+    {"POST", "/v2/models/layer-{n}[/versions/1]/infer", COMPUTES, handle_infer},
+    {"GET", "/v2/models/layer-{n}[/versions/1]", 0, handle_model_metadata},
+    {"GET", "/v2/models/layer-{n}[/versions/1]/config", 0, handle_model_config},
+    {"GET", "/v2/models/layer-{n}[/versions/1]/ready", ROUTE_NEEDS_WEIGHTS, handle_health},
+    {"POST", "/v2/repository/index", ROUTE_NEEDS_WEIGHTS, handle_repository_index},
+    {"GET", "/v2", 0, handle_server_metadata},
+    {"GET", "/v2/health/live", ROUTE_OPEN, handle_health},
+    {"GET", "/v2/health/ready", ROUTE_OPEN | ROUTE_NEEDS_WEIGHTS, handle_health},
 };
 
 /* Sets *index to where the path has the pattern's "{n}", or to NULL. */
@@ -28,6 +38,10 @@ static bool matches(const char *pattern, const char *path, const char **index)
             *index = path;
             pattern += strlen("{n}");
             path += strcspn(path, "/");
+        } else if (*pattern == '[') {
+            size_t length = strcspn(++pattern, "]");
+            path += strncmp(path, pattern, length) == 0 ? length : 0;
+            pattern += length + 1;
         } else if (*pattern++ != *path++) {
             return false;
         }
@@ -50,6 +64,9 @@ enum status route_find(struct call *call, struct error *err)
     call->route = route < end ? route : NULL;
     if (route == end || !(route->flags & ROUTE_OPEN))
         TRY(access_check_key(&call->service->access, call_header(call, "Authorization"), err));
+    if (route == end && starts_with(call->path, "/v2/"))
+        return fail(err, ERR_NOT_FOUND, "there is nothing at %.200s; try GET /v2/models/layer-%u",
+                    call->path, call->service->model->layers[0].index);
     if (route == end)
         return fail(err, ERR_NOT_FOUND,
                     "there is nothing at %.200s; try GET /v1/model or POST /v1/layers/%u/forward",

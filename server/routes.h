@@ -11,7 +11,7 @@ enum {
 
 struct route {
     const char *method;  /* GET stands for HEAD too */
-    const char *pattern; /* "{n}" stands for the index of a loaded layer; "*" for the rest */
+    const char *pattern; /* "{n}" is a loaded layer's index, "*" the rest; "[...]" is optional */
     unsigned flags;
     handler *handle;
 };
@@ -24,6 +24,10 @@ handler handle_forward, handle_route;
 
 /* describe.c */
 handler handle_model, handle_layer, handle_health;
+
+/* inference.c and openapi.c */
+handler handle_infer, handle_model_metadata, handle_model_config, handle_repository_index,
+    handle_server_metadata, handle_openapi;
 
 /* stats_json.c, metrics.c and dashboard.c */
 handler handle_stats, handle_metrics, handle_dashboard;

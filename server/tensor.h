@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <string.h>
 
 #include "experts/checkpoint/safetensors.h"
 #include "server/budget.h"
@@ -19,6 +20,11 @@ size_t shape_product(const struct shape *shape, size_t dimensions);
 static inline size_t shape_values(const struct shape *shape)
 {
     return shape_product(shape, shape->rank);
+}
+
+static inline bool same_shape(struct shape a, struct shape b)
+{
+    return a.rank == b.rank && memcmp(a.lengths, b.lengths, a.rank * sizeof *a.lengths) == 0;
 }
 
 struct shape_text {

@@ -1,0 +1,15 @@
+# The tests that need PyTorch or outside clients. ARGS go to pytest.
+
+# NVIDIA's later wheels of perf_analyzer need glibc 2.38. This one needs no GPU, only the library.
+PERF_ANALYZER := $(VENV)/perf_analyzer
+
+$(PERF_ANALYZER)/bin/perf_analyzer: | $(VENV)/bin/uv
+	$(PIP_INSTALL) --no-deps --target $(PERF_ANALYZER) tritonclient==2.51.0 nvidia-cuda-runtime-cu12
+
+test-clients: $(BUILD)/moed $(PERF_ANALYZER)/bin/perf_analyzer ## Test the Python package, Triton's clients and /openapi.json
+	$(REQUIRE) libb64-0d openssl
+	$(PIP_INSTALL) pytest torch 'transformers==5.17.*' accelerate 'tritonclient[http]' 'schemathesis==4.*'
+	MOED=$(BUILD)/moed PERF_ANALYZER=$(abspath $(PERF_ANALYZER)) PYTHONPATH=$(CURDIR)/python \
+	    $(VENV)/bin/pytest --quiet python/tests $(ARGS)
+
+.PHONY: test-clients

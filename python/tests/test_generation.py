@@ -1,0 +1,174 @@
+"""A model with its experts in moed against the same model in plain transformers."""
+
+import json
+import shutil
+
+import families
+import moed
+import pytest
+import tiny
+import torch
+from daemons import Daemon, Proxy
+from models import PROMPTS, assert_writes_alike, generate, save_model
+from moed.parking import Parking
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+
+def count_weights(*modules):
+    return sum(weight.numel() for module in modules for weight in module.parameters())
+
+
+CASES = {name: (name, settings) for name, settings in families.MOE.items()} | {
+    name: families.DENSE[name] for name in ("llama", "phi3", "granitemoehybrid-dense")
+}
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_family_writes_the_same_tokens(family, tmp_path):
+    plain = save_model(tmp_path, *CASES[family])
+    blocks = [m for block in tiny.served_blocks(plain).values() for m in block.modules]
+    with Daemon(tmp_path, "--weights=f32") as daemon:
+        model, report = moed.from_pretrained(tmp_path, daemon.url, output_loading_info=True)
+        assert not any(report.values())
+        assert type(model) is type(plain)
+        assert count_weights(model) == count_weights(plain) - count_weights(*blocks)
+        assert_writes_alike(model, plain)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("mixtral")
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    return save_model(folder, "mixtral", {})
+
+
+@pytest.fixture(scope="module")
+def served(folder, plain):
+    with Daemon(folder) as daemon:
+        yield daemon
+
+
+def edit_config(folder, **settings):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def test_refuses_another_checkpoint(served, tmp_path):
+    save_model(tmp_path, "mixtral", {}, seed=1)
+    with pytest.raises(moed.CheckpointMismatch, match=r"layer 0 .* has other weights"):
+        moed.from_pretrained(tmp_path, served.url)
+    assert generate(moed.from_pretrained(tmp_path, served.url, verify=False))[0].shape == (2, 10)
+
+
+def test_refuses_a_checkpoint_that_differs_in_one_expert(folder, served, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.1.block_sparse_moe.experts.5.w2.weight"] *= 1.01
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(moed.CheckpointMismatch, match="layer 1 "):
+        moed.from_pretrained(tmp_path, served.url)
+
+
+def test_refuses_random_weights(folder, plain):
+    with (
+        Daemon(folder, "--random-weights") as daemon,
+        pytest.raises(moed.CheckpointMismatch, match="random weights"),
+    ):
+        moed.from_pretrained(folder, daemon.url)
+
+
+def test_finds_a_model_in_the_hub_cache(plain, served, tmp_path):
+    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
+    plain.save_pretrained(repository / "snapshots" / commit, max_shard_size="20KB")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    options = {"cache_dir": tmp_path, "local_files_only": True}
+    model = moed.from_pretrained("someone/tiny", served.client, **options)
+    assert model.name_or_path == "someone/tiny"
+    assert_writes_alike(model, plain)
+
+
+def test_passes_options_to_transformers(folder, plain, served):
+    options = {"dtype": "bfloat16", "device_map": "cpu", "attn_implementation": "eager"}
+    model = moed.from_pretrained(folder, served.url, rms_norm_eps=2e-5, **options)
+    assert (model.config._attn_implementation, model.config.rms_norm_eps) == ("eager", 2e-5)
+    logits, expected = model(PROMPTS[:1]).logits, plain(PROMPTS[:1]).logits
+    assert logits.dtype == torch.bfloat16
+    assert (logits - expected).norm() < 0.1 * expected.norm()
+
+
+def test_layers_that_are_not_served_stay_here(folder, plain, served):
+    eager = {"experts_implementation": "eager"}  # the default needs wider experts
+    with Daemon(folder, "--layers=1") as daemon:
+        with pytest.warns(UserWarning, match=r"does not serve layers \[0\]"):
+            model = moed.from_pretrained(folder, daemon.url, **eager)
+        assert_writes_alike(model, plain)
+        with pytest.raises(moed.Error, match="no layer 0"):
+            moed.from_pretrained(folder, daemon.url, layers=[0, 1])
+    model = moed.from_pretrained(folder, served.url, layers=[0], **eager)
+    assert [count_weights(layer.mlp) > 0 for layer in model.model.layers] == [False, True]
+    assert_writes_alike(model, plain)
+
+
+def test_shards_behind_a_proxy(folder, plain):
+    with (
+        Daemon(folder, "--layers=0") as first,
+        Daemon(folder, "--layers=1") as second,
+        Proxy(lambda path: second if "/layers/1" in path else first) as proxy,
+        moed.Client(proxy.url, retry_seconds=0) as client,
+    ):
+        model = moed.from_pretrained(folder, client)
+        assert not any(count_weights(layer.mlp) for layer in model.model.layers)
+        assert_writes_alike(model, plain)
+        second.kill()
+        with pytest.raises(moed.Unavailable, match="the shard is down"):
+            generate(model)
+        with pytest.raises(moed.Unavailable, match="the shard is down"):
+            moed.from_pretrained(folder, client)
+
+
+def test_kimi_k2_which_transformers_does_not_register(tmp_path):
+    plain = save_model(tmp_path, "deepseek_v3", families.V3)
+    edit_config(tmp_path, model_type="kimi_k2")
+    with Daemon(tmp_path) as daemon:
+        assert_writes_alike(moed.from_pretrained(tmp_path, daemon.url), plain)
+
+
+def test_mxfp4_needs_no_kernels_here(tmp_path):
+    plain = save_model(tmp_path, "gpt_oss", {"intermediate_size": 32})
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, _, rows = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, rows, 1, 16), dtype=torch.uint8)
+        scales = torch.randint(122, 124, (experts, rows, 1), dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    with Daemon(tmp_path, "--weights=f32") as daemon:
+        model = moed.from_pretrained(tmp_path, daemon.url)
+        assert not hasattr(model.config, "quantization_config")
+        assert_writes_alike(model, plain)
+
+
+def test_refuses_to_train(folder, served):
+    loss = moed.from_pretrained(folder, served.url)(PROMPTS, labels=PROMPTS).loss
+    with pytest.raises(moed.Error, match="gradients cannot pass"):
+        loss.backward()
+
+
+def test_parked_threads_go_back_to_work():
+    torch.set_num_threads(3)
+    try:
+        for _ in range(20):
+            with pytest.raises(KeyboardInterrupt), Parking():
+                assert moed.parking.runtime.omp_get_num_threads() == 3
+                raise KeyboardInterrupt
+            assert not moed.parking.runtime.omp_in_parallel()
+            assert torch.ones(1 << 18).sum() == 1 << 18
+    finally:
+        torch.set_num_threads(1)

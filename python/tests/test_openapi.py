@@ -1,0 +1,51 @@
+"""/openapi.json against the server that it describes."""
+
+import json
+import re
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+from daemons import FIXTURES, ROOT, Daemon
+
+
+def fetch(daemon, path):
+    with urllib.request.urlopen(daemon.url + path) as reply:
+        return json.load(reply)
+
+
+def test_describes_every_route(demo):
+    rows = re.findall(r'\{"(GET|POST)", "([^"*]+)"', (ROOT / "server/routes.c").read_text())
+    routes = {(method.lower(), re.sub(r"\[.*\]", "", path)) for method, path in rows}
+    paths = fetch(demo, "/openapi.json")["paths"]
+    assert {(key, path) for path in paths for key in paths[path] if key != "parameters"} == routes
+
+
+@pytest.mark.parametrize(
+    ("path", "schema"), [("/v1/model", "Model"), ("/v1/layers/0", "Layer"), ("/v1/stats", "Stats")]
+)
+def test_describes_every_key(demo, path, schema):
+    schemas = fetch(demo, "/openapi.json")["components"]["schemas"]
+    assert set(schemas[schema]["properties"]) == set(fetch(demo, path))
+
+
+def test_holds_the_models_figures():
+    with Daemon(FIXTURES / "mixtral", "--layers=1") as daemon:
+        document = fetch(daemon, "/openapi.json")
+    schemas = document["components"]["schemas"]
+    assert schemas["LayerIndex"]["enum"] == [1]
+    assert schemas["Token"]["minItems"] == schemas["Token"]["maxItems"] == 20
+    assert (schemas["TopK"]["maximum"], schemas["Expert"]["maximum"]) == (6, 5)
+    assert "security" not in document
+
+
+def test_schemathesis_finds_nothing(tmp_path):
+    """No schema can say that experts has a row for each token, so valid-looking input may fail."""
+    (tmp_path / "key").write_text("secret")
+    options = "--checks all --exclude-checks positive_data_acceptance --max-examples 50 --seed 1"
+    with Daemon(f"--api-key-file={tmp_path}/key", api_key="secret") as daemon:
+        command = [Path(sys.executable).with_name("schemathesis"), "run", *options.split()]
+        command += [f"{daemon.url}/openapi.json", "--header", "Authorization: Bearer secret"]
+        subprocess.run(command, cwd=tmp_path, check=True)
