@@ -127,7 +127,7 @@ sanitize: test-packages ## Run the tests under AddressSanitizer and UBSan
 	$(MAKE) test BUILD=$(BUILD)/sanitize \
 	    CFLAGS="$(CFLAGS) -O2 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
-test-monitoring: $(PROGRAMS) $(VENV)/bin/uv ## Test the dashboard in Chromium, /metrics in Prometheus, and moed-load's traffic
+test-monitoring: $(PROGRAMS) $(VENV)/bin/uv ## Test the dashboard, /metrics and moed-load's traffic
 	$(REQUIRE) chromium prometheus
 	$(PIP_INSTALL) pytest numpy safetensors playwright
 	MOED=$(BUILD)/moed MOED_LOAD=$(BUILD)/moed-load $(VENV)/bin/pytest --quiet tests/monitoring
