@@ -26,11 +26,12 @@ clean: ## Remove all that was built
 
 # Building and installing only name what is missing. Any other goal installs it where it can.
 REQUIRE := config/make/require $(if $(filter-out all install uninstall $(BUILD)/%,$(MAKECMDGOALS)),--install)
-PACKAGES := pkg-config libmicrohttpd-dev libjansson-dev libcurl4-openssl-dev
+PACKAGES := $(if $(shell command -v $(firstword $(CC))),,gcc libc6-dev) \
+            $(if $(findstring clang,$(CC)),libomp-dev) \
+            pkg-config libmicrohttpd-dev libjansson-dev libcurl4-openssl-dev
 
 packages:
-	command -v $(firstword $(CC)) >/dev/null || $(REQUIRE) gcc libc6-dev
-	$(REQUIRE) $(PACKAGES) $(if $(findstring clang,$(CC)),libomp-dev)
+	$(REQUIRE) $(PACKAGES)
 
 test-packages: packages
 	$(REQUIRE) libcmocka-dev curl openssl

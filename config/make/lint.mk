@@ -11,7 +11,7 @@ SCRIPTS      := .ci/run tests/run config/make/require config/make/check-includes
 CLANG_FORMAT := $(VENV)/bin/clang-format
 
 lint-tools: test-packages $(VENV)/bin/uv
-	$(REQUIRE) clang-tidy libomp-dev shellcheck
+	$(REQUIRE) clang clang-tidy libomp-dev shellcheck
 	$(PIP_INSTALL) clang-format==14.0.6 'ruff==0.17.*' 'mypy==2.5.*' numpy
 
 format: lint-tools ## Format the C and the Python
