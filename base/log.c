@@ -1,12 +1,14 @@
 #include "base/log.h"
 
+#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/text.h"
 
-enum { MAX_MESSAGE = 1280, MAX_LINE = 8192 };
+enum { MAX_MESSAGE = 1280, MAX_LINE = 8192, PATIENCE_MS = 50 };
 
 const char *const log_format_names[LOG_FORMAT_COUNT] = {"text", "json"};
 
@@ -37,6 +39,19 @@ static void print_json(const json_t *json, char out[MAX_LINE])
     out[length < MAX_LINE ? length : 0] = '\0';
 }
 
+/* Lines are lost while nobody reads them, since a full pipe must not stop the daemon. */
+static void write_line(const char *line)
+{
+    static bool stalled;
+    struct pollfd out = {STDERR_FILENO, POLLOUT, 0};
+
+    flockfile(stderr);
+    stalled = poll(&out, 1, stalled ? 0 : PATIENCE_MS) == 0;
+    if (!stalled)
+        fprintf(stderr, "%s\n", line);
+    funlockfile(stderr);
+}
+
 static void write_json(const char *time, const char *level, const char *message, json_t *fields)
 {
     json_t *entry = json_pack("{ss ss ss}", "time", time, "level", level, "message", message);
@@ -46,7 +61,7 @@ static void write_json(const char *time, const char *level, const char *message,
     print_json(entry, line);
     json_decref(entry);
     if (*line)
-        fprintf(stderr, "%s\n", line);
+        write_line(line);
 }
 
 static void write_text(const char *time, const char *level, const char *message, json_t *fields)
@@ -61,7 +76,7 @@ static void write_text(const char *time, const char *level, const char *message,
         if (length < MAX_LINE)
             length += snprintf(line + length, sizeof line - (size_t)length, " %s=%s", key, printed);
     }
-    fprintf(stderr, "%s\n", line);
+    write_line(line);
 }
 
 PRINTF(3, 0)

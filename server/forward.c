@@ -107,6 +107,7 @@ enum status forward(struct call *call, struct error *err)
     request->layer = call->layer;
     request->budget = service->budget;
     request->batcher = service->batcher;
+    request->workers = service->workers;
     request->max_tokens = service->limits.request_tokens;
     call->task.run = decode_and_submit;
     call_suspend(call);

@@ -5,6 +5,7 @@
 
 #include "server/batcher.h"
 #include "server/tensor.h"
+#include "server/workers.h"
 
 enum input { INPUT_TOKENS, INPUT_EXPERTS, INPUT_WEIGHTS, INPUT_TOP_K, INPUT_COUNT };
 
@@ -13,6 +14,7 @@ struct request {
     const struct layer *layer;
     struct budget *budget;
     struct batcher *batcher; /* only asked whether there is room, to spare futile decoding */
+    struct workers *workers; /* NULL, or they help with long arrays of numbers */
     size_t max_tokens;
     bool route_only;
     bool f32_outputs; /* whatever the tokens' type */

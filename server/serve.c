@@ -5,7 +5,7 @@
  */
 #include <pthread.h>
 #include <signal.h>
-#include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -16,6 +16,7 @@
 
 static const double progress_seconds = 2; /* between lines about the load */
 static const double farewell_seconds = 1; /* for the last replies to leave */
+static const unsigned settle_microseconds = 50000; /* for what has arrived to be read */
 
 struct daemon {
     struct service service;
@@ -57,7 +58,7 @@ static enum status open_port(struct daemon *d, struct error *err)
 
     service->budget = budget_create(service->limits.buffer_bytes);
     service->batcher = batcher_create(options->max_queue_tokens, options->max_batch_tokens);
-    service->workers = workers_start(min_size(4 + options->threads / 4, 32));
+    service->workers = workers_start(options->threads);
     service->stats = stats_create(d->model);
     if (!service->budget || !service->batcher || !service->workers || !service->stats)
         return fail(err, ERR_MEMORY, "out of memory or threads while starting");
@@ -189,7 +190,9 @@ static enum status run(struct daemon *d, struct error *err)
 
     /* From here on no call can stay suspended, which the HTTP threads need in order to stop. */
     workers_stop(service->workers);
+    usleep(settle_microseconds);
     http_stop_accepting(d->http);
+    usleep(settle_microseconds);
     await_calls(d, &service->open_calls, farewell_seconds);
     return d->failed ? status : OK;
 }

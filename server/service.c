@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "experts/checkpoint/selection.h"
+
 enum status service_check_ready(const struct service *service, struct error *err)
 {
     if (service->draining)
@@ -14,19 +16,13 @@ enum status service_check_ready(const struct service *service, struct error *err
     return OK;
 }
 
-/* Appends the indexes as --layers takes them. */
-static void list_layers(const struct model *model, struct error *err)
+static struct ranges loaded_layers(const struct model *model)
 {
-    const struct layer *layers = model->layers;
+    unsigned indexes[MAX_LAYERS];
 
-    for (size_t first = 0, last; first < model->layer_count; first = last + 1) {
-        last = first;
-        while (last + 1 < model->layer_count && layers[last + 1].index == layers[last].index + 1)
-            last++;
-        error_set(err, "%s%c%u", err->message, first ? ',' : ' ', layers[first].index);
-        if (last > first)
-            error_set(err, "%s-%u", err->message, layers[last].index);
-    }
+    for (size_t i = 0; i < model->layer_count; i++)
+        indexes[i] = model->layers[i].index;
+    return layer_ranges(indexes, model->layer_count);
 }
 
 enum status service_find_layer(const struct service *service, const char *digits,
@@ -39,8 +35,6 @@ enum status service_find_layer(const struct service *service, const char *digits
     *layer = is_number ? model_layer(service->model, (unsigned)index) : NULL;
     if (*layer)
         return OK;
-    error_set(err, "there is no layer %.*s here; the layers loaded are", (int)min_size(length, 40),
-              digits);
-    list_layers(service->model, err);
-    return ERR_NOT_FOUND;
+    return fail(err, ERR_NOT_FOUND, "there is no layer %.*s here; the layers loaded are %s",
+                (int)min_size(length, 40), digits, loaded_layers(service->model).text);
 }

@@ -208,11 +208,20 @@ static size_t pick(struct client *client, size_t count)
     return (size_t)(random_uniform(&client->random) * (double)count);
 }
 
+static void number_token(void *sample, size_t token)
+{
+    ((struct sample *)sample)->x[token][1] += 1;
+}
+
 static void submit_on_worker(struct task *task)
 {
     struct client *client = (struct client *)task;
     struct error err;
 
+    /* The job only comes out right if each piece runs exactly once. */
+    for (size_t t = 0; t < client->sample->job.span.tokens; t++)
+        client->sample->x[t][1] -= 1;
+    workers_share(client->workers, client->sample->job.span.tokens, number_token, client->sample);
     if (batcher_submit(client->batcher, &client->sample->job, &err) != OK)
         note_done(&client->sample->job, ERR_BUSY);
 }
