@@ -46,7 +46,7 @@ static enum status encode(const struct request *request, struct reply *reply, st
     (void)err;
     for (size_t i = 0; i < request->result_count; i++) {
         out += sprintf(out, "%c\"%s\":", i ? ',' : '{', request->results[i].name);
-        out = print_numbers(out, &request->results[i]);
+        out = print_numbers(out, &request->results[i], request->workers);
     }
     out += sprintf(out, "}\n");
     reply->size = (size_t)(out - reply->buffer.bytes);

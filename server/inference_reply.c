@@ -74,7 +74,7 @@ static char *print_output(char *out, struct output output)
     if (output.binary)
         out += sprintf(out, "\"parameters\":{\"binary_data_size\":%zu}", result_bytes(result));
     else
-        out = print_numbers(stpcpy(out, "\"data\":"), &data);
+        out = print_numbers(stpcpy(out, "\"data\":"), &data, NULL);
     return stpcpy(out, "}");
 }
 

@@ -1,5 +1,6 @@
 #include "server/json_text.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -98,7 +99,8 @@ struct scan {
     struct json_cursor *cursor;
     struct tensor *tensor;
     const struct layer *layer; /* NULL, or the one whose tokens these are */
-    float *next;
+    float *next, *end;
+    bool skimming; /* finds the tokens' rows, and leaves their numbers for later */
     size_t place[MAX_RANK];
     struct error *err;
 };
@@ -189,6 +191,21 @@ static enum status read_row(struct scan *scan, size_t *count)
     return result == DECIMAL_OK ? OK : bad_number(scan, result);
 }
 
+/* Takes the row to be a good token, and notes where its text is in the place of its numbers. */
+static enum status skim_row(struct scan *scan, size_t *count)
+{
+    struct json_cursor *cursor = scan->cursor;
+    const char *end = memchr(cursor->at, ']', bytes_left(cursor));
+
+    *count = scan->layer->d_model;
+    if (!end || *count > (size_t)(scan->end - scan->next))
+        return ERR_INVALID;
+    memcpy(scan->next, &cursor->at, sizeof cursor->at);
+    scan->next += *count;
+    cursor->at = end;
+    return OK;
+}
+
 static enum status check_length(const struct scan *scan, size_t depth, size_t length)
 {
     struct shape *shape = &scan->tensor->shape;
@@ -218,7 +235,7 @@ static enum status read_list(struct scan *scan, size_t depth)
         return check_length(scan, depth, 0);
 
     if (depth + 1 == scan->tensor->shape.rank) {
-        TRY(read_row(scan, length));
+        TRY((scan->skimming ? skim_row : read_row)(scan, length));
     } else {
         do {
             TRY(read_list(scan, depth + 1));
@@ -228,6 +245,52 @@ static enum status read_list(struct scan *scan, size_t depth)
     if (!cursor_take(scan->cursor, "]"))
         return expected(scan, "a comma or a ] in", depth);
     return check_length(scan, depth, *length);
+}
+
+struct skimmed {
+    struct scan scan;
+    size_t tokens, pieces;
+    atomic_bool failed;
+};
+
+static void read_skimmed(void *context, size_t piece)
+{
+    struct skimmed *all = context;
+    struct json_cursor row = *all->scan.cursor;
+    struct scan scan = all->scan;
+    size_t width = scan.layer->d_model, first = all->tokens * piece / all->pieces, count;
+    struct error ignored;
+
+    scan.cursor = &row;
+    scan.err = &ignored;
+    scan.next = (float *)scan.tensor->buffer.bytes + first * width;
+    for (size_t t = first; t < all->tokens * (piece + 1) / all->pieces && !all->failed; t++) {
+        memcpy(&row.at, scan.next, sizeof row.at);
+        size_t size = (size_t)((const char *)rawmemchr(row.at, ']') - row.at);
+        if (count_commas(row.at, size) + 1 != width || read_row(&scan, &count) != OK ||
+            *row.at != ']')
+            all->failed = true;
+    }
+}
+
+/* Reads well-formed tokens with the workers' help. It gives no reason for failing. */
+static bool read_tokens_together(struct scan scan, struct workers *workers)
+{
+    struct json_cursor start = *scan.cursor;
+    struct shape unknown = scan.tensor->shape;
+    float *first = scan.next;
+
+    scan.skimming = true;
+    if (read_list(&scan, 0) == OK) {
+        size_t numbers = (size_t)(scan.next - first);
+        struct skimmed all = {scan, numbers / scan.layer->d_model, pieces_for(numbers), false};
+        workers_share(workers, all.pieces, read_skimmed, &all);
+        if (!all.failed)
+            return true;
+    }
+    *scan.cursor = start;
+    scan.tensor->shape = unknown;
+    return false;
 }
 
 enum status cursor_numbers(struct json_cursor *cursor, struct request *request,
@@ -249,47 +312,14 @@ enum status cursor_numbers(struct json_cursor *cursor, struct request *request,
     input->data = input->buffer.bytes;
     input->dtype = DTYPE_F32;
 
-    struct scan scan = {
-        cursor, input, check_width ? request->layer : NULL, (float *)input->buffer.bytes, {0}, err};
+    float *numbers = (float *)input->buffer.bytes;
+    struct scan scan = {cursor,  input,          check_width ? request->layer : NULL,
+                        numbers, numbers + most, .err = err};
+    bool may_skim = scan.layer && scan.layer->d_model * sizeof(float) >= sizeof cursor->at;
+    if (shape->rank && may_skim && read_tokens_together(scan, request->workers))
+        return OK;
     if (shape->rank)
         return read_list(&scan, 0);
     enum decimal_result result = decimal_parse(&cursor->at, cursor->end, scan.next);
     return result == DECIMAL_OK ? OK : bad_number(&scan, result);
-}
-
-/* Printing numbers. */
-
-size_t printed_bytes(const struct result *result)
-{
-    size_t bytes = shape_values(&result->shape) * (DECIMAL_MAX_LENGTH + 1) + DECIMAL_ROOM;
-
-    for (size_t depth = 0; depth < result->shape.rank; depth++)
-        bytes += shape_product(&result->shape, depth) * strlen("[],");
-    return bytes;
-}
-
-/* Writes the nth of the lists at that depth. */
-static char *print_list(char *out, const struct result *result, size_t depth, size_t nth)
-{
-    size_t length = result->shape.lengths[depth], first = nth * length;
-    bool innermost = depth + 1 == result->shape.rank;
-
-    *out++ = '[';
-    if (innermost && result->dtype != DTYPE_I32) {
-        out = decimal_print_list(out, (const float *)result->values + first, length);
-    } else {
-        for (size_t i = first; i < first + length; i++) {
-            if (i > first)
-                *out++ = ',';
-            out = innermost ? out + sprintf(out, "%d", ((const int32_t *)result->values)[i])
-                            : print_list(out, result, depth + 1, i);
-        }
-    }
-    *out++ = ']';
-    return out;
-}
-
-char *print_numbers(char *out, const struct result *result)
-{
-    return print_list(out, result, 0, 0);
 }

@@ -4,6 +4,14 @@
 
 #include "server/request.h"
 
+enum { PIECE_NUMBERS = 8192, MAX_PIECES = 64 };
+
+/* Into how many pieces to cut that many numbers, for the workers to share. */
+static inline size_t pieces_for(size_t numbers)
+{
+    return min_size(numbers / PIECE_NUMBERS + 1, MAX_PIECES);
+}
+
 struct json_cursor {
     const char *start, *at, *end;
 };
@@ -40,5 +48,5 @@ MUST_CHECK enum status cursor_numbers(struct json_cursor *cursor, struct request
 size_t cursor_numbers_span(const struct json_cursor *cursor);
 
 /* Writes nested lists in the result's shape, and returns their end. out needs printed_bytes. */
-char *print_numbers(char *out, const struct result *result);
+char *print_numbers(char *out, const struct result *result, struct workers *workers);
 size_t printed_bytes(const struct result *result);

@@ -14,8 +14,8 @@
 #include "server/http.h"
 #include "server/team.h"
 
-static const double progress_seconds = 2; /* between lines about the load */
-static const double farewell_seconds = 1; /* for the last replies to leave */
+static const double progress_seconds = 2;          /* between lines about the load */
+static const double farewell_seconds = 1;          /* for the last replies to leave */
 static const unsigned settle_microseconds = 50000; /* for what has arrived to be read */
 
 struct daemon {

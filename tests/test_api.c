@@ -158,6 +158,10 @@ static void no_tokens_give_an_empty_reply(void **state)
     (void)state;
     assert_string_equal(answer_piece(&answer, "outputs").shape, "[0,8]");
     answer_free(answer);
+    struct piece hollow = {"tokens", "F32", "[2,2,0,8]", x, 0};
+    assert_answer(
+        post_body(moed, FORWARD, safetensors_body(&hollow, 1), "Accept: application/json"), 200,
+        "{\"outputs\":[[[],[]],[[],[]]],");
     assert_answer(daemon_post(moed, FORWARD, "{\"tokens\": [], \"experts\": [], \"weights\": []}"),
                   200, "{\"outputs\":[],\"experts\":[],\"weights\":[]}");
 }
@@ -396,6 +400,28 @@ static void wrong_addresses_are_named(void **state)
                  415, "gzip");
 }
 
+/* Long enough to be read and printed in pieces, which begin in mid-token. */
+static void long_json_agrees_with_binary(void **state)
+{
+    enum { COUNT = 7001 };
+    float *many = random_floats(2, (size_t)COUNT * WIDTH), *y = calloc(COUNT, sizeof *y * WIDTH);
+    struct answer binary =
+        post_body(moed, FORWARD, tokens_as_safetensors(many, COUNT, WIDTH), NULL);
+    json_t *reply = answer_json(post_body(moed, FORWARD, tokens_as_json(many, COUNT, WIDTH), NULL));
+    struct body broken = tokens_as_json(many, COUNT, WIDTH);
+
+    (void)state;
+    assert_int_equal(json_array_size(json_object_get(reply, "outputs")), COUNT);
+    assert_ptr_equal(flatten(json_object_get(reply, "outputs"), y), y + COUNT * WIDTH);
+    assert_memory_equal(y, answer_piece(&binary, "outputs").data, sizeof *y * COUNT * WIDTH);
+    *strrchr(broken.bytes, ',') = ' ';
+    assert_error(post_body(moed, FORWARD, broken, NULL), 400, "a comma or a ] in tokens[7000]");
+    answer_free(binary);
+    json_decref(reply);
+    free(many);
+    free(y);
+}
+
 static void bodies_may_be_chunked(void **state)
 {
     float *many = random_floats(1, (size_t)9000 * WIDTH);
@@ -446,6 +472,7 @@ int main(void)
         cmocka_unit_test(a_body_mangled_by_curl_gets_a_hint),
         cmocka_unit_test(overflow_gets_422),
         cmocka_unit_test(wrong_addresses_are_named),
+        cmocka_unit_test(long_json_agrees_with_binary),
         cmocka_unit_test(bodies_may_be_chunked),
         cmocka_unit_test(a_connection_outlives_errors_and_may_be_pipelined),
     };
