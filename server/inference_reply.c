@@ -63,7 +63,7 @@ size_t inference_reply_bytes(const struct request *request)
     return bytes;
 }
 
-static char *print_output(char *out, struct output output)
+static char *print_output(char *out, struct output output, struct workers *workers)
 {
     const struct result *result = output.result;
     struct result data = as_json_data(result);
@@ -74,7 +74,7 @@ static char *print_output(char *out, struct output output)
     if (output.binary)
         out += sprintf(out, "\"parameters\":{\"binary_data_size\":%zu}", result_bytes(result));
     else
-        out = print_numbers(stpcpy(out, "\"data\":"), &data, NULL);
+        out = print_numbers(stpcpy(out, "\"data\":"), &data, workers);
     return stpcpy(out, "}");
 }
 
@@ -90,7 +90,8 @@ static char *print_json(char *out, const struct request *request, const struct o
         *out++ = ',';
     }
     for (size_t i = 0; i < outputs->count; i++)
-        out = print_output(stpcpy(out, i ? "," : "\"outputs\":["), outputs->list[i]);
+        out = print_output(stpcpy(out, i ? "," : "\"outputs\":["), outputs->list[i],
+                           request->workers);
     return stpcpy(out, "]}");
 }
 
