@@ -26,7 +26,12 @@ struct run {
     struct tally *tally;
 
     struct slot *slots, *idle; /* idle is a stack, so that a light load keeps few connections */
-    size_t in_flight;
+    size_t slot_count, in_flight;
+
+    /* A ring of slot_count messages made ahead, so that making one seldom delays sending it. */
+    struct message *stock;
+    size_t made, sent;
+
     CURLM *multi;
     int epoll;
 
@@ -74,6 +79,17 @@ static int set_alarm(CURLM *multi, long milliseconds, void *context)
     return 0;
 }
 
+static enum status make_message(struct run *run, struct error *err)
+{
+    return traffic_next(run->traffic, &run->stock[run->made++ % run->slot_count], err);
+}
+
+/* Enough to follow every request in flight at once, as when they end in one batch. */
+static bool wants_stock(const struct run *run)
+{
+    return isfinite(run->next_due) && run->made - run->sent < max_size(run->in_flight, 1);
+}
+
 static enum status send_request(struct run *run, double due, struct error *err)
 {
     const struct target *target = run->traffic->target;
@@ -81,7 +97,11 @@ static enum status send_request(struct run *run, double due, struct error *err)
 
     if (!slot->client.curl)
         TRY(client_open(&slot->client, target->options, err));
-    TRY(traffic_next(run->traffic, &slot->message, err));
+    if (run->sent == run->made)
+        TRY(make_message(run, err));
+    struct message *next = &run->stock[run->sent++ % run->slot_count], spent = slot->message;
+    slot->message = *next;
+    *next = spent;
     slot->client.reply_bytes = 0;
     slot->due = due;
 
@@ -183,7 +203,7 @@ static void wait_for_work(const struct run *run)
               &(struct timespec){.tv_nsec = (long)(1e9 * seconds)}, NULL);
 }
 
-static enum status drive_curl(struct run *run, struct error *err)
+static enum status drive_curl(struct run *run, bool *quiet, struct error *err)
 {
     struct epoll_event events[64];
     int ready = epoll_wait(run->epoll, events, COUNT_OF(events), 0), running;
@@ -194,7 +214,9 @@ static enum status drive_curl(struct run *run, struct error *err)
                    (events[i].events & EPOLLOUT ? CURL_CSELECT_OUT : 0);
         code = curl_multi_socket_action(run->multi, events[i].data.fd, what, &running);
     }
-    if (code == CURLM_OK && run->curl_alarm <= clock_now()) {
+    bool alarm = run->curl_alarm <= clock_now();
+    *quiet = ready <= 0 && !alarm;
+    if (code == CURLM_OK && alarm) {
         run->curl_alarm = INFINITY;
         code = curl_multi_socket_action(run->multi, CURL_SOCKET_TIMEOUT, 0, &running);
     }
@@ -231,16 +253,22 @@ static enum status loop(struct run *run, struct error *err)
         TRY(send_due(run, err));
         if (run->in_flight == 0 && !isfinite(run->next_due))
             return OK;
-        wait_for_work(run);
-        TRY(drive_curl(run, err));
+        if (!wants_stock(run))
+            wait_for_work(run);
+        bool quiet;
+        TRY(drive_curl(run, &quiet, err));
+        if (quiet && wants_stock(run))
+            TRY(make_message(run, err));
         TRY(collect_finished(run, err));
         show_progress(run);
     }
 }
 
-static enum status measure(struct run *run, size_t slot_count, struct error *err)
+static enum status measure(struct run *run, struct error *err)
 {
-    if (!run->slots || !run->multi || run->epoll < 0)
+    size_t slot_count = run->slot_count;
+
+    if (!run->slots || !run->stock || !run->multi || run->epoll < 0)
         return fail(err, ERR_SYSTEM, "cannot prepare %zu connections: %m", slot_count);
     for (size_t i = 1; i < slot_count; i++)
         run->slots[i - 1].next_idle = &run->slots[i];
@@ -270,19 +298,23 @@ enum status run_load(struct traffic *traffic, double rate, struct tally *tally, 
         .traffic = traffic,
         .tally = tally,
         .slots = calloc(slot_count, sizeof *run.slots),
+        .slot_count = slot_count,
+        .stock = calloc(slot_count, sizeof *run.stock),
         .multi = curl_multi_init(),
         .epoll = epoll_create1(EPOLL_CLOEXEC),
         .curl_alarm = INFINITY,
         .shows_progress = isatty(STDERR_FILENO),
     };
-    enum status status = measure(&run, slot_count, err);
+    enum status status = measure(&run, err);
 
-    for (size_t i = 0; run.slots && i < slot_count; i++) {
+    for (size_t i = 0; run.slots && run.stock && i < slot_count; i++) {
         client_close(&run.slots[i].client);
         free(run.slots[i].message.body);
+        free(run.stock[i].body);
     }
     curl_multi_cleanup(run.multi);
     close(run.epoll);
+    free(run.stock);
     free(run.slots);
     return status;
 }
