@@ -66,7 +66,7 @@ class Connection:
     def exchange(self, parts: list[Any], size: int) -> tuple[int, bytearray]:
         """Sends a request's buffers, of about size bytes. Returns the reply's status and body."""
         # A server may refuse a request by its headers and hang up; its reply is still there.
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLEOFError):
             for part in [b"".join(parts)] if size <= SMALL_BODY else parts:
                 self._socket.sendall(part)
         head = self._read_through(b"\r\n\r\n")

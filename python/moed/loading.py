@@ -72,12 +72,13 @@ def describe_loaded(client: Client, indexes: list[int]) -> list[dict[str, Any]]:
 
 
 def find_folder(model: str, options: dict[str, Any]) -> Path:
-    if Path(model).is_dir():
-        return Path(model, options.get("subfolder", ""))
-
     from huggingface_hub import snapshot_download
 
     subfolder = Path(options.get("subfolder", ""))
+    if Path(model).is_dir():
+        return model / subfolder
+    if Path(model).exists() or model.startswith(("/", ".", "~")):
+        raise NotADirectoryError(f"{model} is not a Hugging Face folder")
     patterns = [(subfolder / name).as_posix() for name in FILES]
     hub = {key: options[key] for key in HUB_OPTIONS if key in options}
     return Path(snapshot_download(model, allow_patterns=patterns, **hub), subfolder)

@@ -3,32 +3,36 @@
 After each operation, OpenMP's workers spin for milliseconds in wait for the next, on the very cores
 that a daemon on the same machine needs. GOMP_SPINCOUNT is read before this package can set it, and
 would slow every local operation. So the workers get a parallel region to run instead, whose whole
-body is sem_wait: they sleep for exactly as long as the call lasts.
+body is to wait for a lock: they sleep for exactly as long as the call lasts.
 """
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 # A library's handle also finds the symbols of those that it links: torch's own OpenMP, and libc.
-# PyDLL keeps the interpreter's lock, which none of these calls holds for long.
 SPINS = sys.platform == "linux" and torch.backends.openmp.is_available()
 runtime = ctypes.PyDLL(torch._C.__file__) if SPINS else None
-Semaphore = ctypes.c_int64 * 16  # at least a sem_t
+Lock = ctypes.c_int64 * 16  # at least a pthread_rwlock_t
 
 
-class Parking:
+@contextmanager
+def parked(wanted: bool) -> Iterator[None]:
     """A context in which torch's workers sleep. An operation inside it runs on one thread."""
-
-    def __enter__(self) -> None:
-        if runtime:
-            self._semaphore = Semaphore()
-            runtime.sem_init(self._semaphore, 0, 0)
-            runtime.GOMP_parallel_start(runtime.sem_wait, self._semaphore, torch.get_num_threads())
-
-    def __exit__(self, *_: object) -> None:
-        if runtime:
-            for _worker in range(1, runtime.omp_get_num_threads()):
-                runtime.sem_post(self._semaphore)
+    if not (wanted and runtime):
+        yield
+        return
+    lock, threads = Lock(), torch.get_num_threads()
+    runtime.pthread_rwlock_init(lock, None)
+    runtime.pthread_rwlock_wrlock(lock)
+    try:
+        runtime.GOMP_parallel_start(runtime.pthread_rwlock_rdlock, lock, threads)
+        yield
+    finally:
+        try:
+            runtime.pthread_rwlock_unlock(lock)  # wakes them all at once
+        finally:  # even after Ctrl-C, or torch would stay on one thread
             runtime.GOMP_parallel_end()

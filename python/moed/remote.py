@@ -9,7 +9,7 @@ import transformers
 from .checkpoint import BLOCK_NAMES
 from .client import Client
 from .errors import CheckpointMismatch, Error
-from .parking import Parking
+from .parking import parked
 from .tensors import as_floats, like
 
 # Their decoder layers expect the router's scores beside the outputs.
@@ -39,7 +39,7 @@ class RemoteBlock(torch.nn.Module):
     @torch.compiler.disable
     def forward(self, hidden: torch.Tensor) -> Any:
         inputs = {"tokens": as_floats(hidden)}
-        with Parking():
+        with parked(hidden.is_cpu):
             reply = self.client._call(f"/v1/layers/{self.layer}/forward", None, inputs)
         outputs = like(hidden, reply["outputs"])
         if hidden.requires_grad:

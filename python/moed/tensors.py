@@ -53,10 +53,10 @@ def like(given: Any, array: Array) -> Any:
     """array as the same kind of thing as given, and on its device."""
     if torch := torch_of(given):
         tensor = torch.from_numpy(array)
-        if array.dtype is BF16:
+        if array.dtype == BF16:
             tensor = tensor.view(torch.bfloat16)
         return tensor if given.is_cpu else tensor.to(given.device)
-    return array.view(given.dtype) if array.dtype is BF16 else array
+    return array.view(given.dtype) if array.dtype == BF16 else array
 
 
 # A model sends the same few headers over and over, and gets the same few back.

@@ -41,6 +41,9 @@ class Transport:
         self._process = os.getpid()
         self._contacted = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": []}  # a copy opens its own connections
+
     def close(self) -> None:
         self._idle = []
 

@@ -248,6 +248,10 @@ def test_a_forked_child_opens_its_own_connection(demo):
     assert len(proxy.peers) == 2
 
 
+def test_a_client_in_use_can_be_pickled(demo):
+    assert demo.client.layer(0) == pickle.loads(pickle.dumps(demo.client)).layer(0)
+
+
 def test_works_without_torch(demo):
     script = (
         "import sys; sys.modules['torch'] = None; import moed;"

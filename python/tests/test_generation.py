@@ -10,7 +10,7 @@ import tiny
 import torch
 from daemons import Daemon, Proxy
 from models import PROMPTS, assert_writes_alike, generate, save_model
-from moed.parking import Parking
+from moed.parking import parked
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -155,6 +155,27 @@ def test_mxfp4_needs_no_kernels_here(tmp_path):
         assert_writes_alike(model, plain)
 
 
+def test_fp8_attention_keeps_its_scales(tmp_path):
+    plain = save_model(tmp_path, "qwen3_moe", {"moe_intermediate_size": 32})
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        codes = (tensors[name] * 64).to(torch.float8_e4m3fn)
+        tensors |= {name: codes, f"{name}_scale_inv": torch.full((1, 1), 1 / 64)}
+    for name, weight in plain.named_parameters():
+        if "_proj" in name:
+            weight.data = (weight.data * 64).to(torch.float8_e4m3fn).float() / 64
+    save_file(tensors, tmp_path / "model.safetensors")
+    fp8 = {"quant_method": "fp8", "weight_block_size": [32, 32], "dequantize": True}
+    edit_config(tmp_path, quantization_config=fp8)
+    with Daemon(tmp_path, "--weights=f32") as daemon:
+        assert_writes_alike(moed.from_pretrained(tmp_path, daemon.url), plain)
+
+
+def test_names_a_folder_that_is_not_there(served, tmp_path):
+    with pytest.raises(NotADirectoryError, match="absent is not a Hugging Face folder"):
+        moed.from_pretrained(tmp_path / "absent", served.url)
+
+
 def test_refuses_to_train(folder, served):
     loss = moed.from_pretrained(folder, served.url)(PROMPTS, labels=PROMPTS).loss
     with pytest.raises(moed.Error, match="gradients cannot pass"):
@@ -165,7 +186,7 @@ def test_parked_threads_go_back_to_work():
     torch.set_num_threads(3)
     try:
         for _ in range(20):
-            with pytest.raises(KeyboardInterrupt), Parking():
+            with pytest.raises(KeyboardInterrupt), parked(True):
                 assert moed.parking.runtime.omp_get_num_threads() == 3
                 raise KeyboardInterrupt
             assert not moed.parking.runtime.omp_in_parallel()
