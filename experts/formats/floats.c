@@ -7,8 +7,8 @@ void floats_widen(enum storage type, const void *values, size_t count, float *fl
     const uint16_t *halves = values;
     const uint8_t *bytes = values;
 
-    switch (type) { // NOLINT(bugprone-branch-clone): it sees no further than the pragmas
-    case STORAGE_BF16:
+    switch (type) {
+    case STORAGE_BF16: // NOLINT(bugprone-branch-clone): it sees no further than the pragmas
 #pragma omp simd
         for (size_t i = 0; i < count; i++)
             floats[i] = bf16_to_f32(halves[i]);
@@ -73,8 +73,8 @@ void floats_narrow(enum storage type, const float *floats, size_t count, void *v
 {
     uint16_t *halves = values;
 
-    switch (type) { // NOLINT(bugprone-branch-clone): likewise
-    case STORAGE_BF16:
+    switch (type) {
+    case STORAGE_BF16: // NOLINT(bugprone-branch-clone): likewise
 #pragma omp simd
         for (size_t i = 0; i < count; i++)
             halves[i] = f32_to_bf16(floats[i]);
