@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "experts/timing.h"
 #include "server/commands.h"
+#include "server/team.h"
 
 enum { MOST_SIZES = 32, MOST_TOKENS = 1 << 16 };
 
@@ -95,6 +96,8 @@ static enum status bench_model(const struct options *options, const struct isa *
                                         sizes->largest};
     struct sweep sweep = {0};
     struct timing_setup setup = {model, NULL, &sweep, options->seconds, options->same_experts};
+
+    team_bind(options->threads);
     enum status status = model_load(model, options->threads, NULL, NULL, err);
 
     if (status == OK)
