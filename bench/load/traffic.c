@@ -42,7 +42,7 @@ static bool add_zipfs(struct traffic *traffic, double skew)
         const struct target_layer *layer = &target->layers[i];
         traffic->zipfs[i] =
             (struct zipf){layer->experts, layer->top_k, calloc(layer->experts, sizeof(double))};
-        if (!traffic->zipfs[i].bounds)
+        if (!traffic->zipfs[i].chances)
             return false;
         zipf_set(&traffic->zipfs[i], skew);
     }
@@ -94,7 +94,7 @@ enum status traffic_prepare(const struct target *target, struct traffic *traffic
 void traffic_release(struct traffic *traffic)
 {
     for (size_t i = 0; traffic->zipfs && i < traffic->target->layer_count; i++)
-        free(traffic->zipfs[i].bounds);
+        free(traffic->zipfs[i].chances);
     free(traffic->zipfs);
     free(traffic->replayed);
     free(traffic->tokens);
@@ -128,7 +128,7 @@ static void draw_routing(struct traffic *traffic, const struct zipf *zipf)
     size_t count = traffic->target->options->tokens;
 
     for (size_t t = 0; t < count; t++)
-        zipf_pick(zipf, random_uniform(&traffic->routing), traffic->experts + t * zipf->top_k);
+        zipf_pick(zipf, &traffic->routing, traffic->experts + t * zipf->top_k);
     for (size_t i = 0; i < count * zipf->top_k; i++)
         traffic->weights[i] = 1.0F / (float)zipf->top_k;
 }

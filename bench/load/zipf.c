@@ -5,46 +5,39 @@
 
 #include "router/router.h"
 
-/* The chance that a token picks each expert. They add up to top_k. */
-static void find_chances(double skew, unsigned experts, unsigned top_k, double *chances)
+void zipf_set(struct zipf *zipf, double skew)
 {
-    double tail[MAX_EXPERTS + 1], left = top_k;
+    double *chances = zipf->chances, tail[MAX_EXPERTS + 1], left = zipf->top_k;
 
-    tail[experts] = 0;
-    for (unsigned e = experts; e-- > 0;) {
+    tail[zipf->experts] = 0;
+    for (unsigned e = zipf->experts; e-- > 0;) {
         chances[e] = pow(e + 1, -skew);
         tail[e] = tail[e + 1] + chances[e];
     }
-    for (unsigned e = 0; e < experts; e++) {
+    for (unsigned e = 0; e < zipf->experts; e++) {
         chances[e] = fmin(1, left * chances[e] / tail[e]);
         left -= chances[e];
     }
 }
 
-void zipf_set(struct zipf *zipf, double skew)
+/* Drawing one expert after another without replacement would flatten the law. Instead, the chances
+ * are laid end to end in a random order, and points one apart hit each with exactly its chance. */
+void zipf_pick(const struct zipf *zipf, struct random *random, int32_t *experts)
 {
-    find_chances(skew, zipf->experts, zipf->top_k, zipf->bounds);
-    for (unsigned e = 1; e < zipf->experts; e++)
-        zipf->bounds[e] += zipf->bounds[e - 1];
-}
+    int32_t unlaid[MAX_EXPERTS];
+    double to_point = random_uniform(random);
 
-/* Drawing one expert after another without replacement would flatten the law. Instead, with the
- * chances laid end to end, points one apart hit each expert with exactly its chance, and at most
- * once. The search's limits keep that so under rounding. */
-void zipf_pick(const struct zipf *zipf, double uniform, int32_t *experts)
-{
-    unsigned low = 0;
-
-    for (unsigned k = 0; k < zipf->top_k; k++) {
-        unsigned high = zipf->experts - zipf->top_k + k;
-        while (low < high) {
-            unsigned middle = (low + high) / 2;
-            if (zipf->bounds[middle] > uniform + k)
-                high = middle;
-            else
-                low = middle + 1;
+    for (unsigned e = 0; e < zipf->experts; e++)
+        unlaid[e] = (int32_t)e;
+    for (unsigned left = zipf->experts, wanted = zipf->top_k; left > 0 && wanted > 0; left--) {
+        unsigned at = (unsigned)(random_uniform(random) * left);
+        int32_t expert = unlaid[at];
+        unlaid[at] = unlaid[left - 1];
+        to_point -= zipf->chances[expert];
+        if (to_point < 0 || left == wanted) { /* rounding must not leave a token short */
+            experts[--wanted] = expert;
+            to_point++;
         }
-        experts[k] = (int32_t)low++;
     }
 }
 
@@ -78,7 +71,7 @@ double zipf_fit(const uint64_t *expert_tokens, unsigned experts, unsigned top_k)
 
     while (high - low > 1e-4) {
         double middle = (low + high) / 2;
-        find_chances(middle, experts, top_k, load);
+        zipf_set(&(struct zipf){experts, top_k, load}, middle);
         if (mean_log_rank(load, experts) > measured + 1e-12)
             low = middle;
         else

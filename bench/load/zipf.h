@@ -5,19 +5,20 @@
  */
 #pragma once
 
-#include <stdint.h>
+#include "base/random.h"
 
 enum { MAX_SKEW = 16 };
 
 struct zipf {
     unsigned experts, top_k;
-    double *bounds; /* [experts]: the running total of each expert's chance to be picked */
+    double *chances; /* [experts] */
 };
 
+/* Sets the chance that a token picks each expert. They add up to top_k. */
 void zipf_set(struct zipf *zipf, double skew);
 
-/* Picks top_k different experts, hottest first, given a uniform number in [0, 1). */
-void zipf_pick(const struct zipf *zipf, double uniform, int32_t *experts);
+/* Picks top_k different experts. */
+void zipf_pick(const struct zipf *zipf, struct random *random, int32_t *experts);
 
 /* The skew that best explains so many tokens for each expert, in whatever order they come. */
 double zipf_fit(const uint64_t *expert_tokens, unsigned experts, unsigned top_k);

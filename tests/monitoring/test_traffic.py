@@ -98,6 +98,11 @@ def test_replays_files_in_order(proxy, tmp_path):
         assert (sent == np.resize(states, (10, 8))).all()
 
 
+def test_skewed_routing_ties_no_expert_to_another(proxy):
+    experts = load(first_body(proxy, "--tokens 2000 --skew 0"))["experts"]
+    assert len(np.unique(np.sort(experts), axis=0)) == 8 * 7 / 2
+
+
 def test_balance_figures(proxy):
     report, _ = run_load(proxy.url, "--tokens 10 --skew 1.2 --duration 0.2")
     loads = np.array([np.bincount(load(b)["experts"].ravel(), minlength=8) for b in proxy.bodies])
