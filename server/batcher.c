@@ -14,9 +14,6 @@
 /* Asking after a client costs a system call, so a job that runs at once is spared it. */
 static const double long_wait = 0.005;
 
-/* Waking a large team takes longer than a token does, and a client's next layer comes soon. */
-static const double stay_awake = 0.002;
-
 enum state { EMPTY, EMPTY_WITH_SLEEPERS, STIRRED };
 
 struct batcher {
@@ -100,9 +97,9 @@ static void stir(struct batcher *b)
         syscall(SYS_futex, &b->state, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-void batcher_await(struct batcher *b)
+void batcher_await(struct batcher *b, double awake_seconds)
 {
-    for (double end = clock_now() + stay_awake; b->state != STIRRED && clock_now() < end;)
+    for (double end = clock_now() + awake_seconds; b->state != STIRRED && clock_now() < end;)
         sched_yield();
     for (int state; (state = b->state) != STIRRED;)
         if (atomic_compare_exchange_weak(&b->state, &state, EMPTY_WITH_SLEEPERS))

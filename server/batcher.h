@@ -57,8 +57,8 @@ bool batcher_step(struct batcher *batcher, struct batch_limit limit, batch_runne
                   void *context);
 
 /* Returns once a job waits or the batcher has closed. Many threads may wait at once. They stay
- * awake for a moment, but give way to any other thread that wants their CPU. */
-void batcher_await(struct batcher *batcher);
+ * awake for that long, giving way to any other thread that wants their CPU, and then sleep. */
+void batcher_await(struct batcher *batcher, double awake_seconds);
 
 bool batcher_closed(struct batcher *batcher);
 

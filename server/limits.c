@@ -77,7 +77,7 @@ static void suggest(const struct options *options, const struct checkpoint *chec
 
     for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++) {
         size_t needed = needed_with(options, checkpoint, weights, isa);
-        if (needed <= memory) {
+        if (needed <= memory && weights != WEIGHTS_BF16_PLAIN) { /* never smaller than bf16 */
             error_set(err, "%s%s --weights %s (%s)", err->message, joint, weights_names[weights],
                       size_text(needed).text);
             joint = ", or";

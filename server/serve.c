@@ -130,15 +130,17 @@ static void run_batch(void *context, const struct layer *layer, struct span *spa
 
 static void compute(struct daemon *d)
 {
+    const double awake_seconds_each = 20e-6; /* the larger a team, the longer it takes to wake */
     struct batcher *batcher = d->service.batcher;
+    unsigned threads = d->service.options->threads;
 
     while (!batcher_closed(batcher)) {
         if (batcher_step(batcher, workspace_limit(d->workspace), run_batch, d))
             continue;
             /* Outside a region, OpenMP's threads would spin without giving way, just when the HTTP
              * threads and a client on this machine need the CPUs. */
-#pragma omp parallel num_threads(d->service.options->threads)
-        batcher_await(batcher);
+#pragma omp parallel num_threads(threads)
+        batcher_await(batcher, threads * awake_seconds_each);
     }
 }
 

@@ -91,12 +91,15 @@ double tensor_value(const struct tensor *t, size_t nth)
     return load(t->dtype, t->big_endian ? swapped : at);
 }
 
-static ALWAYS_INLINE uint16_t load_half(const char *halves, size_t i)
+static ALWAYS_INLINE void widen_halves(const char *halves, size_t count, float (*to_f32)(uint16_t),
+                                       float *out)
 {
-    uint16_t half;
-
-    memcpy(&half, halves + i * sizeof half, sizeof half);
-    return half;
+#pragma omp simd
+    for (size_t i = 0; i < count; i++) {
+        uint16_t half;
+        memcpy(&half, halves + i * sizeof half, sizeof half);
+        out[i] = to_f32(half);
+    }
 }
 
 static void widen(const struct tensor *t, float *out, size_t count)
@@ -107,13 +110,9 @@ static void widen(const struct tensor *t, float *out, size_t count)
     if (plain && t->dtype == DTYPE_F32) {
         memcpy(out, data, count * sizeof *out);
     } else if (plain && t->dtype == DTYPE_BF16) {
-#pragma omp simd
-        for (size_t i = 0; i < count; i++)
-            out[i] = bf16_to_f32(load_half(data, i));
+        widen_halves(data, count, bf16_to_f32, out);
     } else if (plain && t->dtype == DTYPE_F16) {
-#pragma omp simd
-        for (size_t i = 0; i < count; i++)
-            out[i] = f16_to_f32(load_half(data, i));
+        widen_halves(data, count, f16_to_f32, out);
     } else {
         for (size_t i = 0; i < count; i++)
             out[i] = (float)(plain ? load(t->dtype, data + i * dtypes[t->dtype].bytes)

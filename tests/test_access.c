@@ -21,10 +21,12 @@ static struct answer post_with(struct daemon *moed, const char *const *headers)
 
 static void a_key_guards_all_but_health(void **state)
 {
-    static const char *const wrong[] = {
-        "Authorization: Bearer correct-hors", "Authorization: Bearer " KEY "e",
-        "Authorization: Bearer Correct-horse", "Authorization: Bearer", "Authorization: " KEY};
-    static const char *const guarded[] = {"/v1/model", "/v1/stats", "/metrics", "/x?key=" KEY};
+    static const char *const wrong[] = {"Authorization: Bearer correct-hors",
+                                        "Authorization: Bearer correct-horses",
+                                        "Authorization: Bearer Correct-horse",
+                                        "Authorization: Bearer", "Authorization: correct-horse"};
+    static const char *const guarded[] = {"/v1/model", "/v1/stats", "/metrics",
+                                          "/x?key=correct-horse"};
     struct daemon *moed = daemon_start(LIST("MOED_API_KEY=" KEY, "--log-requests"));
 
     (void)state;
@@ -70,7 +72,7 @@ static void beyond_loopback_takes_a_key_or_no_auth(void **state)
     assert_exits(LIST("serve", "absent", "--host", "0.0.0.0"), 2, "--no-auth");
     assert_exits(LIST("MOED_API_KEY=", "serve", "absent", "--host", "::"), 2, "MOED_API_KEY");
     assert_exits(LIST("serve", "absent", "--host", "0.0.0.0", "--no-auth"), 1, "absent");
-    assert_exits(LIST("MOED_API_KEY=" KEY, "serve", "absent", "--host", "::"), 1, "absent");
+    assert_exits(LIST("MOED_API_KEY=k", "serve", "absent", "--host", "::"), 1, "absent");
 }
 
 static void without_a_key_only_local_pages_may_call(void **state)

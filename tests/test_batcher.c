@@ -254,7 +254,7 @@ static void *compute(void *batcher)
 
     while (!batcher_closed(batcher))
         if (!batcher_step(batcher, limit, run, &record))
-            batcher_await(batcher);
+            batcher_await(batcher, 20e-6);
     return record.broken ? batcher : NULL;
 }
 

@@ -65,8 +65,8 @@ static void a_file_may_be_saved_in_any_way(void **state)
 {
     static const char *const texts[] = {
         "{\"port\":9000,\"layers\":\"3\",\"weights\":\"q8\",\"log-requests\":true}",
-        "\xef\xbb\xbf{\r\n\t\"log_requests\": \"yes\",\r\n\t\"weights\": \"Q8\",\r\n"
-        "\t\"layers\": 3,\r\n\t\"host\": null,\r\n\t\"port\": 9e3\r\n}\r\n",
+        ("\xef\xbb\xbf{\r\n\t\"log_requests\": \"yes\",\r\n\t\"weights\": \"Q8\",\r\n"
+         "\t\"layers\": 3,\r\n\t\"host\": null,\r\n\t\"port\": 9e3\r\n}\r\n"),
         "{\"port\": \"9000.0\", \"layers\": 3.0, \"weights\": \"q8\", \"log-requests\": 1}",
     };
 

@@ -3,12 +3,17 @@
 SOAK_SECONDS ?= 600
 SIGTERMS     ?= 100
 
-$(BUILD)/tests/soak/soak.o: | test-packages
-$(BUILD)/tests/soak/soak: %: %.o $(BUILD)/tests/support.a $(BUILD)/libmoed.a
+TIMED := $(BUILD)/tests/soak/soak $(BUILD)/tests/soak/scaling
+
+$(TIMED:=.o): | test-packages
+$(TIMED): %: %.o $(BUILD)/tests/support.a $(BUILD)/libmoed.a
 	$(call link,-lcmocka $(CURL_LIBS))
 
 soak: $(BUILD)/moed $(BUILD)/tests/soak/soak ## Overload the daemon for SOAK_SECONDS=600, on an idle machine
 	MOED=$(BUILD)/moed SOAK_SECONDS=$(SOAK_SECONDS) $(BUILD)/tests/soak/soak
+
+scaling: $(BUILD)/moed $(BUILD)/tests/soak/scaling ## Time the daemon on requests of all sizes, on an idle machine
+	MOED=$(BUILD)/moed $(BUILD)/tests/soak/scaling
 
 sigterms: ## Stop a loaded daemon at random moments, SIGTERMS=100 times
 	SIGTERMS=$(SIGTERMS) $(MAKE) test TESTS=shutdown
@@ -40,5 +45,5 @@ $(FUZZERS:%=fuzz-%): fuzz-%: $(BUILD)/tests/fuzz/fuzz_%
 	    2>$<.log || { tail -n 60 $<.log; exit 1; }
 	echo "  ok     fuzz_$*: $$(tail -n 1 $<.log)"
 
-.PHONY: soak sigterms race fuzz $(FUZZERS:%=fuzz-%)
+.PHONY: soak scaling sigterms race fuzz $(FUZZERS:%=fuzz-%)
 -include $(wildcard $(BUILD)/tests/fuzz/*.d $(BUILD)/tests/soak/*.d)

@@ -142,7 +142,7 @@ static const char *log_tail(struct daemon *daemon)
 
 int daemon_wait(struct daemon *daemon)
 {
-    int status;
+    int status = 0;
 
     for (double deadline = clock_now() + PATIENCE_SECONDS; !has_exited(daemon); usleep(1000))
         if (clock_now() > deadline)

@@ -1,0 +1,191 @@
+/* `make scaling`: what HTTP adds to a request, how that grows, and what one request costs another.
+ * It judges times, so it needs a machine that is otherwise idle. */
+#include <math.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "tests/support/test.h"
+#include "tests/support/wire.h"
+
+#define FORWARD "/v1/layers/0/forward"
+#define MODEL   "preset:qwen3-30b-a3b"
+
+enum { WIDTH = 2048, SLICE = 512, LARGEST = 32768, MAX_RUNS = 400 };
+enum { SAFETENSORS, JSON, NPY, FORMATS };
+
+static const char *const format_names[FORMATS] = {"safetensors", "JSON", "npy"};
+
+static struct body make_body(size_t format, size_t tokens, uint64_t seed, float scale)
+{
+    static struct body (*const makers[FORMATS])(const float *, size_t, size_t) = {
+        tokens_as_safetensors, tokens_as_json, tokens_as_npy};
+    float *x = random_floats(seed, tokens * WIDTH);
+
+    for (size_t i = 0; i < tokens * WIDTH; i++)
+        x[i] *= scale;
+    struct body body = makers[format](x, tokens, WIDTH);
+    free(x);
+    return body;
+}
+
+/* In milliseconds: from the first byte sent to the last received, and in the layer alone. */
+struct times {
+    double whole, compute;
+};
+
+static struct times time_request(int fd, struct body body)
+{
+    double start = clock_now();
+
+    assert_true(wire_send_post(fd, FORWARD, body));
+    struct answer answer = wire_read(fd);
+    double end = clock_now();
+    assert_answer(answer, 200, "");
+    const char *compute = strstr(answer.head, "compute;dur=") + strlen("compute;dur=");
+    return (struct times){(end - start) * 1e3, strtod(compute, NULL)};
+}
+
+static int compare(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(double *values, size_t count)
+{
+    qsort(values, count, sizeof *values, compare);
+    return values[count / 2];
+}
+
+static void report_overhead(int fd, size_t tokens, size_t runs, size_t distinct)
+{
+    static struct body bodies[2][MAX_RUNS];
+    static double whole[2][MAX_RUNS], compute[MAX_RUNS];
+
+    for (size_t i = 0; i < 2 * distinct; i++)
+        bodies[i % 2][i / 2] = make_body(i % 2, tokens, i, 1);
+    for (size_t run = 0; run < runs; run++) {
+        struct times binary = time_request(fd, bodies[SAFETENSORS][run % distinct]);
+        whole[SAFETENSORS][run] = binary.whole;
+        compute[run] = binary.compute;
+        whole[JSON][run] = time_request(fd, bodies[JSON][run % distinct]).whole;
+    }
+    for (size_t i = 0; i < 2 * distinct; i++)
+        free(bodies[i % 2][i / 2].bytes);
+
+    double layer = median(compute, runs), binary = median(whole[SAFETENSORS], runs);
+    double json = median(whole[JSON], runs);
+    printf(
+        "%3zu tokens: layer %.3f ms, safetensors %.3f ms (x %.2f), JSON %.3f ms (x %.2f again)\n",
+        tokens, layer, binary, binary / layer, json, json / binary);
+    assert_true(binary <= 1.1 * layer && json <= 1.25 * binary);
+}
+
+static void http_adds_little(void **state)
+{
+    struct daemon *moed = daemon_start(LIST(MODEL));
+    int fd = wire_connect(moed);
+
+    (void)state;
+    report_overhead(fd, 1, MAX_RUNS, MAX_RUNS);
+    report_overhead(fd, 64, 40, 4);
+    daemon_stop(moed);
+}
+
+static double best_time(struct daemon *moed, struct body body)
+{
+    int fd = wire_connect(moed);
+    double best = fmin(time_request(fd, body).whole, time_request(fd, body).whole);
+
+    free(body.bytes);
+    return best;
+}
+
+static void time_and_memory_are_linear(void **state)
+{
+    (void)state;
+    for (size_t format = 0; format < FORMATS; format++) {
+        struct daemon *moed = daemon_start(LIST(MODEL));
+        size_t idle = daemon_status(moed, "VmRSS"), memory[2];
+        double time[2];
+
+        for (size_t i = 0; i < 2; i++) {
+            time[i] = best_time(moed, make_body(format, i ? 10 * SLICE : SLICE, i, 1));
+            memory[i] = (daemon_status(moed, "VmHWM") - idle) >> 10;
+        }
+        daemon_stop(moed);
+        printf("%-11s 512 tokens: %.0f ms, %zu MiB;  5,120 tokens: %.0f ms, %zu MiB\n",
+               format_names[format], time[0], memory[0], time[1], memory[1]);
+        assert_true(time[1] <= 12 * time[0] && memory[1] <= 12 * memory[0]);
+    }
+}
+
+struct largest {
+    int fd;
+    struct body body;
+    struct answer answer;
+    atomic_bool answered;
+};
+
+static void *send_largest(void *context)
+{
+    struct largest *largest = context;
+
+    wire_send_post(largest->fd, FORWARD, largest->body);
+    largest->answer = wire_read(largest->fd);
+    largest->answered = true;
+    return NULL;
+}
+
+static void a_token_waits_about_one_slice(void **state)
+{
+    struct daemon *moed = daemon_start(LIST(MODEL));
+    struct body token = make_body(SAFETENSORS, 1, 0, 1);
+    struct largest largest = {.body = make_body(SAFETENSORS, LARGEST, 1, 1)};
+    double slice = best_time(moed, make_body(SAFETENSORS, SLICE, 2, 1)), longest = 0;
+    int fd = wire_connect(moed);
+    pthread_t sender;
+
+    (void)state;
+    largest.fd = wire_connect(moed);
+    assert_int_equal(pthread_create(&sender, NULL, send_largest, &largest), 0);
+    while (!largest.answered)
+        longest = fmax(longest, time_request(fd, token).whole);
+    pthread_join(sender, NULL);
+    assert_answer(largest.answer, 200, "");
+    daemon_stop(moed);
+    free(largest.body.bytes);
+    free(token.bytes);
+    printf("a slice takes %.0f ms; beside %d tokens, one took %.0f ms at most\n", slice, LARGEST,
+           longest);
+    assert_true(longest <= 1.75 * slice);
+}
+
+/* At the second scale it is the products that are subnormal. */
+static void subnormals_are_no_slower(void **state)
+{
+    struct daemon *moed = daemon_start(LIST(MODEL));
+    double usual = best_time(moed, make_body(SAFETENSORS, SLICE, 0, 1));
+    double inputs = best_time(moed, make_body(SAFETENSORS, SLICE, 0, 1e-39F));
+    double products = best_time(moed, make_body(SAFETENSORS, SLICE, 0, 1e-19F));
+
+    (void)state;
+    daemon_stop(moed);
+    printf("512 tokens take %.0f ms; near 1e-39, %.0f ms; near 1e-19, %.0f ms\n", usual, inputs,
+           products);
+    assert_true(fmax(inputs, products) <= 1.5 * usual);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(http_adds_little),
+        cmocka_unit_test(time_and_memory_are_linear),
+        cmocka_unit_test(a_token_waits_about_one_slice),
+        cmocka_unit_test(subnormals_are_no_slower),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
