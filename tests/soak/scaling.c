@@ -13,7 +13,7 @@
 #define FORWARD "/v1/layers/0/forward"
 #define MODEL   "preset:qwen3-30b-a3b"
 
-enum { WIDTH = 2048, SLICE = 512, LARGEST = 32768, MAX_RUNS = 400 };
+enum { WIDTH = 2048, SLICE = 512, MAX_RUNS = 400 };
 enum { SAFETENSORS, JSON, NPY, FORMATS };
 
 static const char *const format_names[FORMATS] = {"safetensors", "JSON", "npy"};
@@ -143,7 +143,9 @@ static void a_token_waits_about_one_slice(void **state)
 {
     struct daemon *moed = daemon_start(LIST(MODEL));
     struct body token = make_body(SAFETENSORS, 1, 0, 1);
-    struct largest largest = {.body = make_body(SAFETENSORS, LARGEST, 1, 1)};
+    json_t *model = answer_json(daemon_get(moed, "/v1/model"));
+    size_t most = (size_t)json_integer_value(json_object_get(model, "max_request_tokens"));
+    struct largest largest = {.body = make_body(SAFETENSORS, most, 1, 1)};
     double slice = best_time(moed, make_body(SAFETENSORS, SLICE, 2, 1)), longest = 0;
     int fd = wire_connect(moed);
     pthread_t sender;
@@ -158,7 +160,8 @@ static void a_token_waits_about_one_slice(void **state)
     daemon_stop(moed);
     free(largest.body.bytes);
     free(token.bytes);
-    printf("a slice takes %.0f ms; beside %d tokens, one took %.0f ms at most\n", slice, LARGEST,
+    json_decref(model);
+    printf("a slice takes %.0f ms; beside %zu tokens, one took %.0f ms at most\n", slice, most,
            longest);
     assert_true(longest <= 1.75 * slice);
 }
