@@ -3,6 +3,7 @@
  * The main thread is the compute thread, so loading and computing share one OpenMP team.
  * Another thread waits for a signal, and leads the drain.
  */
+#include <omp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@
 #include "server/team.h"
 
 static const double progress_seconds = 2;          /* between lines about the load */
+static const double awake_seconds = 0.001;         /* after a batch */
 static const double farewell_seconds = 1;          /* for the last replies to leave */
 static const unsigned settle_microseconds = 50000; /* for what has arrived to be read */
 
@@ -128,19 +130,18 @@ static void run_batch(void *context, const struct layer *layer, struct span *spa
     stats_count_batch(d->service.stats, spans, count, clock_now() - start);
 }
 
+/* The team waits inside a region. Outside one, OpenMP would spin without giving way, just when the
+ * HTTP threads and a client on this machine need the CPUs. One thread sleeps at once, so that the
+ * kernel sees a free CPU for them. The rest stay awake, since a client's next layer comes soon. */
 static void compute(struct daemon *d)
 {
-    const double awake_seconds_each = 20e-6; /* the larger a team, the longer it takes to wake */
     struct batcher *batcher = d->service.batcher;
-    unsigned threads = d->service.options->threads;
 
     while (!batcher_closed(batcher)) {
         if (batcher_step(batcher, workspace_limit(d->workspace), run_batch, d))
             continue;
-            /* Outside a region, OpenMP's threads would spin without giving way, just when the HTTP
-             * threads and a client on this machine need the CPUs. */
-#pragma omp parallel num_threads(threads)
-        batcher_await(batcher, threads * awake_seconds_each);
+#pragma omp parallel num_threads(d->service.options->threads)
+        batcher_await(batcher, omp_get_thread_num() == 0 ? 0 : awake_seconds);
     }
 }
 
