@@ -40,6 +40,7 @@ static void find_best(const float *keys, unsigned key_count, unsigned count, int
 
     unsigned kept = 0;
     for (unsigned c = 0; c < found; c++) {
+        // NOLINTNEXTLINE(*.ArraySubscript): found only counts entries that were written
         float key = keys[contenders[c]];
         if (kept == count && key <= keys[best[count - 1]])
             continue;

@@ -36,12 +36,13 @@ static void limit_groups(const struct routing_rule *rule, double *keys)
 static void reference(const struct routing_rule *rule, const float *bias, const float *logits,
                       double *weights)
 {
-    double keys[EXPERTS], sum = 0, chosen = 0;
+    double keys[EXPERTS] = {0}, sum = 0, chosen = 0;
 
     for (unsigned e = 0; e < rule->experts; e++)
-        sum += exp(logits[e]);
+        sum += exp((double)logits[e]);
     for (unsigned e = 0; e < rule->experts; e++) {
-        weights[e] = exp(logits[e]) / (rule->score == SCORE_SOFTMAX ? sum : 1 + exp(logits[e]));
+        weights[e] = exp((double)logits[e]) /
+                     (rule->score == SCORE_SOFTMAX ? sum : 1 + exp((double)logits[e]));
         keys[e] = weights[e] + (bias ? bias[e] : 0);
     }
     if (rule->groups > 1)

@@ -11,7 +11,7 @@ SCRIPTS      := .ci/run tests/run config/make/require config/make/check-includes
 CLANG_FORMAT := $(VENV)/bin/clang-format
 
 lint-tools: test-packages $(VENV)/bin/uv
-	$(REQUIRE) clang clang-tidy libomp-dev shellcheck
+	$(REQUIRE) clang clang-tidy libomp-dev shellcheck $(CROSS_$(ARCH))
 	$(PIP_INSTALL) clang-format==14.0.6 'ruff==0.17.*' 'mypy==2.5.*' numpy
 
 format: lint-tools ## Format the C and the Python
@@ -34,17 +34,23 @@ lint-python: lint-tools
 	$(VENV)/bin/ruff check --quiet
 	$(if $(TYPED_FILES),$(VENV)/bin/mypy $(TYPED_FILES))
 
-# These need the headers of another architecture, or of a peer.
-FOREIGN := $(addsuffix /%,$(filter-out $(DIRS),$(KERNELS_x86_64) $(KERNELS_aarch64)) bench/peers)
-CHECKED := $(patsubst %.c,$(BUILD)/lint/%.ok,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
+# A peer's harness needs that peer's headers.
+CHECKED := $(patsubst %.c,$(BUILD)/lint/%.ok,$(filter-out bench/peers/%,$(filter %.c,$(C_FILES))))
+
+# Kernels are checked for their own architecture, whichever this machine has.
+LINT_CC := $(CC)
+$(BUILD)/lint/$(KERNELS_x86_64)/%:  LINT_CC := x86_64-linux-gnu-gcc
+$(BUILD)/lint/$(KERNELS_aarch64)/%: LINT_CC := aarch64-linux-gnu-gcc
+CROSS_x86_64  := gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+CROSS_aarch64 := gcc-x86-64-linux-gnu libc6-dev-amd64-cross
 
 lint-c: $(CHECKED)
 
 $(BUILD)/lint/%.ok: %.c .clang-tidy $(BUILD)/settings | lint-tools
 	echo "  lint   $<"
 	mkdir -p $(@D)
-	$(CC) $(call flags_for,$<) -Werror -fsyntax-only -MMD -MP -MT $@ -MF $@.d $<
-	clang-tidy --quiet $< -- $(call flags_for,$<) -fno-caret-diagnostics
+	$(LINT_CC) $(call flags_for,$<) -Werror -fsyntax-only -MMD -MP -MT $@ -MF $@.d $<
+	clang-tidy --quiet $< -- $(call flags_for,$<) --target=$$($(LINT_CC) -dumpmachine) -fno-caret-diagnostics
 	touch $@
 
 .PHONY: lint-tools format lint lint-format lint-includes lint-scripts lint-python lint-c
