@@ -1,5 +1,7 @@
 #include "experts/fingerprint.h"
 
+#include <string.h>
+
 #include "experts/formats/normal.h"
 #include "experts/formats/view.h"
 
@@ -29,17 +31,22 @@ static enum status add_sample(uint64_t *hash, const struct stored *matrix, struc
     return OK;
 }
 
+static enum status add_expert(uint64_t *hash, const struct stored_expert *expert, struct error *err)
+{
+    const char *gate = expert->gate.matrix.values.name, *up = expert->up.matrix.values.name;
+
+    TRY(add_sample(hash, &expert->gate.matrix, err));
+    if (!gate || strcmp(gate, up) != 0)
+        TRY(add_sample(hash, &expert->up.matrix, err));
+    return add_sample(hash, &expert->down.matrix, err);
+}
+
 enum status fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
                               struct error *err)
 {
     *fingerprint = 0xcbf29ce484222325U;
     TRY(add_sample(fingerprint, &layer->router.matrix, err));
-    for (unsigned e = 0; e < layer->rule.experts; e++) {
-        const struct stored_expert *expert = &layer->experts[e];
-        const struct stored *gate = &expert->gate.matrix;
-
-        TRY(add_sample(fingerprint, gate->rows ? gate : &expert->up.matrix, err));
-        TRY(add_sample(fingerprint, &expert->down.matrix, err));
-    }
-    return OK;
+    for (unsigned e = 0; e < layer->rule.experts; e++)
+        TRY(add_expert(fingerprint, &layer->experts[e], err));
+    return add_expert(fingerprint, &layer->shared, err);
 }

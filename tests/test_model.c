@@ -210,11 +210,17 @@ static void the_fingerprint_is_as_defined(void **state)
     uint64_t hash = 14695981039346656037U;
 
     (void)state;
+    layer.shared.gate.matrix = add("fused", D_HIDDEN, D_MODEL, false, 1);
+    layer.shared.up.matrix = add("fused", D_HIDDEN, D_MODEL, false, 1);
+    layer.shared.down.matrix = add("shared", D_MODEL, D_HIDDEN, false, 1);
     hash_start(&hash, &layer.router.matrix);
     for (size_t e = 0; e < EXPERTS; e++) {
         hash_start(&hash, &experts[e].gate.matrix);
+        hash_start(&hash, &experts[e].up.matrix);
         hash_start(&hash, &experts[e].down.matrix);
     }
+    hash_start(&hash, &layer.shared.gate.matrix);
+    hash_start(&hash, &layer.shared.down.matrix);
     for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++) {
         struct model *model = load(weights, 2);
 

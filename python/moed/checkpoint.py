@@ -16,18 +16,12 @@ IN_BLOCK = re.compile(
     rf"({'|'.join(BLOCK_NAMES)})\.(.+?)(?:\.weight)?(?:_blocks|_packed)?"
 )
 
-# A name without {} is a tensor that holds that matrix for every expert.
 ROUTERS = ("gate", "router", "router.layer", "router.gate", "gate.wg")
-FIRST_MATRICES = (
-    *("experts.{}.gate_proj", "experts.{}.w1", "experts.{}.up_proj"),
-    *("experts.gate_up_proj", "experts.gate_proj", "experts.up_proj"),
-    *("input_linear", "gate_proj", "gate_up_proj"),
-)
-LAST_MATRICES = (
-    *("experts.{}.down_proj", "experts.{}.w2"),
-    *("experts.down_proj", "output_linear", "down_proj"),
-)
 FUSED = ("gate_up_proj", "input_linear")
+GATES = ("gate_proj", "w1", *FUSED)
+UPS = ("up_proj", "w3")
+DOWNS = ("down_proj", "w2", "output_linear")
+SHARED = ("shared_experts.", "shared_expert.", "shared_mlp.")
 
 
 @dataclass
@@ -49,17 +43,15 @@ def fnv1a(data: bytes) -> str:
     return f"{value:016x}"
 
 
-def find_matrix(
-    block: dict[str, Extent], patterns: tuple[str, ...], expert: int, experts: int
-) -> Extent | None:
-    for pattern in patterns:
-        if tensor := block.get(pattern.format(expert)):
-            if "{}" in pattern:
-                return tensor
-            share = tensor.size // experts
-            size = share // 2 if pattern.endswith(FUSED) else share
-            return Extent(tensor.path, tensor.offset + expert * share, size)
-    return None
+def sample_expert(block: dict[str, Extent], prefix: str, at: int = 0, stack: int = 1) -> bytes:
+    """Of the expert whose tensors begin with prefix, or of one of those stacked in them."""
+    samples = b""
+    for name in (*GATES, *UPS, *DOWNS):
+        if tensor := block.get(prefix + name):
+            share = tensor.size // stack
+            size = share // 2 if name in FUSED else share
+            samples += Extent(tensor.path, tensor.offset + at * share, size).sample()
+    return samples
 
 
 def shard_paths(folder: Path) -> list[Path]:
@@ -100,13 +92,16 @@ class Checkpoint:
 
     def fingerprint(self, layer: int, experts: int) -> str | None:
         """As experts/model.h defines it. None if the layer lacks that many experts."""
-        block = next(filter(None, (self._blocks.get((layer, name)) for name in BLOCK_NAMES)), {})
-        router = find_matrix(block, ROUTERS, 0, 1)
-        samples = [router.sample()] if router else []
-        for expert in range(experts):
-            for patterns in (FIRST_MATRICES, LAST_MATRICES):
-                matrix = find_matrix(block, patterns, expert, experts)
-                if not matrix:
-                    return None
-                samples.append(matrix.sample())
-        return fnv1a(b"".join(samples))
+        blocks = filter(None, (self._blocks.get((layer, name)) for name in BLOCK_NAMES))
+        block, sibling = next(blocks, {}), next(blocks, {})
+        routed = [
+            sample_expert(block, f"experts.{expert}.")
+            or sample_expert(block, "experts.", expert, experts)
+            or sample_expert(block, "", expert, experts)
+            for expert in range(experts)
+        ]
+        if not all(routed):
+            return None
+        router = [block[name].sample() for name in ROUTERS if name in block]
+        shared = [sample_expert(block, prefix) for prefix in SHARED] + [sample_expert(sibling, "")]
+        return fnv1a(b"".join(router + routed + shared))
