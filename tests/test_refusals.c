@@ -139,6 +139,14 @@ static const struct refusal refusals[] = {
      .says = {CONFIG, "\"silu\"", "swiglu"}},
     {"idle beta", DESCRIBE("{\"d_model\": 8, \"activation\": \"geglu\", \"beta\": 2}"),
      .says = {CONFIG, "beta"}},
+    {"idle multiple_of", DESCRIBE("{\"d_model\": 8, \"d_hidden\": 30, \"multiple_of\": 8}"),
+     .says = {CONFIG, "d_hidden is 30", "multiple_of 8"}},
+    {"quoted layer number", DESCRIBE("{\"model_type\": \"qwen3_moe\", \"hidden_size\": 8,"
+                                     "\"num_hidden_layers\": 2, \"mlp_only_layers\": [\"1\"]}"),
+     .says = {CONFIG, "mlp_only_layers"}},
+    {"floor under the scores", DESCRIBE("{\"model_type\": \"ernie4_5_moe\", \"hidden_size\": 8,"
+                                        "\"num_hidden_layers\": 2, \"moe_norm_min\": 0.5}"),
+     .says = {CONFIG, "moe_norm_min"}},
     {"too many experts", DESCRIBE("{\"d_model\": 8, \"experts\": 4096, \"layers\": 1000}"),
      .says = {"1000 layers of 4096 experts", "--layers"}},
 

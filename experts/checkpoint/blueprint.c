@@ -102,6 +102,18 @@ static void read_widths(struct reader *r, const struct family *f, struct bluepri
                       MAX_WIDTH);
 }
 
+static const json_t *read_indexes(struct reader *r, const char *key)
+{
+    const json_t *list = reader_get(r, key);
+    bool numbers = !list || json_is_array(list);
+
+    for (size_t i = 0; i < json_array_size(list); i++)
+        numbers &= json_is_number(json_array_get(list, i));
+    if (!numbers)
+        reader_refuse(r, "%s must be a list of layer numbers", key);
+    return list;
+}
+
 static bool lists_index(const json_t *list, unsigned layer)
 {
     for (size_t i = 0; i < json_array_size(list); i++)
@@ -123,8 +135,8 @@ static bool kind_is_moe(const json_t *kinds, unsigned layer)
 
 static void read_schedule(struct reader *r, const struct family *f, struct blueprint *b)
 {
-    const json_t *kinds = reader_get(r, f->kind_list), *moe = reader_get(r, f->moe_list);
-    const json_t *dense = reader_get(r, f->dense_list);
+    const json_t *kinds = reader_get(r, f->kind_list), *moe = read_indexes(r, f->moe_list);
+    const json_t *dense = read_indexes(r, f->dense_list);
     unsigned first = reader_count(r, f->first_moe, 0, MAX_LAYERS);
     unsigned step = count_or_one(r, f->moe_step, MAX_LAYERS);
 

@@ -53,8 +53,13 @@ static void read_widths(struct reader *r, struct blueprint *b)
 {
     b->d_model = reader_count(r, (struct setting){"d_model", 0}, 1, MAX_WIDTH / 8);
     size_t width = b->traits & TRAIT_UNGATED ? 4 * b->d_model : 4 * b->d_model * 2 / 3;
-    width = round_up(width, reader_count(r, (struct setting){"multiple_of", 1}, 1, MAX_WIDTH));
-    b->d_hidden = reader_count(r, (struct setting){"d_hidden", (double)width}, 1, MAX_WIDTH);
+    size_t multiple = reader_count(r, (struct setting){"multiple_of", 1}, 1, MAX_WIDTH);
+    struct setting d_hidden = {"d_hidden", (double)round_up(width, multiple)};
+
+    b->d_hidden = reader_count(r, d_hidden, 1, MAX_WIDTH);
+    if (b->d_hidden % multiple)
+        reader_refuse(r, "d_hidden is %zu, which is not a multiple_of %zu; leave one out",
+                      b->d_hidden, multiple);
     b->d_shared = reader_count(r, (struct setting){"d_shared", 0}, 0, MAX_WIDTH);
 }
 
@@ -68,7 +73,8 @@ static void read_routing(struct reader *r, struct routing_rule *rule)
     rule->experts = reader_count(r, (struct setting){"experts", 1}, 1, MAX_EXPERTS);
     struct setting top_k = {"top_k", rule->experts > 1 ? 2 : 1};
     rule->top_k = reader_count(r, top_k, 1, rule->experts);
-    rule->normalize = reader_flag(r, (struct setting){"normalize", true});
+    rule->normalize =
+        !reader_get(r, "normalize") || reader_flag(r, (struct setting){"normalize", 0});
     rule->scale = reader_real(r, (struct setting){"scale", 1});
     rule->groups = rule->top_groups = rule->group_best = 1;
     if (rule->scale <= 0)

@@ -29,6 +29,8 @@ static void amend_ernie(struct reader *r, struct blueprint *b)
 {
     double last = reader_real(r, (struct setting){"moe_layer_end_index", -1});
 
+    if (reader_real(r, (struct setting){"moe_norm_min", 0}) > 1e-12F)
+        reader_refuse(r, "moed does not serve models whose moe_norm_min is above 1e-12");
     for (unsigned i = 0; i < b->layers; i++)
         b->servable[i] &= last < 0 || i <= last;
 }
