@@ -19,9 +19,9 @@ enum {
 static const struct option rows[] = {
     {"model", "MODEL", ALL, NULL, NULL, TEXT(checkpoint.model)},
     {"layers", "LIST", ALL, NULL,
-     "layers to load, such as 0-15,31 (default: all; of a preset, one)", TEXT(checkpoint.layers)},
+     "such as 0-15,31, or all (default: all; of random weights, one)", TEXT(checkpoint.layers)},
     {"weights", "FORMAT", ALL, "stored",
-     "stored, or convert while loading: f32, bf16, q8 or q4", CHOICE(weights, weights_names)},
+     "stored, or convert: f32, bf16, bf16-plain, q8 or q4", CHOICE(weights, weights_names)},
     {"random-weights", "", ALL, NULL,
      "seeded random weights in the shape of any config.json", SWITCH(checkpoint.random_weights)},
     {"threads", "N", ALL, NULL,

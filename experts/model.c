@@ -13,6 +13,9 @@ const char *const weights_names[WEIGHTS_COUNT] = {"stored", "f32", "bf16",
 /* At the most: a matrix and a bias for each projection, and a layer's router and gate likewise. */
 enum { PARTS_PER_EXPERT = 6, OTHER_PARTS_PER_LAYER = 5 };
 
+/* A step that spills grows by a third, and under 1% of trained ones do. This allows for 3%. */
+enum { PACKED_BYTES_PER_SPILLED = 100 };
+
 static struct matrix shape_for(const struct stored *stored, enum weights weights,
                                const struct isa *isa)
 {
@@ -51,6 +54,8 @@ static void plan_projection(struct model *model, const struct stored_projection 
         return;
     to->matrix = shape_for(&from->matrix, weights, model->isa);
     add_part(model, &from->matrix, matrix_bytes(&to->matrix))->matrix = &to->matrix;
+    if (to->matrix.format == FORMAT_BF12)
+        model->spill_bytes += matrix_bytes(&to->matrix) / PACKED_BYTES_PER_SPILLED;
     plan_vector(model, &from->bias, &to->bias);
 }
 

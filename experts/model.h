@@ -22,7 +22,8 @@ struct model {
     const struct isa *isa;
     struct layer *layers; /* one for each of the checkpoint's */
     size_t layer_count;
-    size_t bytes; /* the memory that the weights take once loaded */
+    size_t bytes;       /* the memory that the weights take once loaded, */
+    size_t spill_bytes; /* and an allowance for what packed bf16 spills beyond that */
 
     /* The loader's own. */
     struct part *parts; /* in the order in which they lie in memory */
@@ -42,8 +43,9 @@ typedef bool load_progress(void *context, size_t bytes_done);
  * NULL. After a failure the model can only be destroyed.
  *
  * A fingerprint is the 64-bit FNV-1a hash, in 16 hex digits, of the first 256 stored bytes (or all,
- * if fewer) of: the router's weights; then, expert by routed expert, its gate's (up's, if it has no
- * gate) and its down's. The bytes are taken as they lie in the file, from the matrix's first on. */
+ * if fewer) of: the router; then the gate, up and down of each routed expert, and of the shared
+ * one. An up that is in its gate's tensor is left out. The bytes are taken as they lie in the file,
+ * from the matrix's first on. */
 MUST_CHECK enum status model_load(struct model *model, unsigned threads, load_progress *progress,
                                   void *context, struct error *err);
 

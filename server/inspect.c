@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "experts/checkpoint/selection.h"
 #include "server/commands.h"
+#include "server/limits.h"
 #include "server/shards.h"
 
 static const char *const score_names[] = {
@@ -33,7 +34,7 @@ struct report {
     const struct checkpoint *checkpoint;
     struct model *stored; /* the plan for --weights stored */
     struct parameters parameters;
-    size_t weight_bytes[WEIGHTS_COUNT], scratch_bytes;
+    size_t weight_bytes[WEIGHTS_COUNT], needed_bytes[WEIGHTS_COUNT], scratch_bytes;
 };
 
 static size_t count_values(const struct stored *stored)
@@ -69,20 +70,19 @@ static const char *activation_name(const struct stored_expert *e)
 static enum status measure(const struct options *options, struct report *r, struct error *err)
 {
     const struct checkpoint *c = r->checkpoint;
-    struct workspace_options scratch = {.layer_count = c->layer_count,
-                                        .threads = options->threads,
-                                        .max_tokens = options->max_batch_tokens};
+    const struct isa *isa;
 
     for (size_t i = 0; i < c->layer_count; i++) {
         r->parameters.total += count_layer(&c->layers[i]).total;
         r->parameters.active += count_layer(&c->layers[i]).active;
     }
-    TRY(isa_choose(options->isa, &scratch.isa, err));
+    TRY(isa_choose(options->isa, &isa, err));
     for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++) {
         struct model *plan;
-        TRY(model_plan(c, weights, scratch.isa, &plan, err));
+        TRY(model_plan(c, weights, isa, &plan, err));
         r->weight_bytes[weights] = plan->bytes;
-        scratch.layers = plan->layers;
+        r->needed_bytes[weights] = memory_needed(options, plan, isa);
+        struct workspace_options scratch = workspace_options_for(options, plan, isa);
         if (weights == options->weights)
             r->scratch_bytes = workspace_bytes(&scratch);
         if (weights == WEIGHTS_STORED)
@@ -127,6 +127,7 @@ static enum status print_json(const struct report *r, struct error *err)
 {
     const struct checkpoint *c = r->checkpoint;
     json_t *layers = json_array(), *servable = json_array(), *bytes = json_object();
+    json_t *needed = json_object();
     int failed = 0;
 
     for (size_t i = 0; i < c->layer_count; i++)
@@ -134,15 +135,18 @@ static enum status print_json(const struct report *r, struct error *err)
             json_array_append_new(layers, layer_json(&c->layers[i], r->stored->layers[i].format));
     for (size_t i = 0; i < c->servable_count; i++)
         failed |= json_array_append_new(servable, json_integer(c->servable[i]));
-    for (enum weights w = 0; w < WEIGHTS_COUNT; w++)
+    for (enum weights w = 0; w < WEIGHTS_COUNT; w++) {
         failed |= json_object_set_new(bytes, weights_names[w],
                                       json_integer((json_int_t)r->weight_bytes[w]));
+        failed |= json_object_set_new(needed, weights_names[w],
+                                      json_integer((json_int_t)r->needed_bytes[w]));
+    }
 
-    json_t *json = json_pack("{s:s, s:s, s:i, s:b, s:o, s:o, s:I, s:o, s:o}", "name", c->name,
-                             "model_type", c->model_type, "d_model", (int)c->d_model,
-                             "random_weights", c->random_weights, "parameters",
-                             parameters_json(r->parameters), "weight_bytes", bytes, "scratch_bytes",
-                             (json_int_t)r->scratch_bytes, "servable", servable, "layers", layers);
+    json_t *json = json_pack(
+        "{s:s, s:s, s:i, s:b, s:o, s:o, s:o, s:I, s:o, s:o}", "name", c->name, "model_type",
+        c->model_type, "d_model", (int)c->d_model, "random_weights", c->random_weights,
+        "parameters", parameters_json(r->parameters), "weight_bytes", bytes, "needed_bytes", needed,
+        "scratch_bytes", (json_int_t)r->scratch_bytes, "servable", servable, "layers", layers);
     failed = failed || json_dumpf(json, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(7)) != 0;
     json_decref(json);
     return failed || puts("") < 0 ? fail(err, ERR_SYSTEM, "cannot write the report") : OK;
@@ -231,20 +235,21 @@ static void print_memory(const struct report *r)
     struct memory_limit limit = usable_memory("");
     bool partial = c->layer_count < c->servable_count;
 
-    printf("\n%-12s %10s  fits", "--weights", "memory");
+    printf("\n%-12s %10s %10s  fits", "--weights", "memory", "to serve");
     if (partial)
         printf("  all %zu layers", c->servable_count);
     putchar('\n');
     for (enum weights w = 0; w < WEIGHTS_COUNT; w++) {
         size_t bytes = r->weight_bytes[w];
-        printf("%-12s %10s  %4s", weights_names[w], size_text(bytes).text,
-               bytes + r->scratch_bytes <= limit.bytes ? "yes" : "no");
+        printf("%-12s %10s %10s  %4s", weights_names[w], size_text(bytes).text,
+               size_text(r->needed_bytes[w]).text,
+               r->needed_bytes[w] <= limit.bytes ? "yes" : "no");
         if (partial)
             printf("  about %s", size_text(bytes / c->layer_count * c->servable_count).text);
         putchar('\n');
     }
-    printf("\nScratch memory adds %s, and %s has %s.\n", size_text(r->scratch_bytes).text,
-           limit.owner, size_text(limit.bytes).text);
+    printf("\nServing adds scratch and buffers, and %s has %s.\n", limit.owner,
+           size_text(limit.bytes).text);
 }
 
 static void print_text(const struct report *r)

@@ -51,7 +51,7 @@ size_t memory_needed(const struct options *options, const struct model *model,
 {
     struct workspace_options scratch = workspace_options_for(options, model, isa);
 
-    return model->bytes + workspace_bytes(&scratch) + program_bytes +
+    return model->bytes + model->spill_bytes + workspace_bytes(&scratch) + program_bytes +
            serving_bytes(share_out(options, 0));
 }
 

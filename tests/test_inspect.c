@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "experts/kernels/isa.h"
 #include "tests/support/scratch.h"
 #include "tests/support/test.h"
 
@@ -54,6 +55,8 @@ static void the_text_gives_the_routing_rule(void **state)
     expect(output, "top 8 by sigmoid plus a selection bias, in the best 4 of 8 groups, "
                    "renormalized, times 2.5");
     expect(inspect("tests/fixtures/gguf-q5_1+q6_k/model.gguf", ""), "q5_1+q6_k");
+    expect(inspect_description("{\"d_model\": 8, \"experts\": 4, \"normalize\": null}"),
+           "softmax, renormalized");
 }
 
 static void the_json_gives_mixtrals_size(void **state)
@@ -77,12 +80,40 @@ static void the_json_gives_mixtrals_size(void **state)
     json_decref(report);
 }
 
+static json_int_t memory_beyond_weights(const char *weights)
+{
+    json_t *report = json_loads(inspect("preset:mixtral-8x7b", "--layers all --json"), 0, NULL);
+    json_int_t needed, held;
+
+    assert_int_equal(json_unpack(report, "{s:{s:I}, s:{s:I}}", "needed_bytes", weights, &needed,
+                                 "weight_bytes", weights, &held),
+                     0);
+    json_decref(report);
+    return needed - held;
+}
+
+static void packed_bf16_is_given_room_to_spill(void **state)
+{
+    const json_int_t packed = 32LL * 8 * 3 * 4096 * 14336 * 12 / 8;
+    const struct isa *isa;
+    struct error err;
+    json_int_t room = memory_beyond_weights("bf16") - memory_beyond_weights("bf16-plain");
+
+    (void)state;
+    assert_int_equal(isa_choose("auto", &isa, &err), OK);
+    if (isa_packs_bf16(isa))
+        assert_in_range(room, packed / 100, packed / 90);
+    else
+        assert_int_equal(room, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gated_blocks_match_the_plain_one_in_size),
         cmocka_unit_test(the_text_gives_the_routing_rule),
         cmocka_unit_test(the_json_gives_mixtrals_size),
+        cmocka_unit_test(packed_bf16_is_given_room_to_spill),
     };
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }
