@@ -165,8 +165,8 @@ static struct span next_slice(const struct job *job, size_t tokens)
     return slice;
 }
 
-/* Moves a batch out of the queue, and returns how many jobs are in it. A job is only cut to start
- * a batch or to fill one that is half full, so a short job never waits on a slice beside it. */
+/* Moves a batch out of the queue, and returns how many jobs are in it. A slice may only start a
+ * batch or fill one that is half full, so a short job never waits on a slice beside it. */
 static size_t gather(struct batcher *b, struct batch_limit limit)
 {
     const struct layer *layer = b->head->layer;
@@ -176,8 +176,8 @@ static size_t gather(struct batcher *b, struct batch_limit limit)
     for (struct job **link = &b->head, *job; room.tokens && (job = *link);) {
         size_t left = job->span.tokens - job->finished;
         size_t tokens = min_size(left, min_size(room.tokens, room.pairs / job->span.top_k));
-        bool may_cut = count == 0 || room.tokens <= limit.tokens / 2;
-        if (job->layer != layer || tokens == 0 || (tokens < left && !may_cut)) {
+        bool takes_slices = count == 0 || room.tokens <= limit.tokens / 2;
+        if (job->layer != layer || tokens == 0 || (tokens < job->span.tokens && !takes_slices)) {
             link = &job->next;
             continue;
         }

@@ -133,14 +133,14 @@ static void a_short_job_waits_for_one_slice(void **state)
     static struct sample longest, shortest;
 
     (void)state;
-    submit(b, prepare(&longest, 0, 40, 2));
-    for (size_t layer = 0; layer < 2; layer++) {
-        submit(b, prepare(&shortest, layer, 1, 1));
+    submit(b, prepare(&longest, 0, 50, 2));
+    for (size_t slice = 0; slice < 3; slice++) {
+        submit(b, prepare(&shortest, slice % 2, 1, 1));
         expect_batch(b, 1, 16);
         expect_batch(b, 1, 1);
         assert_true(ran_once(&shortest));
     }
-    expect_batch(b, 1, 8);
+    expect_batch(b, 1, 2);
     assert_true(ran_once(&longest));
     batcher_destroy(b);
 }
