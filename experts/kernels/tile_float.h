@@ -2,7 +2,7 @@
  *
  * It walks a step by 32-bit words of input: one f32, or a pair of bf16. The including file gives
  *
- *     FLOAT_OPERAND                    the type of input
+ *     FLOAT_OPERAND, WORD_VALUES       the type of input, and how many are in a word
  *     FLOAT_DEPTH, FLOAT_TOKENS        the words, and the tokens, that its registers take at once
  *     float_weights(step, word, v)     the weights that meet a word
  *     float_dot(sums, weights, x), vector_fma(a, b, c)
@@ -11,7 +11,7 @@
 
 #include "experts/kernels/float_step.h"
 
-enum { FLOAT_WORDS = FLOAT_OPERAND == OPERAND_F32 ? STEP : STEP / 2, FLOAT_WIDTH = 2 };
+enum { FLOAT_WORDS = STEP / WORD_VALUES, FLOAT_WIDTH = 2 };
 
 /* A patch of a panel, decoded into registers. */
 struct float_patch {
@@ -22,7 +22,7 @@ struct float_patch {
 /* A bf16 has too few bits for a scaled weight, so there the scale goes on the sums. */
 static ALWAYS_INLINE bool scales_sums(const struct format *f)
 {
-    return f->scale && FLOAT_OPERAND == OPERAND_BF16;
+    return f->scale && WORD_VALUES > 1;
 }
 
 static ALWAYS_INLINE void float_decode(struct float_patch *patch, struct float_step step,
@@ -128,7 +128,7 @@ static double float_peak(size_t rounds)
             OPAQUE(sums[i]);
         }
     }
-    return 2.0 * (double)rounds * PEAK_CHAINS * LANES * STEP / FLOAT_WORDS;
+    return 2.0 * (double)rounds * PEAK_CHAINS * LANES * WORD_VALUES;
 }
 
 #define DEFINE_FLOAT_TILE(name, id)                  \

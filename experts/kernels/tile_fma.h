@@ -5,6 +5,7 @@
 #include "experts/kernels/float_step.h"
 
 #define FLOAT_OPERAND OPERAND_F32
+#define WORD_VALUES   1
 
 static ALWAYS_INLINE vf32 widen_e4m3(const uint8_t *pairs, size_t which)
 {

@@ -1,6 +1,7 @@
 /* avx512bf16.c - bf16 and fp8 on AVX-512's bf16 dot product, which does twice an FMA's work. */
 #define ISA_NAME      "avx512bf16"
 #define FLOAT_OPERAND OPERAND_BF16
+#define WORD_VALUES   2
 
 #include "experts/kernels/x86/avx512.h"
 
