@@ -174,8 +174,7 @@ static void plan_experts(const struct batch *batch)
     schedule_bundles(batch, &ws->up_tasks, false);
     if (workspace_spreads(ws->threads, batch->layer->d_model))
         schedule_bundles(batch, &ws->down_tasks, true);
-    start_schedule(&ws->merge_tasks, ws->threads, panels);
-    schedule_add(&ws->merge_tasks, 0, panels, 1);
+    schedule_evenly(&ws->merge_tasks, ws->threads, panels);
 }
 
 static float *spread_parts(const struct batch *batch, struct task task)
@@ -268,12 +267,26 @@ static void run_experts(const struct batch *batch, const struct worker *worker)
         merge_columns(batch, worker, ws->merge_tasks.tasks[i]);
 }
 
+/* Below this many bytes of weights, counted once for each token, a team would only add its waits.
+ */
+enum { WORTH_A_TEAM = 128 << 10 };
+
+static bool needs_team(const struct batch *batch)
+{
+    const struct layer *layer = batch->layer;
+    size_t expert_bytes =
+        matrix_bytes(&layer->experts->up.matrix) + matrix_bytes(&layer->shared.up.matrix);
+
+    return batch->tokens * matrix_bytes(&layer->router.matrix) + batch->pairs * 3 * expert_bytes >=
+           WORTH_A_TEAM;
+}
+
 void layer_run(const struct layer *layer, struct workspace *workspace, struct span *spans,
                size_t span_count)
 {
     struct batch batch = open_batch(layer, workspace, spans, span_count);
 
-#pragma omp parallel num_threads(workspace->threads)
+#pragma omp parallel num_threads(workspace->threads) if (needs_team(&batch))
     {
         struct worker worker = {layer, workspace, &workspace->scratch[omp_get_thread_num()]};
         uint64_t mode = float_mode();

@@ -12,10 +12,10 @@ static size_t even_share(size_t count, size_t most)
     return divide_up(count, divide_up(count, most));
 }
 
-void matmul_warm(const uint8_t *weights)
+void matmul_warm(const uint8_t *first, size_t bytes)
 {
-    for (size_t at = 0; at < PREFETCH_BYTES; at += CACHE_LINE)
-        __builtin_prefetch(weights + at);
+    for (size_t at = 0; at < min_size(bytes, PREFETCH_BYTES); at += CACHE_LINE)
+        __builtin_prefetch(first + at);
 }
 
 /* Takes every panel and token through the steps from begin to end. */

@@ -16,5 +16,5 @@ struct matmul {
 
 void matmul(const struct matmul *job);
 
-/* Starts fetching the weights of a job that no other job has named as its next. */
-void matmul_warm(const uint8_t *weights);
+/* Starts fetching the front of what a job will read, where no other job's next covers it. */
+void matmul_warm(const uint8_t *first, size_t bytes);

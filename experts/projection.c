@@ -122,7 +122,8 @@ void project_up(const struct worker *worker, struct task task)
     float *up = worker->scratch->up;
     size_t tokens = bundle->count, blocks = task.panels * tokens;
 
-    matmul_warm(panel_at(gate ? &expert->gate : &expert->up, task.first_panel));
+    matmul_warm(panel_at(gate ? &expert->gate : &expert->up, task.first_panel),
+                expert->up.matrix.panel_bytes);
     if (gate) {
         struct matmul job = job_for(worker, &expert->gate, task, tokens, gate);
         job.next = panel_at(&expert->up, task.first_panel);
@@ -151,9 +152,13 @@ void project_down(const struct worker *worker, struct task task, const struct bu
 
     job.x = worker->ws->hidden + worker->ws->hidden_offsets[task.item];
     if (!then || task.item == 0)
-        matmul_warm(panel_at(down, task.first_panel));
-    if (then)
-        job.next = panel_at(&layer_expert(worker->layer, then->expert)->down, task.first_panel);
+        matmul_warm(panel_at(down, task.first_panel), down->matrix.panel_bytes);
+    if (then) {
+        const struct expert *next = layer_expert(worker->layer, then->expert);
+        job.next = panel_at(&next->down, task.first_panel);
+        matmul_warm(worker->ws->hidden + worker->ws->hidden_offsets[task.item + 1],
+                    then->count * hidden_bytes(worker->ws->isa, next));
+    }
     matmul(&job);
     adjust(&job, NULL, down->bias);
 }

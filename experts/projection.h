@@ -18,6 +18,6 @@ void project_logits(const struct worker *worker, const struct projection *projec
 void project_up(const struct worker *worker, struct task task);
 
 /* Runs down for the bundle task.item, into [panel][token][PANEL_ROWS]. If then is not NULL, the
- * thread will do the same panels for that bundle next. */
+ * thread will do the same panels for that bundle, the following one, next. */
 void project_down(const struct worker *worker, struct task task, const struct bundle *then,
                   float *parts);

@@ -15,3 +15,12 @@ void schedule_add(struct schedule *schedule, size_t item, size_t panels, size_t 
         first += taken;
     }
 }
+
+void schedule_evenly(struct schedule *schedule, size_t threads, size_t panels)
+{
+    schedule->count = min_size(round_up(divide_up(panels, TASK_PANELS), threads), panels);
+    for (size_t i = 0; i < schedule->count; i++) {
+        size_t first = panels * i / schedule->count, end = panels * (i + 1) / schedule->count;
+        schedule->tasks[i] = (struct task){0, (uint32_t)first, (uint32_t)(end - first)};
+    }
+}

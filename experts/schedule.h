@@ -22,5 +22,9 @@ struct schedule {
     size_t cost_left; /* of all that has yet to be added, in any unit */
 };
 
+/* Replaces the tasks by the fewest equal ones that every thread gets as many of. For work in which
+ * a narrow task costs far more than its share, as when it visits every expert. */
+void schedule_evenly(struct schedule *schedule, size_t threads, size_t panels);
+
 /* Appends the tasks for one item, each of whose panels costs panel_cost. */
 void schedule_add(struct schedule *schedule, size_t item, size_t panels, size_t panel_cost);
