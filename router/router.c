@@ -35,7 +35,8 @@ static void find_best(const float *keys, unsigned key_count, unsigned count, int
     unsigned found = 0;
     for (unsigned i = 0; i < key_count; i++) {
         contenders[found] = (int32_t)i;
-        found += keys[i] >= bar;
+        if (keys[i] >= bar) /* no branch remains, as the store is outside */
+            found++;
     }
 
     unsigned kept = 0;
