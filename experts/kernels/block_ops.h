@@ -90,7 +90,7 @@ static ALWAYS_INLINE float largest_magnitude(const float *values, float first_ha
         int32_t larger = first > second ? first : second;
         largest = larger > largest ? larger : largest;
     }
-    return f32_from_bits((uint32_t)largest);
+    return at_least(f32_from_bits((uint32_t)largest), 0x1p-118F); /* so that 127 / it is finite */
 }
 
 static ALWAYS_INLINE void finish_block(const int32_t *restrict codes, float scale, bool paired,
@@ -106,6 +106,7 @@ static ALWAYS_INLINE void finish_block(const int32_t *restrict codes, float scal
         both += codes[i] * 65537 + codes[i + HALF_STEP];
     int32_t sum = (int16_t)both, first = (both - sum) / 65536;
 
+    /* The sum of xa xb; and xa, which is added to the unsigned side, needs no offset cancelled. */
     for (size_t i = 0; paired && i < HALF_STEP / 2; i++)
         crossed += codes[i] * (codes[i + HALF_STEP / 2] - 128);
 
@@ -127,14 +128,14 @@ static ALWAYS_INLINE void encode_i8(const float *values, size_t count, bool pair
     for (size_t b = 0; b < count; b++)
         tops[b] = largest_magnitude(values + b * STEP, paired ? 127.0F / PAIRED_REACH : 1);
     for (size_t b = 0; b < count; b++) {
-        float inverse = 127 / at_least(tops[b], 0x1p-118F);
+        float inverse = 127 / tops[b];
         for (size_t i = 0; i < STEP; i++) {
             uint32_t rounded = f32_to_bits(multiply_add(values[b * STEP + i], inverse, ROUNDER));
             codes[b][i] = (int32_t)(rounded << 24) >> 24;
         }
     }
     for (size_t b = 0; b < count; b++)
-        finish_block(codes[b], at_least(tops[b], 0x1p-118F) * (1.0F / 127), paired, &blocks[b]);
+        finish_block(codes[b], tops[b] * (1.0F / 127), paired, &blocks[b]);
 }
 
 static void encode(enum operand operand, const float *values, size_t count, void *blocks)

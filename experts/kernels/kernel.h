@@ -15,8 +15,7 @@
 /* How a kernel wants its inputs: in blocks, each holding one step of one token. */
 enum operand { OPERAND_F32, OPERAND_BF16, OPERAND_I8, OPERAND_I8_PAIRED, OPERAND_COUNT };
 
-/* A paired block's first half keeps within PAIRED_REACH, which leaves room to add a 4-bit weight.
- */
+/* A paired block's first half keeps within this, which leaves room to add a 4-bit weight. */
 enum { PAIRED_REACH = 120 };
 
 struct i8_block {

@@ -47,7 +47,8 @@ static ALWAYS_INLINE void pair_weights(const struct format *f, struct int_patch 
 
         UNROLL
         for (size_t q = 0; q < QUADS; q++) {
-            uint8_t change = (uint8_t)((f->offset ? 0 : 120) + (q < PAIRS ? 128 : 0));
+            unsigned centring = f->offset ? 0 : 128 - 8; /* int_weights did it for an offset */
+            uint8_t change = (uint8_t)(centring + (q < PAIRS ? 128 : 0));
             patch->weights[q][v] = (vu32)((vu8)patch->weights[q][v] + change);
             OPAQUE(patch->weights[q][v]);
         }
