@@ -78,6 +78,25 @@ static ALWAYS_INLINE void gather(const uint8_t *cell, size_t pitch, size_t count
         memcpy(out + i * size, cell + i * pitch, size);
 }
 
+/* Turns a square of 16-bit cells. Interleaving eight lines is what compilers make shuffles of. */
+static void turn_square(const uint8_t *cell, size_t pitch, size_t row_bytes, uint8_t *out)
+{
+    enum { WAYS = 8 };
+    uint16_t mixed[LINES / WAYS][LINES * WAYS];
+
+    for (size_t g = 0; g < LINES / WAYS; g++, cell += WAYS * pitch) {
+#pragma omp simd
+        for (size_t r = 0; r < LINES; r++) {
+#pragma GCC unroll 8
+            for (size_t i = 0; i < WAYS; i++)
+                memcpy(&mixed[g][r * WAYS + i], cell + i * pitch + 2 * r, 2);
+        }
+    }
+    for (size_t r = 0; r < LINES; r++)
+        gather((const uint8_t *)&mixed[0][r * WAYS], sizeof *mixed, LINES / WAYS,
+               WAYS * sizeof(uint16_t), out + r * row_bytes);
+}
+
 /* Rows whose cells lie apart, and so few of them that a column's share fits a line. */
 static enum status read_columns(const struct view *view, uint64_t at, size_t rows, size_t cols,
                                 uint8_t *out, struct error *err)
@@ -86,11 +105,15 @@ static enum status read_columns(const struct view *view, uint64_t at, size_t row
     struct lines lines;
 
     for (size_t c = 0; c < cols; c += LINES) {
-        size_t count = min_size(LINES, cols - c);
+        size_t count = min_size(LINES, cols - c), r = 0;
+        bool squares = count == LINES && size == 2 && view->row_stride == size;
 
         TRY(read_lines(view, at + c * view->cell_stride, view->cell_stride, count,
                        (rows - 1) * view->row_stride + size, &lines, err));
-        for (size_t r = 0; r < rows; r++) {
+        for (; squares && r + LINES <= rows; r += LINES)
+            turn_square(lines.bytes + r * size, lines.pitch, cols * size,
+                        out + (r * cols + c) * size);
+        for (; r < rows; r++) {
             const uint8_t *cell = lines.bytes + r * view->row_stride;
             uint8_t *to = out + (r * cols + c) * size;
 
