@@ -268,7 +268,6 @@ static void take_alternate_rows(struct view *view, unsigned first)
 
 enum status take_half(struct stored *matrix, unsigned half, bool interleaved, struct error *err)
 {
-
     matrix->rows /= 2;
     if (!interleaved) {
         matrix->first_row = half * matrix->rows;
