@@ -198,19 +198,38 @@ static void test_misuse_gets_one_line(void **state)
 
 static void test_a_key_and_a_unix_socket(void **state)
 {
-    char socket[128];
+    char socket[128], url[160];
 
     (void)state;
     snprintf(socket, sizeof socket, "%s", scratch_path("socket"));
     struct daemon *daemon = daemon_start(LIST("MOED_API_KEY=secret", "--unix", socket, ONE_THREAD));
     assert_ends(load_spawn(LIST("--unix", socket)), 1, "an API key is needed");
     assert_ends(load_spawn(LIST("MOED_API_KEY=wrong", "--unix", socket)), 1, "key was refused");
-    json_decref(report_of(LIST("MOED_API_KEY=secret", "--unix", socket, BRIEFLY, "--json")));
+    snprintf(url, sizeof url, "unix://%s", socket);
+    json_decref(report_of(LIST("MOED_API_KEY=secret", url, BRIEFLY, "--json")));
     scratch_write("key", "secret\r\n", 8);
     json_decref(report_of(
         LIST("--api-key-file", scratch_path("key"), "--unix", socket, BRIEFLY, "--json")));
     daemon_stop(daemon);
-    assert_ends(load_spawn(LIST("--unix", socket)), 1, "connect");
+    assert_ends(load_spawn(LIST("--unix", socket)), 1, socket);
+}
+
+static void test_a_loading_daemon_is_waited_for(void **state)
+{
+    struct daemon *daemon = daemon_launch(LIST("preset:granite-3.1-1b-a400m", ONE_THREAD));
+
+    (void)state;
+    json_decref(report_of(LIST(daemon->url, BRIEFLY, "--json")));
+    daemon_stop(daemon);
+}
+
+static void test_a_proxy_in_the_environment_is_not_used(void **state)
+{
+    struct daemon *daemon = daemon_start(LIST(ONE_THREAD));
+
+    (void)state;
+    json_decref(report_of(LIST("ALL_PROXY=no://such", daemon->url, BRIEFLY, "--json")));
+    daemon_stop(daemon);
 }
 
 static void expect_text(const char *const *arguments, const char *const *parts)
@@ -246,6 +265,8 @@ int main(void)
         cmocka_unit_test(test_a_bad_input_gets_one_line),
         cmocka_unit_test(test_misuse_gets_one_line),
         cmocka_unit_test(test_a_key_and_a_unix_socket),
+        cmocka_unit_test(test_a_loading_daemon_is_waited_for),
+        cmocka_unit_test(test_a_proxy_in_the_environment_is_not_used),
         cmocka_unit_test(test_reports_in_text),
     };
     return cmocka_run_group_tests(tests, write_model, scratch_remove);

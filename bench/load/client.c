@@ -51,7 +51,7 @@ enum status client_open(struct client *client, const struct load_options *option
 {
     CURL *curl = curl_easy_init();
 
-    *client = (struct client){.curl = curl, .has_key = options->api_key};
+    *client = (struct client){.curl = curl, .options = options};
     if (!curl)
         return fail(err, ERR_MEMORY, "cannot start libcurl");
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive_body);
@@ -62,6 +62,7 @@ enum status client_open(struct client *client, const struct load_options *option
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L); /* saves four system calls for each event */
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)ceil(1000 * options->timeout));
+    curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* or $http_proxy would be measured too */
     curl_easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, options->unix_path);
     if (options->ca_file)
         curl_easy_setopt(curl, CURLOPT_CAINFO, options->ca_file);
@@ -84,8 +85,9 @@ static void quote_refusal(const struct client *client, long http, struct error *
     const char *reason = json_string_value(json_object_get(reply, "error"));
 
     if (http == 401)
-        reason = client->has_key ? "the API key was refused"
-                                 : "an API key is needed: set MOED_API_KEY or --api-key-file";
+        reason = client->options->api_key
+                     ? "the API key was refused"
+                     : "an API key is needed: set MOED_API_KEY or --api-key-file";
     error_set(err, "%s (HTTP %ld)", reason ? reason : "not an answer of moed's", http);
     json_decref(reply);
 }
@@ -94,6 +96,8 @@ enum status client_outcome(const struct client *client, CURLcode code, struct er
 {
     long http = 0;
 
+    if (code == CURLE_COULDNT_CONNECT && client->options->unix_path) /* libcurl names port 80 */
+        return fail(err, ERR_SYSTEM, "cannot connect to %s", client->options->unix_path);
     if (code != CURLE_OK)
         return fail(err, ERR_SYSTEM, "%s",
                     *client->problem ? client->problem : curl_easy_strerror(code));

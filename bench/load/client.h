@@ -8,7 +8,7 @@
 
 struct client {
     CURL *curl;
-    bool has_key;
+    const struct load_options *options;
 
     char *reply; /* NULL or terminated; set reply_bytes to 0 before each transfer */
     size_t reply_bytes, reply_room;

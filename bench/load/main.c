@@ -78,6 +78,10 @@ static enum status read_options(char *const *arguments, struct load_options *o, 
     TRY(settings_parse(&table, LOAD, arguments, environ, o, NULL, err));
     TRY(check_options(o, err));
 
+    if (o->url && starts_with(o->url, "unix:")) { /* as in the daemon's log */
+        o->unix_path = o->url + strlen(starts_with(o->url, "unix://") ? "unix://" : "unix:");
+        o->url = NULL;
+    }
     if (!o->url)
         o->url = "http://localhost";
     if (o->duration < 0)

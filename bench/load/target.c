@@ -2,14 +2,19 @@
 
 #include <jansson.h>
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "bench/load/client.h"
 #include "router/router.h"
 
 enum { MAX_D_MODEL = 1 << 20 };
+
+static const double opening_seconds = 1; /* for the port of a daemon that has just been started */
 
 static PRINTF(1, 2) char *new_text(const char *format, ...)
 {
@@ -22,14 +27,35 @@ static PRINTF(1, 2) char *new_text(const char *format, ...)
     return length < 0 ? NULL : text;
 }
 
+/* Tries again while the port may be opening, and after a 503 for up to busy_seconds. */
+static enum status get(struct client *client, double busy_seconds, struct error *err)
+{
+    double start = clock_now();
+    bool told = false;
+
+    for (;;) {
+        client->reply_bytes = 0;
+        CURLcode code = curl_easy_perform(client->curl);
+        enum status status = client_outcome(client, code, err);
+        double waited = clock_now() - start;
+        if (!(code == CURLE_COULDNT_CONNECT && waited < opening_seconds) &&
+            !(status == ERR_BUSY && waited < busy_seconds))
+            return status;
+
+        if (status == ERR_BUSY && !told && isatty(STDERR_FILENO))
+            told = fputs("waiting for the daemon to be ready\n", stderr) >= 0;
+        usleep((unsigned)(1e6 * fmin(0.05 + waited / 2, 1)));
+    }
+}
+
 /* Takes over url. */
-static enum status get_json(struct client *client, char *url, json_t **reply, struct error *err)
+static enum status get_json(struct client *client, char *url, double busy_seconds, json_t **reply,
+                            struct error *err)
 {
     if (!url)
         return fail(err, ERR_MEMORY, "out of memory");
     curl_easy_setopt(client->curl, CURLOPT_URL, url);
-    client->reply_bytes = 0;
-    enum status status = client_outcome(client, curl_easy_perform(client->curl), err);
+    enum status status = get(client, busy_seconds, err);
     if (status == OK && !(*reply = json_loadb(client->reply, client->reply_bytes, 0, NULL)))
         status = fail(err, ERR_INVALID, "the reply is not JSON; is this moed?");
     if (status != OK)
@@ -58,7 +84,7 @@ static enum status ask_for_layer(struct target *target, struct client *client, j
 {
     json_t *description;
 
-    TRY(get_json(client, new_text("%s/v1/layers/%lld", target->url, index), &description, err));
+    TRY(get_json(client, new_text("%s/v1/layers/%lld", target->url, index), 0, &description, err));
     enum status status = add_layer(target, description, err);
     json_decref(description);
     return status;
@@ -117,8 +143,10 @@ enum status target_discover(const struct load_options *options, struct target *t
 
     struct client client;
     json_t *model = NULL;
+    double loading_seconds = options->timeout > 0 ? options->timeout : INFINITY;
     TRY(client_open(&client, options, err));
-    enum status status = get_json(&client, new_text("%s/v1/model", target->url), &model, err);
+    enum status status =
+        get_json(&client, new_text("%s/v1/model", target->url), loading_seconds, &model, err);
     if (status == OK)
         status = read_model(target, &client, model, err);
     json_decref(model);
