@@ -43,13 +43,14 @@ class Client:
         url: str = DEFAULT_URL,
         *,
         api_key: str | None = None,
-        timeout: float = 300,
+        timeout: float | None = 300,
         retry_seconds: float = 30,
         tls: ssl.SSLContext | None = None,
     ) -> None:
         key = os.environ.get("MOED_API_KEY", "") if api_key is None else api_key
         self.url = url.strip()
-        self._transport = Transport(self.url, key.strip(), tls, timeout, retry_seconds)
+        key = key.removeprefix("\ufeff").strip()  # as read from a file that Windows saved
+        self._transport = Transport(self.url, key, tls, timeout, retry_seconds)
 
     def __enter__(self) -> "Client":
         return self

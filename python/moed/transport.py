@@ -28,7 +28,12 @@ class Transport:
     """Any thread may call. A layer is a pure function, so any request is safe to send twice."""
 
     def __init__(
-        self, url: str, api_key: str, tls: ssl.SSLContext | None, timeout: float, patience: float
+        self,
+        url: str,
+        api_key: str,
+        tls: ssl.SSLContext | None,
+        timeout: float | None,
+        patience: float,
     ) -> None:
         if not api_key.isprintable():
             raise ValueError("the API key holds a control character")
@@ -95,6 +100,8 @@ class Transport:
         try:
             reply = connection.exchange(parts, size)
         except TimeoutError:
+            if self._timeout is None:  # the kernel gave up on the connection
+                raise
             raise Unavailable(f"{self._url} did not answer in {self._timeout:g} s") from None
         self._contacted = True
         if connection.reusable and reply[0] == 200:  # an error may have cut the upload short
@@ -110,6 +117,6 @@ class Transport:
             return Connection(self._connect())
 
     def _connect(self) -> socket.socket:
-        sock = self._address.connect(min(self._timeout, CONNECT_SECONDS))
+        sock = self._address.connect(min(self._timeout or CONNECT_SECONDS, CONNECT_SECONDS))
         sock.settimeout(self._timeout)
         return sock

@@ -207,6 +207,12 @@ def test_sends_the_key(tmp_path, monkeypatch):
         assert raised.value.status == 401
         monkeypatch.setenv("MOED_API_KEY", "secret")
         assert moed.Client(daemon.url).model()["d_model"] == 8
+        assert moed.Client(daemon.url, api_key="\ufeffsecret\r\n").model()["d_model"] == 8
+
+
+def test_no_timeout(demo):
+    client = moed.Client(demo.url, timeout=None)
+    assert_same(client.forward(0, tokens(3)), demo.client.forward(0, tokens(3)))
 
 
 def test_unix_socket(demo, tmp_path):
