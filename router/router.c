@@ -17,7 +17,6 @@ static float largest(const float *values, unsigned count)
 {
     float best = EXCLUDED;
 
-#pragma omp simd reduction(max : best)
     for (unsigned i = 0; i < count; i++)
         best = values[i] > best ? values[i] : best;
     return best;
