@@ -214,6 +214,10 @@ static enum status read_json(struct reading *reading, struct json_cursor cursor,
     TRY(cursor_object(&cursor, read_member, reading, err));
     if (cursor_peek(&cursor) >= 0)
         return cursor_expected(&cursor, "the end of the JSON", err);
+    if (!reading->request->inputs[INPUT_TOKENS].data)
+        return fail(
+            err, ERR_INVALID,
+            "tokens is missing from inputs; send {\"inputs\": [{\"name\": \"tokens\", ...}]}");
     if (reading->binary < reading->end)
         return fail(err, ERR_INVALID, "the body's last %td bytes belong to no input",
                     reading->end - reading->binary);

@@ -133,7 +133,7 @@ static void bad_requests_are_named(void **state)
         const char *message;
     } cases[] = {
         {"", 0, "the body is empty"},
-        {"{'tokens': " TOKEN "}", 0, "tokens is missing"},
+        {"{'tokens': " TOKEN "}", 0, "tokens is missing from inputs"},
         {"{'inputs': {}}", 0, "a list of inputs"},
         {"{'inputs': [{}]}", 0, "an input has no name"},
         {"{'inputs': [{'name': 'INPUT0'}]}", 0, "unknown key \"INPUT0\""},
