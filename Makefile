@@ -76,8 +76,7 @@ SETTINGS = $(CC) $(MOED_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) \
            $(foreach isa,$(sort $(filter ISA_%,$(.VARIABLES))),$($(isa)))
 $(BUILD)/settings: packages
 	mkdir -p $(@D)
-	{ $(CC) --version; echo '$(SETTINGS)'; } >$@.new
-	cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+	now=$$($(CC) --version; echo '$(SETTINGS)'); echo "$$now" | cmp -s - $@ || echo "$$now" >$@
 
 $(BUILD)/%.o: %.c $(BUILD)/settings
 	echo "  cc     $<"
