@@ -97,8 +97,10 @@ static void http_adds_little(void **state)
 static double best_time(struct daemon *moed, struct body body)
 {
     int fd = wire_connect(moed);
-    double best = fmin(time_request(fd, body).whole, time_request(fd, body).whole);
+    double best = INFINITY;
 
+    for (int run = 0; run < 4; run++)
+        best = fmin(best, time_request(fd, body).whole);
     free(body.bytes);
     return best;
 }
