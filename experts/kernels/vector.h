@@ -91,9 +91,10 @@ static ALWAYS_INLINE vu32 load_nibbles(const uint8_t *planes, size_t plane, size
     return load_words(plane_at(planes, 4, plane / 2, v)) >> plane % 2 * 4 & 0x0f0f0f0f;
 }
 
+/* The loop must stay a loop: unrolled, it reads memory up to a fifth more slowly on Zen 5. */
 static ALWAYS_INLINE void prefetch(const uint8_t *from, size_t bytes)
 {
-    UNROLL
+#pragma GCC unroll 1
     for (size_t at = 0; at < bytes; at += CACHE_LINE)
         __builtin_prefetch(from + at);
 }
