@@ -1,11 +1,11 @@
 # One image for every CPU of its architecture: moed picks its kernels when it starts.
-FROM docker.io/library/debian:bookworm-slim AS build
+FROM debian:bookworm-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \
         gcc libc6-dev make pkg-config libmicrohttpd-dev libjansson-dev libcurl4-openssl-dev
 COPY . /src
 RUN make -C /src CFLAGS=-O2 LDFLAGS=-s
 
-FROM docker.io/library/debian:bookworm-slim
+FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \
         libgomp1 libmicrohttpd12 libjansson4 curl ca-certificates \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*

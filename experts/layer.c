@@ -267,8 +267,7 @@ static void run_experts(const struct batch *batch, const struct worker *worker)
         merge_columns(batch, worker, ws->merge_tasks.tasks[i]);
 }
 
-/* Below this many bytes of weights, counted once for each token, a team would only add its waits.
- */
+/* Below this many bytes of weights, counted once for each token, a team only adds its waits. */
 enum { WORTH_A_TEAM = 128 << 10 };
 
 static bool needs_team(const struct batch *batch)

@@ -1,5 +1,4 @@
-/* team.h - which CPUs the compute threads, and all the others, run on. Call from the main thread.
- */
+/* team.h - which CPUs the compute threads, and the others, run on. Call from the main thread. */
 #pragma once
 
 /* With OMP_PROC_BIND set, the main thread starts on one CPU, and so would every thread that it

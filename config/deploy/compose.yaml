@@ -28,7 +28,7 @@ services:
     command: serve /model --layers 16-31
   proxy:
     <<: *confined
-    image: docker.io/library/haproxy:3.0
+    image: haproxy:3.0
     environment:
       MOED_PROXY_BIND: ":8000"
     volumes: ["./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]

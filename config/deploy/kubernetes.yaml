@@ -98,7 +98,7 @@ items:
           volumes: [{name: config, configMap: {name: moed-proxy}}]
           containers:
             - name: haproxy
-              image: docker.io/library/haproxy:3.0
+              image: haproxy:3.0
               env:
                 - {name: MOED_PROXY_BIND, value: ":8000"}
                 - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
