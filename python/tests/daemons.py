@@ -16,7 +16,7 @@ import moed
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
-MOED = os.environ.get("MOED", str(ROOT / "build/moed"))
+MOED = os.path.abspath(os.environ.get("MOED", ROOT / "build/moed"))  # a test may change folder
 
 
 def free_port():
