@@ -16,7 +16,7 @@ import moed
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
-MOED = os.path.abspath(os.environ.get("MOED", ROOT / "build/moed"))  # a test may change folder
+MOED = Path(os.environ.get("MOED", ROOT / "build/moed")).resolve()  # a test may change folder
 
 
 def free_port():
