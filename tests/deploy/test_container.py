@@ -64,6 +64,10 @@ def buildah(tmp_path_factory):
     buildah("rmi", "--all", "--force")
 
 
+def child_of(process):
+    return int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+
+
 class Image:
     def __init__(self, buildah, name):
         self.container = buildah("from", "--pull-never", name)
@@ -95,8 +99,12 @@ class Image:
         with running(
             *self.command(*words, MOED_HOST="127.0.0.1", MOED_PORT=port, MOED_API_KEY=KEY)
         ) as process:
-            wait_until_ready(port)
-            yield port, process
+            try:
+                wait_until_ready(port)
+                yield port, process
+            finally:  # giving up root cancels --kill-child
+                if process.poll() is None:
+                    os.kill(child_of(process), signal.SIGKILL)
 
     def bytes(self):
         return int(run("du", "--summarize", "--bytes", self.root).split()[0])
@@ -115,7 +123,7 @@ def test_it_serves_the_demo_passes_its_health_check_and_stops_cleanly(image):
         run(*image.command(*health_check, MOED_PORT=port))
         run(*image.command("moed-load", f"127.0.0.1:{port}", "--duration", 0.1, MOED_API_KEY=KEY))
 
-        daemon = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+        daemon = child_of(process)
         assert Path(f"/proc/{daemon}").stat().st_uid != 0
         os.kill(daemon, signal.SIGTERM)
         assert process.wait(60) == 0
