@@ -1,8 +1,8 @@
 #include "experts/hardware.h"
 
-#include <omp.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/pages.h"
 
 enum { PIECE_BYTES = 2 << 20, PEAK_ROUNDS = 200000 };
@@ -33,7 +33,7 @@ void sweep_destroy(struct sweep *sweep)
 
 double sweep_read(const struct sweep *sweep)
 {
-    double start = omp_get_wtime();
+    double start = clock_now();
 
 #pragma omp parallel for num_threads(sweep->threads) schedule(dynamic)
     for (size_t piece = 0; piece < sweep->bytes; piece += PIECE_BYTES) {
@@ -43,7 +43,7 @@ double sweep_read(const struct sweep *sweep)
             (void)*(const volatile char *)(bytes + at);
         }
     }
-    return (double)sweep->bytes / (omp_get_wtime() - start);
+    return (double)sweep->bytes / (clock_now() - start);
 }
 
 double hardware_peak(const struct kernel *kernel, unsigned threads)
@@ -53,8 +53,8 @@ double hardware_peak(const struct kernel *kernel, unsigned threads)
 #pragma omp parallel num_threads(threads) reduction(+ : rate)
     {
 #pragma omp barrier
-        double start = omp_get_wtime(), operations = kernel->peak(PEAK_ROUNDS);
-        rate += operations / (omp_get_wtime() - start);
+        double start = clock_now(), operations = kernel->peak(PEAK_ROUNDS);
+        rate += operations / (clock_now() - start);
     }
     return rate;
 }

@@ -6,12 +6,6 @@
  * tile's tokens stay in L1 while the steps go by. */
 enum { SLAB_BYTES = 256 << 10, TILE_TOKENS = 128 };
 
-/* The size of the pieces, when count is cut into the fewest equal ones of at most most. */
-static size_t even_share(size_t count, size_t most)
-{
-    return divide_up(count, divide_up(count, most));
-}
-
 void matmul_warm(const uint8_t *first, size_t bytes)
 {
     for (size_t at = 0; at < min_size(bytes, PREFETCH_BYTES); at += CACHE_LINE)

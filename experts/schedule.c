@@ -6,8 +6,8 @@ void schedule_add(struct schedule *schedule, size_t item, size_t panels, size_t 
 {
     for (size_t first = 0; first < panels;) {
         size_t fair = schedule->cost_left / (2 * schedule->threads * panel_cost);
-        size_t most = min_size(max_size(fair, 1), TASK_PANELS), left = panels - first;
-        size_t taken = divide_up(left, divide_up(left, most));
+        size_t most = min_size(max_size(fair, 1), TASK_PANELS);
+        size_t taken = even_share(panels - first, most);
 
         schedule->tasks[schedule->count++] =
             (struct task){(uint32_t)item, (uint32_t)first, (uint32_t)taken};

@@ -1,9 +1,9 @@
 #include "experts/timing.h"
 
-#include <omp.h>
 #include <stdlib.h>
 
 #include "base/arena.h"
+#include "base/clock.h"
 #include "experts/formats/normal.h"
 #include "experts/workspace.h"
 
@@ -60,25 +60,24 @@ static size_t collect(const struct timing_setup *setup, struct span span, float 
     const struct model *model = setup->model;
     struct workspace *ws = setup->workspace;
     bool fits_cache = model->bytes < hardware_cache_bound(ws->threads);
-    double began = omp_get_wtime(), measured = 0, bandwidth = 0, peak = 0;
+    double began = clock_now(), measured = 0, bandwidth = 0, peak = 0;
     size_t run = 0;
 
-    for (; run < FEWEST_RUNS || (run < MOST_RUNS && omp_get_wtime() - began < setup->seconds);
-         run++) {
+    for (; run < FEWEST_RUNS || (run < MOST_RUNS && clock_now() - began < setup->seconds); run++) {
         const struct layer *layer = &model->layers[run % model->layer_count];
         double bytes, operations;
 
-        if (run == 0 || fits_cache || omp_get_wtime() - measured > LIMIT_INTERVAL) {
+        if (run == 0 || fits_cache || clock_now() - measured > LIMIT_INTERVAL) {
             peak =
                 hardware_peak(isa_kernel(ws->isa, layer->experts->up.matrix.format), ws->threads);
             bandwidth = sweep_read(setup->sweep);
-            measured = omp_get_wtime();
+            measured = clock_now();
         }
         draw_tokens(setup, run, span.tokens, layer->d_model, x);
         span.top_k = layer->rule.top_k;
-        double start = omp_get_wtime();
+        double start = clock_now();
         layer_run(layer, ws, &span, 1);
-        figures[SECONDS][run] = omp_get_wtime() - start;
+        figures[SECONDS][run] = clock_now() - start;
 
         count_work(layer, &ws->plan, &bytes, &operations);
         figures[MEMORY][run] = bytes / bandwidth;
