@@ -138,7 +138,7 @@ test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
 	    CC=aarch64-linux-gnu-gcc PROGRAMS= MOED_LIBS= CURL_LIBS= \
 	    SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
 
-include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/peers/bench.mk python/python.mk
+include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/bench.mk python/python.mk
 
 .PHONY: all run help clean packages test-packages test sanitize test-monitoring test-arm
 .DELETE_ON_ERROR:

@@ -1,8 +1,12 @@
-# `make bench ARGS=--help` lists the options.
+# With ARGS=--help, each target lists its options.
 
 bench: all $(VENV)/bin/uv ## Time moed beside its peers; GGML=DIR and IK=DIR add those builds
 	$(PIP_INSTALL) torch 'transformers==5.*' gguf onnx onnxruntime fastapi uvicorn httptools uvloop
 	PYTHONPATH=bench $(VENV)/bin/python -m peers --build $(BUILD) \
 	    $(GGML:%=--ggml %) $(IK:%=--ik %) $(ARGS)
 
-.PHONY: bench
+survey: all $(VENV)/bin/uv ## Time every feature, and rank them by their share of the limit
+	$(PIP_INSTALL) numpy gguf safetensors
+	PYTHONPATH=bench:python $(VENV)/bin/python -m survey --build $(BUILD) $(ARGS)
+
+.PHONY: bench survey

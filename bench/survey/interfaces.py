@@ -1,0 +1,5 @@
+"""The survey of interfaces."""
+
+from .case import Case
+
+CASES: list[Case] = []

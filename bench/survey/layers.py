@@ -1,0 +1,5 @@
+"""The survey of layers."""
+
+from .case import Case
+
+CASES: list[Case] = []

@@ -1,0 +1,5 @@
+"""The survey of loading."""
+
+from .case import Case
+
+CASES: list[Case] = []
