@@ -51,7 +51,7 @@ $(VENV)/bin/uv:
 KERNELS_x86_64  := experts/kernels/x86
 KERNELS_aarch64 := experts/kernels/arm
 DIRS := base router experts experts/formats experts/kernels $(KERNELS_$(ARCH)) \
-        experts/checkpoint config server
+        experts/checkpoint config $(addprefix server/,work body http routes commands)
 
 sources = $(wildcard $(1:%=%/*.c))
 objects = $(1:%.c=$(BUILD)/%.o)
@@ -83,10 +83,10 @@ $(BUILD)/%.o: %.c $(BUILD)/settings
 	mkdir -p $(@D)
 	$(CC) $(call flags_for,$<) $(CFLAGS) -MMD -MP -c $< -o $@
 
-$(BUILD)/server/shards_haproxy.o: config/deploy/haproxy.cfg
+$(BUILD)/server/commands/shards_haproxy.o: config/deploy/haproxy.cfg
 $(BUILD)/experts/checkpoint/presets.o: $(wildcard config/presets/*.json)
-$(BUILD)/server/openapi.o: server/openapi.json
-$(BUILD)/server/dashboard.o: $(wildcard server/dashboard/*)
+$(BUILD)/server/routes/openapi.o: server/openapi.json
+$(BUILD)/server/routes/dashboard.o: $(wildcard server/dashboard/*)
 
 $(BUILD)/%.a:
 	mkdir -p $(@D)
@@ -98,7 +98,7 @@ define link
 	$(CC) $(CFLAGS) -fopenmp -Wl,--as-needed $(LDFLAGS) $^ $(MOED_LIBS) $1 -lm -o $@
 endef
 
-SOURCES := $(filter-out server/main.c,$(call sources,$(DIRS)))
+SOURCES := $(call sources,$(DIRS))
 $(BUILD)/libmoed.a: $(call objects,$(SOURCES))
 
 $(BUILD)/moed: $(BUILD)/server/main.o $(BUILD)/libmoed.a
@@ -142,4 +142,4 @@ include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/
 
 .PHONY: all run help clean packages test-packages test sanitize test-monitoring test-arm
 .DELETE_ON_ERROR:
--include $(wildcard $(foreach dir,$(DIRS) bench/load tests tests/support,$(BUILD)/$(dir)/*.d))
+-include $(wildcard $(foreach dir,$(DIRS) server bench/load tests tests/support,$(BUILD)/$(dir)/*.d))

@@ -5,8 +5,9 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "base/version.h"
 #include "config/settings.h"
-#include "server/commands.h"
+#include "server/commands/commands.h"
 
 enum { EXIT_USAGE = 2 };
 

@@ -12,7 +12,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "server/commands.h"
+#include "server/commands/commands.h"
 #include "tests/support/test.h"
 #include "tests/support/wire.h"
 

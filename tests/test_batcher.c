@@ -8,9 +8,9 @@
 #include <unistd.h>
 
 #include "base/random.h"
-#include "server/batcher.h"
-#include "server/budget.h"
-#include "server/workers.h"
+#include "server/work/batcher.h"
+#include "server/work/budget.h"
+#include "server/work/workers.h"
 #include "tests/support/test.h"
 
 enum { WIDTH = 3, MAX_TOKENS = 50, MAX_TOP_K = 5, OVERFLOWS = -1 };

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "server/limits.h"
+#include "server/work/limits.h"
 #include "tests/support/daemon.h"
 #include "tests/support/scratch.h"
 #include "tests/support/test.h"

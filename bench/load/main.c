@@ -5,10 +5,10 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "base/version.h"
 #include "bench/load/report.h"
 #include "config/settings.h"
-#include "server/access.h"
-#include "server/commands.h"
+#include "server/http/access.h"
 
 enum { EXIT_USAGE = 2, LOAD = 1, DAY = 86400 };
 

@@ -7,7 +7,7 @@
 #include "base/file.h"
 #include "base/resources.h"
 #include "base/text.h"
-#include "server/body.h"
+#include "server/body/body.h"
 
 struct search {
     const char *file;

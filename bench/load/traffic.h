@@ -6,7 +6,7 @@
 #include "base/random.h"
 #include "bench/load/target.h"
 #include "bench/load/zipf.h"
-#include "server/body.h"
+#include "server/body/body.h"
 
 struct traffic {
     const struct target *target;

@@ -23,7 +23,7 @@ sigterms: ## Stop a loaded daemon at random moments, SIGTERMS=100 times
 race: test-packages ## Run the batcher's tests under ThreadSanitizer
 	EMULATOR="$(shell setarch -R true 2>/dev/null && echo setarch -R)" \
 	    $(MAKE) test TESTS=batcher BUILD=$(BUILD)/race CFLAGS="-O1 -g -fsanitize=thread" PROGRAMS= \
-	    SUPPORT= SOURCES="$(wildcard base/*.c) server/batcher.c server/budget.c server/workers.c"
+	    SUPPORT= SOURCES="$(wildcard base/*.c) $(patsubst %,server/work/%.c,batcher budget workers)"
 
 FUZZERS      ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 300

@@ -17,7 +17,7 @@ def fetch(daemon, path):
 
 
 def test_describes_every_route(demo):
-    rows = re.findall(r'\{"(GET|POST)", "([^"*]+)"', (ROOT / "server/routes.c").read_text())
+    rows = re.findall(r'\{"(GET|POST)", "([^"*]+)"', (ROOT / "server/routes/routes.c").read_text())
     routes = {(method.lower(), re.sub(r"\[.*\]", "", path)) for method, path in rows}
     paths = fetch(demo, "/openapi.json")["paths"]
     assert {(key, path) for path in paths for key in paths[path] if key != "parameters"} == routes

@@ -1,5 +1,5 @@
 /* The bodies of /v2. The first byte says how many bytes at the end are binary. */
-#include "server/inference.h"
+#include "server/body/inference.h"
 #include "tests/fuzz/harness.h"
 
 static size_t json_size;

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "server/body.h"
+#include "server/body/body.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -1,0 +1,49 @@
+#include "server/body/body.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+static const struct body_format *const negotiable[] = {&json_format, &safetensors_format,
+                                                       &npy_format};
+
+/* The format whose media type text begins with, or NULL. */
+static const struct body_format *named(const char *text)
+{
+    text += strspn(text, " \t");
+    size_t length = strcspn(text, " \t;,");
+
+    for (size_t i = 0; i < COUNT_OF(negotiable); i++) {
+        const char *type = negotiable[i]->media_type;
+        if (strlen(type) == length && strncasecmp(text, type, length) == 0)
+            return negotiable[i];
+    }
+    return NULL;
+}
+
+const struct body_format *body_format_of(const char *content_type, const char *body, size_t size)
+{
+    const struct body_format *format = content_type ? named(content_type) : NULL;
+
+    if (size >= strlen(NPY_MAGIC) && memcmp(body, NPY_MAGIC, strlen(NPY_MAGIC)) == 0)
+        return &npy_format;
+    return format ? format : &json_format;
+}
+
+const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual)
+{
+    const struct body_format *best = usual;
+    double best_quality = 0;
+
+    for (const char *end; accept && *accept; accept = *end ? end + 1 : end) {
+        end = strchrnul(accept, ',');
+        const struct body_format *format = named(accept);
+        const char *q = memmem(accept, (size_t)(end - accept), "q=", 2);
+        double quality = q ? strtod(q + 2, NULL) : 1;
+        if (format && (quality > best_quality || (quality == best_quality && format == usual))) {
+            best = format;
+            best_quality = quality;
+        }
+    }
+    return best;
+}

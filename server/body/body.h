@@ -1,0 +1,37 @@
+/* body.h - the formats that tensors travel in. Each is one file here. */
+#pragma once
+
+#include "server/body/reply.h"
+#include "server/body/request.h"
+
+struct body_format {
+    const char *media_type;
+
+    /* Fills in request->inputs, which may point into the body. */
+    enum status (*decode)(const char *body, size_t size, struct request *request,
+                          struct error *err);
+
+    /* The most that encode can need for a prepared request. It is reserved before any expert
+     * runs, so that finished work is never lost for want of memory. */
+    size_t (*reply_bytes)(const struct request *request);
+
+    /* Writes request->results at the start of reply->buffer, and sets reply->size. */
+    enum status (*encode)(const struct request *request, struct reply *reply, struct error *err);
+};
+
+extern const struct body_format json_format, safetensors_format, npy_format;
+
+/* curl's -d drops bytes from a file, and that is the usual reason for a broken binary body. */
+#define BINARY_HINT "with curl, send a binary body by --data-binary, not -d"
+
+#define NPY_MAGIC "\x93NUMPY"
+
+/* Describes the array in a .npy file, and points into it. hint follows a complaint of damage. */
+MUST_CHECK enum status npy_parse(const char *body, size_t size, const char *hint,
+                                 struct tensor *tokens, struct error *err);
+
+/* The format of a request's body. content_type may be NULL. */
+const struct body_format *body_format_of(const char *content_type, const char *body, size_t size);
+
+/* The format that an Accept header, or NULL, prefers; usual unless it names another. */
+const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual);

@@ -1,0 +1,38 @@
+/* inference.h - the Open Inference Protocol of KServe and Triton, in which layer n is the model
+ * "layer-n". inference_request.c and inference_reply.c have its bodies.
+ *
+ * A body is a JSON object, and then the bytes of those tensors that the object does not spell out.
+ * request->notes holds that object's length, if the header gave one, and later all its members but
+ * "inputs".
+ */
+#pragma once
+
+#include "server/body/body.h"
+
+#define JSON_LENGTH_HEADER "Inference-Header-Content-Length"
+#define MODEL_VERSION      "1"
+
+/* The most JSON that jansson is given for any one member. */
+enum { MAX_MEMBER_BYTES = 4096 };
+
+/* The protocol's names for the types that moed takes, and NULL for the others. */
+extern const char *const datatype_names[DTYPE_OTHER];
+
+/* The parts of a struct body_format. */
+MUST_CHECK enum status inference_decode(const char *body, size_t size, struct request *request,
+                                        struct error *err);
+size_t inference_reply_bytes(const struct request *request);
+MUST_CHECK enum status inference_encode(const struct request *request, struct reply *reply,
+                                        struct error *err);
+
+/* A member of the "parameters" of a request, an input or an output; NULL if it is absent. */
+static inline json_t *parameter_of(const json_t *owner, const char *name)
+{
+    return json_object_get(json_object_get(owner, "parameters"), name);
+}
+
+/* NULL unless that member is a string. */
+static inline const char *text_of(const json_t *owner, const char *name)
+{
+    return json_string_value(json_object_get(owner, name));
+}

@@ -1,0 +1,36 @@
+/* reply.h - what goes back to a client. */
+#pragma once
+
+#include <jansson.h>
+
+#include "server/work/budget.h"
+
+#define JSON_TYPE "application/json"
+
+enum { MAX_REPLY_HEADERS = 6 };
+
+struct reply {
+    const char *type;  /* the media type */
+    const char *bytes; /* in buffer, or else living as long as the call */
+    size_t size;
+    struct buffer buffer;
+
+    size_t header_count;
+    struct {
+        const char *name;
+        char value[256];
+    } headers[MAX_REPLY_HEADERS];
+};
+
+/* name is borrowed. The value is cut to fit, and made printable. */
+PRINTF(3, 4) void reply_header(struct reply *reply, const char *name, const char *format, ...);
+
+/* The bytes are borrowed. Returns OK, so that a handler can end with it. */
+enum status reply_static(struct reply *reply, const char *type, const char *bytes, size_t size);
+
+MUST_CHECK enum status reply_copy(struct reply *reply, struct budget *budget, const char *type,
+                                  const char *bytes, size_t size, struct error *err);
+
+/* Takes over json. NULL, as jansson gives when memory runs out, is ERR_MEMORY. */
+MUST_CHECK enum status reply_json(struct reply *reply, struct budget *budget, json_t *json,
+                                  struct error *err);

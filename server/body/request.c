@@ -1,0 +1,241 @@
+#include "server/body/request.h"
+
+#include <math.h>
+#include <string.h>
+
+static const char *const input_names[INPUT_COUNT] = {"tokens", "experts", "weights", "top_k"};
+
+enum status request_input(struct request *request, const char *name, struct tensor **input,
+                          struct error *err)
+{
+    for (size_t i = 0; i < INPUT_COUNT; i++) {
+        if (strcmp(name, input_names[i]) != 0)
+            continue;
+        *input = &request->inputs[i];
+        (*input)->name = input_names[i];
+        return (*input)->data ? fail(err, ERR_INVALID, "%s is given twice", name) : OK;
+    }
+    return fail(err, ERR_INVALID,
+                "unknown key \"%.100s\"; a request holds tokens, and may hold top_k, or experts "
+                "and weights",
+                name);
+}
+
+static enum status too_many_tokens(const struct request *request, size_t tokens, struct error *err)
+{
+    return fail(err, ERR_TOO_LARGE, "the request has %zu tokens, but the limit is %zu; split it",
+                tokens, request->max_tokens);
+}
+
+enum status request_check_size(const struct request *request, const struct tensor *input,
+                               size_t values, struct error *err)
+{
+    const struct layer *layer = request->layer;
+    size_t max_pairs = max_size(request->max_tokens * layer->rule.top_k, layer->rule.experts);
+
+    if (input != &request->inputs[INPUT_TOKENS]) {
+        if (values > max_pairs)
+            return fail(err, ERR_TOO_LARGE, "%s has %zu values, but the limit is %zu; split it",
+                        input->name, values, max_pairs);
+        return OK;
+    }
+    if (values / layer->d_model > request->max_tokens)
+        return too_many_tokens(request, values / layer->d_model, err);
+    return batcher_check_room(request->batcher, values / layer->d_model, err);
+}
+
+static enum status check_type(const struct tensor *input, bool is_float, struct error *err)
+{
+    bool from_text = input->buffer.bytes; /* JSON has one kind of number */
+
+    if (!input->data || from_text || dtype_is_float(input->dtype) == is_float)
+        return OK;
+    return fail(err, ERR_INVALID, "%s must be %s, not %s", input->name,
+                is_float ? "F32, BF16, F16 or F64" : "I32 or I64", dtypes[input->dtype].name);
+}
+
+static enum status check_inputs(const struct tensor *inputs, struct error *err)
+{
+    if (!inputs[INPUT_TOKENS].data)
+        return fail(err, ERR_INVALID, "tokens is missing");
+    if (!inputs[INPUT_EXPERTS].data != !inputs[INPUT_WEIGHTS].data)
+        return fail(err, ERR_INVALID, "experts and weights go together, but %s is missing",
+                    inputs[INPUT_EXPERTS].data ? "weights" : "experts");
+    if (inputs[INPUT_EXPERTS].data && inputs[INPUT_TOP_K].data)
+        return fail(err, ERR_INVALID, "give either top_k, or experts and weights");
+    for (size_t i = 0; i < INPUT_COUNT; i++)
+        TRY(check_type(&inputs[i], i == INPUT_TOKENS || i == INPUT_WEIGHTS, err));
+    return OK;
+}
+
+static size_t last_length(const struct shape *shape)
+{
+    return shape->lengths[shape->rank - 1];
+}
+
+static struct shape with_last_length(struct shape shape, size_t length)
+{
+    shape.lengths[shape.rank - 1] = length;
+    return shape;
+}
+
+static enum status count_tokens(struct request *request, struct error *err)
+{
+    const struct layer *layer = request->layer;
+    struct shape *shape = &request->inputs[INPUT_TOKENS].shape;
+
+    if (shape->rank == 1 && shape->lengths[0] == 0)
+        *shape = (struct shape){2, {0, layer->d_model}};
+    if (shape->rank == 0 || last_length(shape) != layer->d_model)
+        return fail(err, ERR_INVALID, "tokens has shape [%s]; layer %u takes [..., %zu]",
+                    shape_text(shape).text, layer->index, layer->d_model);
+
+    /* Empty lists count too, since a reply in JSON spells them out. */
+    for (size_t depth = shape->rank; depth-- > 0;)
+        if (shape_product(shape, depth) > request->max_tokens)
+            return too_many_tokens(request, shape_product(shape, depth), err);
+    request->span.tokens = shape_product(shape, shape->rank - 1);
+    return OK;
+}
+
+static bool is_whole(double value, double least, double most)
+{
+    return value >= least && value <= most && value == floor(value);
+}
+
+static enum status read_top_k(struct request *request, struct error *err)
+{
+    const struct tensor *given = &request->inputs[INPUT_TOP_K];
+    const struct layer *layer = request->layer;
+    unsigned most = routing_most_experts(&layer->rule);
+
+    if (given->data && shape_values(&given->shape) != 1)
+        return fail(err, ERR_INVALID, "top_k must be one number");
+
+    double top_k = given->data ? tensor_value(given, 0) : layer->rule.top_k;
+    if (!is_whole(top_k, 1, most))
+        return fail(err, ERR_INVALID, "top_k is %.9g; layer %u takes a whole number from 1 to %u",
+                    top_k, layer->index, most);
+    request->span.top_k = (unsigned)top_k;
+    return OK;
+}
+
+/* Given routing has the tokens' leading dimensions, or is a matrix with a row for each token. */
+static enum status measure_routing(struct request *request, struct error *err)
+{
+    const struct layer *layer = request->layer;
+    struct shape tokens = request->inputs[INPUT_TOKENS].shape;
+    struct shape experts = request->inputs[INPUT_EXPERTS].shape;
+    struct shape weights = request->inputs[INPUT_WEIGHTS].shape;
+    size_t count = request->span.tokens, top_k = experts.rank ? last_length(&experts) : 0;
+
+    if (!same_shape(experts, weights))
+        return fail(err, ERR_INVALID, "experts has shape [%s], but weights has [%s]",
+                    shape_text(&experts).text, shape_text(&weights).text);
+    if (count == 0 && shape_values(&experts) == 0)
+        return read_top_k(request, err);
+    if (!same_shape(experts, with_last_length(tokens, top_k)) &&
+        !same_shape(experts, (struct shape){2, {count, top_k}}))
+        return fail(err, ERR_INVALID,
+                    "experts has shape [%s], but needs a row for each token, and tokens has [%s]",
+                    shape_text(&experts).text, shape_text(&tokens).text);
+    if (top_k < 1 || top_k > layer->rule.experts)
+        return fail(err, ERR_INVALID, "experts gives a token %zu experts; layer %u takes 1 to %u",
+                    top_k, layer->index, layer->rule.experts);
+    request->span.top_k = (unsigned)top_k;
+    return OK;
+}
+
+static enum status check_work(const struct request *request, struct error *err)
+{
+    const struct span *span = &request->span;
+    size_t work = work_of(request->layer, span->tokens, span->top_k);
+
+    if (span->tokens > 1 && work > request->max_tokens)
+        return fail(err, ERR_TOO_LARGE,
+                    "%zu tokens with %u experts each count as %zu, but the limit is %zu; split it",
+                    span->tokens, span->top_k, work, request->max_tokens);
+    return batcher_check_room(request->batcher, work, err);
+}
+
+static enum status read_experts(struct request *request, struct error *err)
+{
+    const struct tensor *given = &request->inputs[INPUT_EXPERTS];
+    const struct layer *layer = request->layer;
+    const struct span *span = &request->span;
+    uint32_t last_token[MAX_EXPERTS]; /* that named each expert, plus one */
+
+    memset(last_token, 0, layer->rule.experts * sizeof *last_token);
+    for (size_t i = 0; i < span->tokens * span->top_k; i++) {
+        double value = tensor_value(given, i);
+        if (!is_whole(value, 0, layer->rule.experts - 1))
+            return fail(err, ERR_INVALID, "experts%s is %.9g; layer %u has experts 0 to %u",
+                        shape_place(&given->shape, i).text, value, layer->index,
+                        layer->rule.experts - 1);
+
+        int32_t expert = span->experts[i] = (int32_t)value;
+        uint32_t token = (uint32_t)(i / span->top_k + 1);
+        if (last_token[expert] == token)
+            return fail(err, ERR_INVALID, "experts%s repeats expert %d",
+                        shape_place(&given->shape, i).text, expert);
+        last_token[expert] = token;
+    }
+    return OK;
+}
+
+static enum status fill_span(struct request *request, struct error *err)
+{
+    struct tensor *tokens = &request->inputs[INPUT_TOKENS];
+    struct tensor *weights = &request->inputs[INPUT_WEIGHTS];
+    struct span *span = &request->span;
+    size_t routing_bytes = span->tokens * span->top_k * sizeof(float);
+
+    TRY(tensor_to_f32(tokens, request->budget, err));
+    span->x = (float *)tokens->buffer.bytes;
+    span->y = request->route_only ? NULL : (float *)tokens->buffer.bytes;
+
+    TRY(buffer_take(&request->experts, request->budget, routing_bytes, FOR_WORK, err));
+    span->experts = (int32_t *)request->experts.bytes;
+    if (span->routed) {
+        TRY(read_experts(request, err));
+        TRY(tensor_to_f32(weights, request->budget, err));
+    } else {
+        TRY(buffer_take(&request->weights, request->budget, routing_bytes, FOR_WORK, err));
+    }
+    span->weights = (float *)(span->routed ? weights->buffer : request->weights).bytes;
+    return OK;
+}
+
+enum status request_prepare(struct request *request, struct error *err)
+{
+    const struct tensor *tokens = &request->inputs[INPUT_TOKENS];
+    struct span *span = &request->span;
+    enum dtype dtype =
+        tokens->dtype == DTYPE_F64 || request->f32_outputs ? DTYPE_F32 : tokens->dtype;
+
+    TRY(check_inputs(request->inputs, err));
+    TRY(count_tokens(request, err));
+    span->routed = request->inputs[INPUT_EXPERTS].data;
+    TRY(span->routed ? measure_routing(request, err) : read_top_k(request, err));
+    TRY(check_work(request, err));
+    TRY(fill_span(request, err));
+
+    struct result *result = request->results;
+    struct shape routing = with_last_length(tokens->shape, span->top_k);
+    if (span->y)
+        *result++ = (struct result){"outputs", span->y, dtype, tokens->shape};
+    *result++ = (struct result){"experts", span->experts, DTYPE_I32, routing};
+    *result++ = (struct result){"weights", span->weights, DTYPE_F32, routing};
+    request->result_count = (size_t)(result - request->results);
+    return OK;
+}
+
+void request_release(struct request *request)
+{
+    for (size_t i = 0; i < INPUT_COUNT; i++)
+        buffer_release(&request->inputs[i].buffer);
+    buffer_release(&request->experts);
+    buffer_release(&request->weights);
+    json_decref(request->notes);
+    request->notes = NULL;
+}

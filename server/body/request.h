@@ -1,0 +1,48 @@
+/* request.h - what every body format decodes into, and the one place where it is validated. */
+#pragma once
+
+#include <jansson.h>
+
+#include "server/body/tensor.h"
+#include "server/work/batcher.h"
+#include "server/work/workers.h"
+
+enum input { INPUT_TOKENS, INPUT_EXPERTS, INPUT_WEIGHTS, INPUT_TOP_K, INPUT_COUNT };
+
+struct request {
+    /* The caller's part. The rest starts as zeros. */
+    const struct layer *layer;
+    struct budget *budget;
+    struct batcher *batcher; /* only asked whether there is room, to spare futile decoding */
+    struct workers *workers; /* NULL, or they help with long arrays of numbers */
+    size_t max_tokens;
+    bool route_only;
+    bool f32_outputs; /* whatever the tokens' type */
+
+    /* The body format's part. */
+    struct tensor inputs[INPUT_COUNT];
+    json_t *notes; /* NULL, or whatever it must remember for the reply */
+
+    /* request_prepare's part. */
+    struct span span;
+    struct result results[3]; /* outputs, unless route_only, then experts and weights */
+    size_t result_count;
+    struct buffer experts, weights;
+};
+
+/* The input of that name, for the body format to fill in. Fails for an unknown name, or one that
+ * was already filled in. */
+MUST_CHECK enum status request_input(struct request *request, const char *name,
+                                     struct tensor **input, struct error *err);
+
+/* To call before allocating for an input: ERR_TOO_LARGE if no request may have that many values
+ * in it, and ERR_BUSY if the queue has no room for them. */
+MUST_CHECK enum status request_check_size(const struct request *request, const struct tensor *input,
+                                          size_t values, struct error *err);
+
+/* Validates the inputs, and makes the span to run and the results that it will fill. Nothing
+ * points into the body afterwards. */
+MUST_CHECK enum status request_prepare(struct request *request, struct error *err);
+
+/* May be called more than once. */
+void request_release(struct request *request);

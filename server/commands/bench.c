@@ -1,0 +1,131 @@
+/* bench.c - `moed bench`: a table, or JSON, of how fast a model's layers run here. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "experts/timing.h"
+#include "server/commands/commands.h"
+#include "server/work/team.h"
+
+enum { MOST_SIZES = 32, MOST_TOKENS = 1 << 16 };
+
+struct sizes {
+    size_t tokens[MOST_SIZES], count, largest;
+};
+
+static enum status parse_sizes(const char *list, struct sizes *sizes, struct error *err)
+{
+    char *end = NULL;
+
+    for (const char *at = list; !end || *end; at = end + 1) {
+        size_t tokens = strtoul(at, &end, 10);
+        if (tokens < 1 || tokens > MOST_TOKENS || (*end && *end != ',') ||
+            sizes->count == MOST_SIZES)
+            return fail(err, ERR_USAGE,
+                        "--tokens takes up to %d batch sizes from 1 to %d, such as 1,64; not %s",
+                        MOST_SIZES, MOST_TOKENS, list);
+        sizes->tokens[sizes->count++] = tokens;
+        sizes->largest = max_size(sizes->largest, tokens);
+    }
+    return OK;
+}
+
+static double limit_of(const struct timing *t)
+{
+    return fmax(t->memory_seconds, t->arithmetic_seconds);
+}
+
+static const char *bound_of(const struct timing *t)
+{
+    return t->memory_seconds > t->arithmetic_seconds ? "memory" : "arithmetic";
+}
+
+static void print_row(size_t tokens, const struct timing *t)
+{
+    printf("%7zu %10.3f %10.0f %10.3f %6.0f%%  %-10s %7.1f %8.0f\n", tokens, t->seconds * 1e3,
+           (double)tokens / t->seconds, limit_of(t) * 1e3, limit_of(t) / t->seconds * 100,
+           bound_of(t), t->bytes_per_second / 1e9, t->operations_per_second / 1e9);
+    fflush(stdout);
+}
+
+static json_t *json_row(size_t tokens, const struct timing *t)
+{
+    return json_pack("{sI sf sf sf ss sf sf sf}", "tokens", (json_int_t)tokens, "ms",
+                     t->seconds * 1e3, "tokens_per_second", (double)tokens / t->seconds, "limit_ms",
+                     limit_of(t) * 1e3, "bound", bound_of(t), "share", limit_of(t) / t->seconds,
+                     "bytes_per_second", t->bytes_per_second, "operations_per_second",
+                     t->operations_per_second);
+}
+
+static enum status report(const struct options *options, const struct isa *isa,
+                          const struct sizes *sizes, const struct timing_setup *setup,
+                          struct error *err)
+{
+    const char *name = setup->model->checkpoint->name, *format = setup->model->layers->format;
+    const char *kernels = isa_kernel_name(isa, setup->model->layers->experts->up.matrix.format);
+    json_t *results = json_array();
+    json_auto_t *document =
+        json_pack("{ss ss ss si so}", "model", name, "format", format, "kernels", kernels,
+                  "threads", (int)options->threads, "results", results);
+
+    if (!document)
+        return fail(err, ERR_MEMORY, "no memory for the report");
+    if (!options->json)
+        printf("%s: %s of %s weights, kernel %s, %u threads\n\n"
+               " tokens         ms   tokens/s   limit ms   share  bound         GB/s    Gop/s\n",
+               name, size_text(setup->model->bytes).text, format, kernels, options->threads);
+    for (size_t i = 0; i < sizes->count; i++) {
+        struct timing timing;
+        TRY(time_batches(setup, sizes->tokens[i], &timing, err));
+        if (options->json)
+            json_array_append_new(results, json_row(sizes->tokens[i], &timing));
+        else
+            print_row(sizes->tokens[i], &timing);
+    }
+    if (options->json) {
+        json_dumpf(document, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+        putchar('\n');
+    }
+    return OK;
+}
+
+static enum status bench_model(const struct options *options, const struct isa *isa,
+                               const struct sizes *sizes, struct model *model, struct error *err)
+{
+    struct workspace_options scratch = {model->layers, model->layer_count, isa, options->threads,
+                                        sizes->largest};
+    struct sweep sweep = {0};
+    struct timing_setup setup = {model, NULL, &sweep, options->seconds, options->same_experts};
+
+    team_bind(options->threads);
+    enum status status = model_load(model, options->threads, NULL, NULL, err);
+
+    if (status == OK)
+        status = workspace_create(&scratch, &setup.workspace, err);
+    if (status == OK)
+        status = sweep_create(options->threads, &sweep, err);
+    if (status == OK)
+        status = report(options, isa, sizes, &setup, err);
+    sweep_destroy(&sweep);
+    workspace_destroy(setup.workspace);
+    return status;
+}
+
+enum status bench(const struct options *options, struct error *err)
+{
+    struct sizes sizes = {0};
+    const struct isa *isa;
+    struct checkpoint *checkpoint;
+    struct model *model;
+
+    TRY(parse_sizes(options->tokens, &sizes, err));
+    TRY(isa_choose(options->isa, &isa, err));
+    TRY(checkpoint_open(&options->checkpoint, &checkpoint, err));
+    enum status status = model_plan(checkpoint, options->weights, isa, &model, err);
+    if (status == OK) {
+        status = bench_model(options, isa, &sizes, model, err);
+        model_destroy(model);
+    }
+    checkpoint_close(checkpoint);
+    return status;
+}

@@ -1,0 +1,241 @@
+/* serve.c - `moed serve`: opens the port, loads the weights, computes, and drains.
+ *
+ * The main thread is the compute thread, so loading and computing share one OpenMP team.
+ * Another thread waits for a signal, and leads the drain.
+ */
+#include <omp.h>
+#include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "server/commands/commands.h"
+#include "server/http/http.h"
+#include "server/routes/routes.h"
+#include "server/work/team.h"
+
+static const double progress_seconds = 2;          /* between lines about the load */
+static const double awake_seconds = 0.001;         /* after a batch */
+static const double farewell_seconds = 1;          /* for the last replies to leave */
+static const unsigned settle_microseconds = 50000; /* for what has arrived to be read */
+
+struct daemon {
+    struct service service;
+    struct listener listener;
+    struct checkpoint *checkpoint;
+    struct model *model;
+    struct workspace *workspace;
+    struct http *http;
+
+    sigset_t stop_signals;
+    atomic_bool failed;
+    double load_started, last_progress;
+};
+
+/* Everything that can be refused is refused here, before the port opens. */
+static enum status plan(struct daemon *d, struct error *err)
+{
+    struct service *service = &d->service;
+    const struct options *options = service->options;
+
+    TRY(listener_resolve(&d->listener, options, err));
+    TRY(access_configure(&service->access, options, &d->listener, err));
+    TRY(isa_choose(options->isa, &service->isa, err));
+    TRY(checkpoint_open(&options->checkpoint, &d->checkpoint, err));
+    TRY(model_plan(d->checkpoint, options->weights, service->isa, &d->model, err));
+    service->model = d->model;
+    return limits_choose(options, d->model, service->isa, usable_memory(""), &service->limits, err);
+}
+
+static const char *scheme(const struct options *options)
+{
+    return options->tls_cert ? "https" : "http";
+}
+
+static enum status open_port(struct daemon *d, struct error *err)
+{
+    struct service *service = &d->service;
+    const struct options *options = service->options;
+
+    service->budget = budget_create(service->limits.buffer_bytes);
+    service->batcher = batcher_create(options->max_queue_tokens, options->max_batch_tokens);
+    service->workers = workers_start(options->threads);
+    service->stats = stats_create(d->model);
+    if (!service->budget || !service->batcher || !service->workers || !service->stats)
+        return fail(err, ERR_MEMORY, "out of memory or threads while starting");
+    TRY(listener_open(&d->listener, err));
+    TRY(http_start(service, &d->listener, &d->http, err));
+    log_line(LOG_INFO, "listening on %s://%s", options->unix_path ? "unix" : scheme(options),
+             d->listener.name);
+    return OK;
+}
+
+static bool hear_progress(void *context, size_t bytes)
+{
+    struct daemon *d = context;
+    double now = clock_now();
+
+    d->service.loaded_bytes = bytes;
+    if (now - d->last_progress >= progress_seconds) {
+        log_line(LOG_INFO, "loading: %zu%%, %s of %s", bytes * 100 / d->model->bytes,
+                 size_text(bytes).text, size_text(d->model->bytes).text);
+        d->last_progress = now;
+    }
+    return !d->service.draining;
+}
+
+static enum status load(struct daemon *d, struct error *err)
+{
+    struct service *service = &d->service;
+    const struct options *options = service->options;
+    struct workspace_options scratch = workspace_options_for(options, d->model, service->isa);
+    size_t layers = d->model->layer_count;
+
+    log_line(LOG_INFO, "loading %s: %zu layer%s, %s%s", d->checkpoint->name, layers,
+             layers == 1 ? "" : "s", size_text(d->model->bytes).text,
+             d->checkpoint->random_weights ? " of random weights" : "");
+    d->load_started = d->last_progress = clock_now();
+    TRY(model_load(d->model, options->threads, hear_progress, d, err));
+    TRY(workspace_create(&scratch, &d->workspace, err));
+    service->loaded = true;
+    log_line(LOG_INFO, "ready after %.1f s: %s on %s, %u thread%s", clock_now() - d->load_started,
+             d->model->layers[0].format, isa_name(service->isa), options->threads,
+             options->threads == 1 ? "" : "s");
+    return OK;
+}
+
+static void suggest_curl(const struct daemon *d)
+{
+    const struct options *options = d->service.options;
+    const char *host = d->listener.name;
+
+    printf("\nThis is the demo model. Send it a token:\n\n  curl ");
+    if (d->service.access.key_length)
+        printf("-H \"Authorization: Bearer $MOED_API_KEY\" ");
+    if (options->unix_path)
+        printf("--unix-socket '%s' ", host);
+    printf("%s://%s/v1/layers/%u/forward -d '{\"tokens\": [[0.1, -2, 0.3, 0.4, 0, 1, 0.5, "
+           "-0.5]]}'\n\n",
+           scheme(options), options->unix_path ? "localhost" : host, d->model->layers[0].index);
+    fflush(stdout);
+}
+
+static void run_batch(void *context, const struct layer *layer, struct span *spans, size_t count)
+{
+    struct daemon *d = context;
+    double start = clock_now();
+
+    layer_run(layer, d->workspace, spans, count);
+    stats_count_batch(d->service.stats, spans, count, clock_now() - start);
+}
+
+/* The team waits inside a region. Outside one, OpenMP would spin without giving way, just when the
+ * HTTP threads and a client on this machine need the CPUs. One thread sleeps at once, so that the
+ * kernel sees a free CPU for them. The rest stay awake, since a client's next layer comes soon. */
+static void compute(struct daemon *d)
+{
+    struct batcher *batcher = d->service.batcher;
+
+    while (!batcher_closed(batcher)) {
+        if (batcher_step(batcher, workspace_limit(d->workspace), run_batch, d))
+            continue;
+#pragma omp parallel num_threads(d->service.options->threads)
+        batcher_await(batcher, omp_get_thread_num() == 0 ? 0 : awake_seconds);
+    }
+}
+
+/* Waits until there are no such calls. Another signal cuts the wait short. */
+static void await_calls(const struct daemon *d, const atomic_size_t *calls, double seconds)
+{
+    const struct timespec pause = {0, 2 * 1000 * 1000};
+    double deadline = clock_now() + seconds;
+
+    while (*calls > 0 && clock_now() < deadline && sigtimedwait(&d->stop_signals, NULL, &pause) < 0)
+        continue;
+}
+
+static void *drain_on_signal(void *context)
+{
+    struct daemon *d = context;
+    struct service *service = &d->service;
+    int number;
+
+    sigwait(&d->stop_signals, &number);
+    service->draining = true;
+    if (!d->failed)
+        log_line(LOG_INFO, "%s: draining %zu requests", number == SIGINT ? "SIGINT" : "SIGTERM",
+                 (size_t)service->active_calls);
+    await_calls(d, &service->active_calls, service->options->drain_seconds);
+    batcher_close(service->batcher);
+    return NULL;
+}
+
+static enum status run(struct daemon *d, struct error *err)
+{
+    struct service *service = &d->service;
+    pthread_t drainer;
+
+    if (pthread_create(&drainer, NULL, drain_on_signal, d) != 0)
+        return fail(err, ERR_SYSTEM, "cannot start a thread");
+
+    team_bind(service->options->threads);
+    enum status status = load(d, err);
+    if (status == OK) {
+        if (!service->options->checkpoint.model && service->options->log_format == LOG_TEXT)
+            suggest_curl(d);
+        compute(d);
+    } else if (status != ERR_CANCELLED) {
+        d->failed = true;
+        pthread_kill(drainer, SIGINT);
+    }
+    pthread_join(drainer, NULL);
+
+    /* From here on no call can stay suspended, which the HTTP threads need in order to stop. */
+    workers_stop(service->workers);
+    usleep(settle_microseconds);
+    http_stop_accepting(d->http);
+    usleep(settle_microseconds);
+    await_calls(d, &service->open_calls, farewell_seconds);
+    return d->failed ? status : OK;
+}
+
+static void release(struct daemon *d)
+{
+    http_stop(d->http);
+    listener_close(&d->listener);
+    workers_destroy(d->service.workers);
+    batcher_destroy(d->service.batcher);
+    budget_destroy(d->service.budget);
+    stats_destroy(d->service.stats);
+    if (d->workspace)
+        workspace_destroy(d->workspace);
+    if (d->model)
+        model_destroy(d->model);
+    if (d->checkpoint)
+        checkpoint_close(d->checkpoint);
+}
+
+enum status serve(const struct options *options, struct error *err)
+{
+    struct daemon d = {.service = {.options = options, .routes = routes}};
+
+    /* Blocked before there are other threads, so that they all inherit it. */
+    sigemptyset(&d.stop_signals);
+    sigaddset(&d.stop_signals, SIGTERM);
+    sigaddset(&d.stop_signals, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &d.stop_signals, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    team_unbind();
+
+    enum status status = plan(&d, err);
+    if (status == OK)
+        status = open_port(&d, err);
+    if (status == OK)
+        status = run(&d, err);
+    release(&d);
+    if (status == OK)
+        log_line(LOG_INFO, "stopped");
+    return status;
+}

@@ -1,0 +1,135 @@
+#include "server/commands/shards.h"
+
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "server/work/limits.h"
+
+struct planner {
+    const struct options *options;
+    const struct isa *isa;
+    const struct checkpoint *whole;
+    size_t layer_bytes[MAX_LAYERS], total_bytes;
+};
+
+static struct checkpoint part_of(const struct checkpoint *whole, size_t first, size_t count)
+{
+    struct checkpoint part = *whole;
+
+    part.layers += first;
+    part.layer_count = count;
+    return part;
+}
+
+static enum status weigh_layers(struct planner *p, struct error *err)
+{
+    for (size_t i = 0; i < p->whole->layer_count; i++) {
+        struct checkpoint layer = part_of(p->whole, i, 1);
+        struct model *model;
+
+        TRY(model_plan(&layer, p->options->weights, p->isa, &model, err));
+        p->total_bytes += p->layer_bytes[i] = model->bytes;
+        model_destroy(model);
+    }
+    return OK;
+}
+
+/* Fills each shard up to capacity, but leaves a layer for every later one. Says if all fit. */
+static bool deal(const struct planner *p, size_t capacity, struct cluster *cluster)
+{
+    size_t next = 0;
+
+    for (size_t s = 0; s < cluster->count; s++) {
+        size_t first = next, end = p->whole->layer_count - (cluster->count - 1 - s);
+
+        for (size_t room = capacity; next < end && p->layer_bytes[next] <= room; next++)
+            room -= p->layer_bytes[next];
+        cluster->shards[s].part = part_of(p->whole, first, next - first);
+    }
+    return next == p->whole->layer_count;
+}
+
+static enum status describe_shard(const struct planner *p, struct shard_plan *shard,
+                                  struct error *err)
+{
+    unsigned indexes[MAX_LAYERS];
+    struct model *model;
+
+    for (size_t i = 0; i < shard->part.layer_count; i++)
+        indexes[i] = shard->part.layers[i].index;
+    shard->layers = layer_ranges(indexes, shard->part.layer_count);
+
+    TRY(model_plan(&shard->part, p->options->weights, p->isa, &model, err));
+    shard->memory = memory_needed(p->options, model, p->isa);
+    model_destroy(model);
+    return OK;
+}
+
+/* Bisects for the least capacity that takes all the layers. */
+static enum status split(const struct planner *p, struct cluster *cluster, size_t *most_memory,
+                         struct error *err)
+{
+    size_t low = 0, high = p->total_bytes;
+
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (deal(p, middle, cluster))
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    deal(p, high, cluster);
+
+    *most_memory = 0;
+    for (struct shard_plan *s = cluster->shards; s < cluster->shards + cluster->count; s++) {
+        TRY(describe_shard(p, s, err));
+        *most_memory = max_size(*most_memory, s->memory);
+    }
+    return OK;
+}
+
+/* 0 if the options leave it open. */
+static enum status count_nodes(const struct options *options, size_t *nodes, struct error *err)
+{
+    size_t groups = options->hosts != NULL;
+
+    for (const char *at = options->hosts; at && *at; at++)
+        groups += *at == ',';
+    if (groups && options->nodes && groups != options->nodes)
+        return fail(err, ERR_USAGE,
+                    "--hosts names %zu shards, but --nodes is %u; put , between shards and + "
+                    "between a shard's replicas",
+                    groups, options->nodes);
+    *nodes = max_size(groups, options->nodes);
+    return OK;
+}
+
+enum status cluster_plan(const struct options *options, const struct checkpoint *whole,
+                         struct cluster *cluster, struct error *err)
+{
+    struct planner p = {.options = options, .whole = whole};
+    size_t limit = options->node_gb ? max_size(1, options->node_gb * 0x1p30) : SIZE_MAX;
+    size_t layers = whole->layer_count, nodes, most_memory;
+
+    *cluster = (struct cluster){calloc(layers, sizeof *cluster->shards), 0};
+    if (!cluster->shards)
+        return fail(err, ERR_MEMORY, "out of memory");
+    TRY(count_nodes(options, &nodes, err));
+    if (nodes > layers)
+        return fail(err, ERR_USAGE, "%zu nodes cannot share %zu layers, as a layer is never split",
+                    nodes, layers);
+    TRY(isa_choose(options->isa, &p.isa, err));
+    TRY(weigh_layers(&p, err));
+
+    cluster->count = nodes ? nodes : min_size(p.total_bytes / limit + 1, layers);
+    for (;; cluster->count++) {
+        TRY(split(&p, cluster, &most_memory, err));
+        if (most_memory <= limit)
+            return OK;
+        if (nodes || cluster->count == layers)
+            return fail(err, ERR_MEMORY, "on %zu nodes, one needs %s, but --node-gb allows %s; %s",
+                        cluster->count, size_text(most_memory).text, size_text(limit).text,
+                        cluster->count < layers ? "add nodes, or choose smaller --weights"
+                                                : "choose smaller --weights");
+    }
+}

@@ -1,0 +1,16 @@
+/* http.h - the HTTP threads. Only http.c knows libmicrohttpd. */
+#pragma once
+
+#include "server/http/service.h"
+
+struct http;
+
+/* Answers calls on the open listener. Call http_stop afterwards, whatever the result. */
+MUST_CHECK enum status http_start(struct service *service, const struct listener *listener,
+                                  struct http **http, struct error *err);
+
+/* Refuses new connections. Those that are open go on. */
+void http_stop_accepting(struct http *http);
+
+/* Cuts off whatever is left. No call may be waiting for the batcher or the workers. */
+void http_stop(struct http *http);

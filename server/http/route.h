@@ -1,0 +1,21 @@
+/* route.h - finds the handler for a request, in the table that the service was given. */
+#pragma once
+
+#include "server/http/call.h"
+
+enum {
+    ROUTE_OPEN = 1,          /* needs no API key */
+    ROUTE_TAKES_BODY = 2,    /* any other route's body is discarded */
+    ROUTE_NEEDS_WEIGHTS = 4, /* gets 503 while loading or draining */
+    ROUTE_RUNS_NO_EXPERTS = 8,
+};
+
+struct route {
+    const char *method;  /* GET stands for HEAD too */
+    const char *pattern; /* "{n}" is a loaded layer's index, "*" the rest; "[...]" is optional */
+    unsigned flags;
+    handler *handle;
+};
+
+/* Sets call->route and call->layer, if the caller has the key that the route needs. */
+MUST_CHECK enum status route_find(struct call *call, struct error *err);

@@ -1,0 +1,37 @@
+/* service.h - what all calls share. Handlers may use it from any thread. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "server/http/access.h"
+#include "server/work/batcher.h"
+#include "server/work/budget.h"
+#include "server/work/limits.h"
+#include "server/work/stats.h"
+#include "server/work/workers.h"
+
+struct service {
+    const struct options *options;
+    const struct route *routes;
+    const struct isa *isa;
+    const struct model *model; /* until it is loaded, only its shapes may be read */
+    struct limits limits;
+    struct access access;
+
+    struct budget *budget;
+    struct batcher *batcher;
+    struct workers *workers;
+    struct stats *stats;
+
+    atomic_size_t loaded_bytes;
+    atomic_bool loaded, draining;
+    atomic_size_t open_calls;   /* from a call's headers to the end of its reply */
+    atomic_size_t active_calls; /* those of them that have gone on to compute */
+};
+
+/* ERR_BUSY while loading or draining. */
+MUST_CHECK enum status service_check_ready(const struct service *service, struct error *err);
+
+/* ERR_NOT_FOUND names the layers that are loaded. */
+MUST_CHECK enum status service_find_layer(const struct service *service, const char *digits,
+                                          const struct layer **layer, struct error *err);

@@ -1,0 +1,159 @@
+#include "server/routes/forward.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "server/routes/routes.h"
+
+/* Up to here, a body takes less time to decode or encode than a few thread switches do. */
+enum { SMALL_BODY = 128 << 10 };
+
+#define CALL_OF(pointer, member) ((struct call *)((char *)(pointer)-offsetof(struct call, member)))
+
+static enum status encode(struct call *call, struct error *err)
+{
+    struct reply *reply = &call->reply;
+
+    reply->type = call->format_out->media_type;
+    reply->bytes = reply->buffer.bytes;
+    TRY(call->format_out->encode(&call->request, reply, err));
+    reply_header(reply, "Server-Timing", "queue;dur=%.3f, compute;dur=%.3f",
+                 call->job.queue_seconds * 1e3, call->job.compute_seconds * 1e3);
+    return OK;
+}
+
+static void encode_on_worker(struct task *task)
+{
+    struct call *call = CALL_OF(task, task);
+
+    call_resume(call, encode(call, &call->error), NULL);
+}
+
+static void explain(struct call *call, enum status status)
+{
+    struct shape tokens = call->request.results[0].shape;
+
+    tokens.rank--;
+    if (status == ERR_OVERFLOW)
+        error_set(&call->error, "the result for tokens%s overflows f32; its values are too large",
+                  shape_place(&tokens, call->job.span.overflow).text);
+    else if (status == ERR_CANCELLED)
+        error_set(&call->error, "the client left, so its work was dropped");
+    else
+        error_set(&call->error, "the server shut down before this request could run");
+}
+
+static void computed(struct job *job, enum status status)
+{
+    struct call *call = CALL_OF(job, job);
+
+    if (status != OK)
+        explain(call, status);
+    if (status != OK || call->reply.buffer.capacity <= SMALL_BODY) {
+        call_resume(call, status, encode);
+        return;
+    }
+    call->task.run = encode_on_worker;
+    workers_submit(call->service->workers, &call->task);
+}
+
+static bool abandoned(struct job *job)
+{
+    return call_abandoned(CALL_OF(job, job));
+}
+
+static enum status decode(struct call *call, struct error *err)
+{
+    struct request *request = &call->request;
+
+    errno = 0; /* jansson reports a failed allocation as bad syntax */
+    enum status status = call->format_in->decode(call->body.bytes, call->body_size, request, err);
+    if (status != OK && errno == ENOMEM)
+        return fail(err, ERR_MEMORY, "out of memory; try again");
+    TRY(status);
+    TRY(request_prepare(request, err));
+    buffer_release(&call->body);
+    return buffer_take(&call->reply.buffer, request->budget, call->format_out->reply_bytes(request),
+                       FOR_WORK, err);
+}
+
+static void decode_and_submit(struct task *task)
+{
+    struct call *call = CALL_OF(task, task);
+    enum status status = decode(call, &call->error);
+    const struct span *span = &call->request.span;
+
+    if (status == OK && span->tokens > 0) {
+        call->job = (struct job){call->layer, *span, abandoned, .done = computed};
+        status = batcher_submit(call->service->batcher, &call->job, &call->error);
+        if (status == OK)
+            return;
+    }
+    call_resume(call, status, encode);
+}
+
+enum status forward(struct call *call, struct error *err)
+{
+    struct service *service = call->service;
+    struct request *request = &call->request;
+
+    /* Counted before the check, so that a drain either sees this call or is seen by it. */
+    call->active = true;
+    service->active_calls++;
+    TRY(service_check_ready(service, err));
+
+    request->layer = call->layer;
+    request->budget = service->budget;
+    request->batcher = service->batcher;
+    request->workers = service->workers;
+    request->max_tokens = service->limits.request_tokens;
+    call->task.run = decode_and_submit;
+    call_suspend(call);
+    if (call->body_size <= SMALL_BODY)
+        decode_and_submit(&call->task);
+    else
+        workers_submit(service->workers, &call->task);
+    return OK;
+}
+
+/* The routes under /v1. */
+
+/* A .npy body has no other place for it. */
+static enum status read_top_k(struct request *request, const char *text, struct budget *budget,
+                              struct error *err)
+{
+    struct tensor *input;
+    char *end;
+    float top_k = strtof(text, &end);
+
+    if (end == text || *end)
+        return fail(err, ERR_INVALID, "?top_k takes a number, not \"%.40s\"", text);
+    TRY(request_input(request, "top_k", &input, err));
+    TRY(buffer_take(&input->buffer, budget, sizeof top_k, FOR_WORK, err));
+    input->data = memcpy(input->buffer.bytes, &top_k, sizeof top_k);
+    input->dtype = DTYPE_F32;
+    return OK;
+}
+
+enum status forward_read_query(struct call *call, struct error *err)
+{
+    const char *dtype = call_query(call, "dtype"), *top_k = call_query(call, "top_k");
+
+    if (dtype && strcasecmp(dtype, "f32") != 0)
+        return fail(err, ERR_INVALID, "?dtype takes f32, not \"%.40s\"", dtype);
+    call->request.f32_outputs = dtype;
+    return top_k ? read_top_k(&call->request, top_k, call->service->budget, err) : OK;
+}
+
+enum status handle_forward(struct call *call, struct error *err)
+{
+    TRY(forward_read_query(call, err));
+    call->format_in =
+        body_format_of(call_header(call, "Content-Type"), call->body.bytes, call->body_size);
+    call->format_out = body_format_accepted(call_header(call, "Accept"), call->format_in);
+    if (call->request.route_only && call->format_out == &npy_format)
+        call->format_out = &json_format;
+    return forward(call, err);
+}

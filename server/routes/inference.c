@@ -1,0 +1,115 @@
+/* inference.c - the routes under /v2. */
+#include "server/body/inference.h"
+
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "base/version.h"
+#include "server/routes/forward.h"
+#include "server/routes/routes.h"
+
+static const struct body_format inference_format = {JSON_TYPE, inference_decode,
+                                                    inference_reply_bytes, inference_encode};
+
+static enum status note_json_length(struct call *call, const char *text, struct error *err)
+{
+    char *end;
+    unsigned long long length = strtoull(text, &end, 10);
+
+    if (end == text || *end || length > call->body_size)
+        return fail(err, ERR_INVALID, "%s is \"%.40s\", but the body has %zu bytes",
+                    JSON_LENGTH_HEADER, text, call->body_size);
+    call->request.notes = json_pack("{sI}", JSON_LENGTH_HEADER, (json_int_t)length);
+    return call->request.notes ? OK : fail(err, ERR_MEMORY, "out of memory; try again");
+}
+
+enum status handle_infer(struct call *call, struct error *err)
+{
+    const char *json_length = call_header(call, JSON_LENGTH_HEADER);
+
+    TRY(forward_read_query(call, err));
+    if (json_length)
+        TRY(note_json_length(call, json_length, err));
+    call->format_in = call->format_out = &inference_format;
+    return forward(call, err);
+}
+
+enum status handle_server_metadata(struct call *call, struct error *err)
+{
+    json_t *metadata = json_pack("{ss ss s[ss]}", "name", "moed", "version", MOED_VERSION,
+                                 "extensions", "binary_tensor_data", "model_configuration");
+
+    return reply_json(&call->reply, call->service->budget, metadata, err);
+}
+
+static json_t *model_name(const struct layer *layer)
+{
+    return json_sprintf("layer-%u", layer->index);
+}
+
+enum status handle_repository_index(struct call *call, struct error *err)
+{
+    const struct model *model = call->service->model;
+    json_t *list = json_array();
+
+    for (size_t i = 0; i < model->layer_count; i++)
+        list = json_with(list, json_pack("{so ss ss}", "name", model_name(&model->layers[i]),
+                                         "version", MODEL_VERSION, "state", "READY"));
+    return reply_json(&call->reply, call->service->budget, list, err);
+}
+
+/* The metadata and the configuration each spell the same tensors in their own way. The optional
+ * inputs are left out of both, or perf_analyzer would fill them with noise. */
+typedef json_t *tensor_describer(const char *name, enum dtype dtype, size_t width);
+
+static json_t *in_metadata(const char *name, enum dtype dtype, size_t width)
+{
+    return json_pack("{ss ss s[ii]}", "name", name, "datatype", datatype_names[dtype], "shape", -1,
+                     (int)width);
+}
+
+static json_t *in_config(const char *name, enum dtype dtype, size_t width)
+{
+    return json_pack("{ss ss+ s[i]}", "name", name, "data_type", "TYPE_", datatype_names[dtype],
+                     "dims", (int)width);
+}
+
+static json_t *list_inputs(const struct layer *layer, tensor_describer *describe)
+{
+    return json_pack("[o]", describe("tokens", DTYPE_F32, layer->d_model));
+}
+
+static json_t *list_outputs(const struct layer *layer, tensor_describer *describe)
+{
+    return json_pack("[ooo]", describe("outputs", DTYPE_F32, layer->d_model),
+                     describe("experts", DTYPE_I32, layer->rule.top_k),
+                     describe("weights", DTYPE_F32, layer->rule.top_k));
+}
+
+enum status handle_model_metadata(struct call *call, struct error *err)
+{
+    // clang-format off
+    json_t *metadata = json_pack("{so s[s] ss so so}",
+        "name", model_name(call->layer),
+        "versions", MODEL_VERSION,
+        "platform", "moed",
+        "inputs", list_inputs(call->layer, in_metadata),
+        "outputs", list_outputs(call->layer, in_metadata));
+    // clang-format on
+    return reply_json(&call->reply, call->service->budget, metadata, err);
+}
+
+enum status handle_model_config(struct call *call, struct error *err)
+{
+    // clang-format off
+    json_t *config = json_pack("{so ss ss sI so so s{}}",
+        "name", model_name(call->layer),
+        "platform", "moed",
+        "backend", "moed",
+        "max_batch_size", (json_int_t)call->service->limits.request_tokens,
+        "input", list_inputs(call->layer, in_config),
+        "output", list_outputs(call->layer, in_config),
+        "dynamic_batching");
+    // clang-format on
+    return reply_json(&call->reply, call->service->budget, config, err);
+}

@@ -1,0 +1,152 @@
+/* metrics.c - /metrics, in Prometheus's text format. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "base/version.h"
+#include "server/routes/routes.h"
+
+static void declare(FILE *out, const char *name, const char *type, const char *help)
+{
+    fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+}
+
+static void write_gauge(FILE *out, const char *name, size_t value, const char *help)
+{
+    declare(out, name, "gauge", help);
+    fprintf(out, "%s %zu\n", name, value);
+}
+
+static void write_histogram(FILE *out, const char *name, const struct histogram *histogram,
+                            const char *help)
+{
+    struct histogram_reading reading = histogram_read(histogram);
+    uint64_t below = 0;
+
+    declare(out, name, "histogram", help);
+    for (size_t i = 0; i < histogram->bound_count; i++) {
+        below += reading.counts[i];
+        fprintf(out, "%s_bucket{le=\"%g\"} %" PRIu64 "\n", name, histogram->bounds[i], below);
+    }
+    fprintf(out, "%s_bucket{le=\"+Inf\"} %" PRIu64 "\n", name, reading.count);
+    fprintf(out, "%s_sum %.15g\n%s_count %" PRIu64 "\n", name, reading.sum, name, reading.count);
+}
+
+static void write_label(FILE *out, const char *before, const char *value)
+{
+    fprintf(out, "%s=\"", before);
+    for (; *value; value++) {
+        if (strchr("\\\"\n", *value))
+            fputc('\\', out);
+        fputc(*value == '\n' ? 'n' : *value, out);
+    }
+    fputc('"', out);
+}
+
+static void write_info(FILE *out, const struct service *service)
+{
+    declare(out, "moed_info", "gauge", "Always 1; the labels say what is served.");
+    write_label(out, "moed_info{model", service->model->checkpoint->name);
+    write_label(out, ",model_type", service->model->checkpoint->model_type);
+    write_label(out, ",isa", isa_name(service->isa));
+    write_label(out, ",version", MOED_VERSION);
+    fputs("} 1\n", out);
+}
+
+static void write_responses(FILE *out, const struct stats *stats)
+{
+    static const char *const kinds[CALL_KINDS] = {"forward", "route", "other"};
+
+    declare(out, "moed_requests_total", "counter", "Requests, by kind and HTTP status.");
+    for (unsigned kind = 0; kind < CALL_KINDS; kind++)
+        for (unsigned code = 0; code < STATUS_CODES; code++) {
+            uint64_t count = stats->responses[kind][code];
+            /* rate() misses the first step of a series that was not there as 0. */
+            if (count > 0 || code == 200 || code == 503)
+                fprintf(out, "moed_requests_total{kind=\"%s\",code=\"%u\"} %" PRIu64 "\n",
+                        kinds[kind], code, count);
+        }
+}
+
+static void write_tokens(FILE *out, const struct stats *stats)
+{
+    declare(out, "moed_tokens_total", "counter", "Tokens in answered forward requests.");
+    for (size_t i = 0; i < stats->model->layer_count; i++)
+        fprintf(out, "moed_tokens_total{layer=\"%u\"} %" PRIu64 "\n", stats->model->layers[i].index,
+                (uint64_t)stats->layers[i].tokens);
+}
+
+static void write_expert_tokens(FILE *out, const struct stats *stats)
+{
+    declare(out, "moed_expert_tokens_total", "counter", "Those tokens, by routed expert.");
+    for (size_t i = 0; i < stats->model->layer_count; i++) {
+        const struct layer *layer = &stats->model->layers[i];
+        for (unsigned e = 0; e < layer->rule.experts; e++)
+            fprintf(out, "moed_expert_tokens_total{layer=\"%u\",expert=\"%u\"} %" PRIu64 "\n",
+                    layer->index, e, (uint64_t)stats->layers[i].expert_tokens[e]);
+    }
+}
+
+static void write_gauges(FILE *out, const struct service *service)
+{
+    write_gauge(out, "moed_ready", service->loaded && !service->draining,
+                "1 once loaded and not draining.");
+    write_gauge(out, "moed_queue_tokens", batcher_queued(service->batcher),
+                "Tokens waiting to run.");
+    write_gauge(out, "moed_queue_limit_tokens", service->options->max_queue_tokens,
+                "The most tokens that may wait.");
+    write_gauge(out, "moed_active_requests", service->active_calls,
+                "Requests between their body's arrival and their reply's end.");
+    write_gauge(out, "moed_weight_bytes", service->model->bytes, "Memory for the weights.");
+    write_gauge(out, "moed_buffer_bytes", budget_used(service->budget),
+                "Memory that bodies and replies hold.");
+    write_gauge(out, "moed_buffer_limit_bytes", service->limits.buffer_bytes,
+                "The most that they may hold.");
+    write_gauge(out, "process_resident_memory_bytes", resident_bytes(), "Resident memory.");
+}
+
+static void write_metrics(FILE *out, const struct service *service, bool with_experts)
+{
+    const struct stats *stats = service->stats;
+
+    write_info(out, service);
+    write_gauges(out, service);
+    declare(out, "process_cpu_seconds_total", "counter", "CPU time of all threads.");
+    fprintf(out, "process_cpu_seconds_total %.3f\n", (double)clock() / CLOCKS_PER_SEC);
+    write_responses(out, stats);
+    write_histogram(out, "moed_request_duration_seconds", &stats->latency_seconds,
+                    "Time from an answered forward request's headers until its reply is ready.");
+    write_histogram(out, "moed_queue_duration_seconds", &stats->queue_seconds,
+                    "The part of that time spent waiting to run.");
+    write_histogram(out, "moed_batch_tokens", &stats->batch_tokens, "Tokens in a batch.");
+    write_histogram(out, "moed_batch_duration_seconds", &stats->batch_seconds,
+                    "Time to compute a batch.");
+    write_tokens(out, stats);
+    if (with_experts)
+        write_expert_tokens(out, stats);
+}
+
+enum status handle_metrics(struct call *call, struct error *err)
+{
+    const char *experts = call_query(call, "experts");
+    bool with_experts = !experts || strcmp(experts, "true") == 0;
+    char *text = NULL;
+    size_t size;
+
+    if (!with_experts && strcmp(experts, "false") != 0)
+        return fail(err, ERR_INVALID, "?experts takes true or false, not \"%.40s\"", experts);
+    FILE *out = open_memstream(&text, &size);
+    if (!out)
+        return fail(err, ERR_MEMORY, "out of memory; try again");
+    write_metrics(out, call->service, with_experts);
+
+    bool whole = !ferror(out);
+    enum status status =
+        fclose(out) == 0 && whole && text
+            ? reply_copy(&call->reply, call->service->budget,
+                         "text/plain; version=0.0.4; charset=utf-8", text, size, err)
+            : fail(err, ERR_MEMORY, "out of memory; try again");
+    free(text);
+    return status;
+}

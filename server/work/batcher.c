@@ -1,0 +1,274 @@
+#include "server/work/batcher.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+
+/* Asking after a client costs a system call, so a job that runs at once is spared it. */
+static const double long_wait = 0.005;
+
+enum state { EMPTY, EMPTY_WITH_SLEEPERS, STIRRED };
+
+struct batcher {
+    size_t max_queued, max_batch_tokens;
+
+    pthread_mutex_t lock;
+    struct job *head, **tail;
+    atomic_size_t queued; /* written under the lock */
+    atomic_bool closed;   /* likewise */
+    atomic_int state;     /* a futex: woken threads would queue for a condition's mutex */
+
+    /* The compute thread's batch: [max_batch_tokens] of each. */
+    struct job **jobs;
+    struct span *spans;
+};
+
+struct batcher *batcher_create(size_t max_queue_tokens, size_t max_batch_tokens)
+{
+    struct batcher *b = malloc(sizeof *b);
+
+    if (!b)
+        return NULL;
+    *b = (struct batcher){
+        .max_queued = max_queue_tokens,
+        .max_batch_tokens = max_batch_tokens,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .tail = &b->head,
+        .jobs = calloc(max_batch_tokens, sizeof *b->jobs),
+        .spans = calloc(max_batch_tokens, sizeof *b->spans),
+    };
+    if (b->jobs && b->spans)
+        return b;
+    batcher_destroy(b);
+    return NULL;
+}
+
+void batcher_destroy(struct batcher *b)
+{
+    if (!b)
+        return;
+    free(b->jobs);
+    free(b->spans);
+    free(b);
+}
+
+static size_t work_left(const struct job *job)
+{
+    return work_of(job->layer, job->span.tokens - job->finished, job->span.top_k);
+}
+
+static size_t charge(const struct batcher *b, size_t work)
+{
+    return min_size(work, b->max_queued - b->max_queued / 4);
+}
+
+size_t batcher_queued(struct batcher *b)
+{
+    return b->queued;
+}
+
+enum status batcher_check_room(struct batcher *b, size_t work, struct error *err)
+{
+    size_t queued = b->queued;
+
+    if (queued + charge(b, work) > b->max_queued)
+        return fail(err, ERR_BUSY, "the queue is full: %zu of %zu tokens are waiting; try again",
+                    queued, b->max_queued);
+    return OK;
+}
+
+static void append(struct batcher *b, struct job *job)
+{
+    job->next = NULL;
+    *b->tail = job;
+    b->tail = &job->next;
+}
+
+static void stir(struct batcher *b)
+{
+    if (atomic_exchange(&b->state, STIRRED) == EMPTY_WITH_SLEEPERS)
+        syscall(SYS_futex, &b->state, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
+void batcher_await(struct batcher *b, double awake_seconds)
+{
+    for (double end = clock_now() + awake_seconds; b->state != STIRRED && clock_now() < end;)
+        sched_yield();
+    for (int state; (state = b->state) != STIRRED;)
+        if (atomic_compare_exchange_weak(&b->state, &state, EMPTY_WITH_SLEEPERS))
+            syscall(SYS_futex, &b->state, FUTEX_WAIT_PRIVATE, EMPTY_WITH_SLEEPERS, NULL);
+}
+
+bool batcher_closed(struct batcher *b)
+{
+    return b->closed;
+}
+
+enum status batcher_submit(struct batcher *b, struct job *job, struct error *err)
+{
+    job->finished = 0;
+    job->compute_seconds = 0;
+    job->span.overflow = job->span.tokens;
+    job->submitted = clock_now();
+
+    pthread_mutex_lock(&b->lock);
+    enum status status = b->closed ? fail(err, ERR_BUSY, "the server is shutting down")
+                                   : batcher_check_room(b, work_left(job), err);
+    if (status == OK) {
+        b->queued += charge(b, work_left(job));
+        append(b, job);
+    }
+    pthread_mutex_unlock(&b->lock);
+    if (status == OK)
+        stir(b);
+    return status;
+}
+
+static void finish(struct job *job, enum status status)
+{
+    job->queue_seconds = clock_now() - job->submitted - job->compute_seconds;
+    job->done(job, status);
+}
+
+void batcher_close(struct batcher *b)
+{
+    pthread_mutex_lock(&b->lock);
+    struct job *job = b->head;
+    b->head = NULL;
+    b->closed = true;
+    pthread_mutex_unlock(&b->lock);
+    stir(b);
+
+    for (struct job *next; job; job = next) {
+        next = job->next;
+        finish(job, ERR_BUSY);
+    }
+}
+
+static struct span next_slice(const struct job *job, size_t tokens)
+{
+    struct span slice = job->span;
+    size_t values = job->finished * job->layer->d_model, pairs = job->finished * slice.top_k;
+
+    slice.tokens = tokens;
+    slice.x += values;
+    slice.y = slice.y ? slice.y + values : NULL;
+    slice.experts += pairs;
+    slice.weights += pairs;
+    return slice;
+}
+
+/* Moves a batch out of the queue, and returns how many jobs are in it. A slice may only start a
+ * batch or fill one that is half full, so a short job never waits on a slice beside it. */
+static size_t gather(struct batcher *b, struct batch_limit limit)
+{
+    const struct layer *layer = b->head->layer;
+    struct batch_limit room = limit;
+    size_t count = 0;
+
+    for (struct job **link = &b->head, *job; room.tokens && (job = *link);) {
+        size_t left = job->span.tokens - job->finished;
+        size_t tokens = min_size(left, min_size(room.tokens, room.pairs / job->span.top_k));
+        bool takes_slices = count == 0 || room.tokens <= limit.tokens / 2;
+        if (job->layer != layer || tokens == 0 || (tokens < job->span.tokens && !takes_slices)) {
+            link = &job->next;
+            continue;
+        }
+
+        *link = job->next;
+        if (!*link)
+            b->tail = link;
+        b->jobs[count] = job;
+        b->spans[count++] = next_slice(job, tokens);
+        room.tokens -= tokens;
+        room.pairs -= tokens * job->span.top_k;
+
+        b->queued -= charge(b, work_left(job));
+        job->finished += tokens;
+        b->queued += charge(b, work_left(job)); /* the rest keeps its claim on the queue */
+    }
+    return count;
+}
+
+static size_t next_batch(struct batcher *b, struct batch_limit limit)
+{
+    pthread_mutex_lock(&b->lock);
+    size_t count = b->head ? gather(b, limit) : 0;
+    if (count == 0 && !b->closed)
+        b->state = EMPTY;
+    pthread_mutex_unlock(&b->lock);
+    return count;
+}
+
+/* Ends a job that may have tokens left. */
+static void drop(struct batcher *b, struct job *job, enum status status)
+{
+    pthread_mutex_lock(&b->lock);
+    b->queued -= charge(b, work_left(job));
+    pthread_mutex_unlock(&b->lock);
+    finish(job, status);
+}
+
+static size_t drop_abandoned(struct batcher *b, size_t count)
+{
+    double now = clock_now();
+    size_t kept = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        struct job *job = b->jobs[i];
+        if (now - job->submitted > long_wait && job->abandoned(job)) {
+            drop(b, job, ERR_CANCELLED);
+        } else {
+            b->jobs[kept] = job;
+            b->spans[kept++] = b->spans[i];
+        }
+    }
+    return kept;
+}
+
+static void requeue(struct batcher *b, struct job *job)
+{
+    pthread_mutex_lock(&b->lock);
+    bool closed = b->closed;
+    if (!closed)
+        append(b, job);
+    pthread_mutex_unlock(&b->lock);
+    if (closed)
+        finish(job, ERR_BUSY);
+}
+
+static void settle(struct batcher *b, struct job *job, const struct span *slice)
+{
+    if (slice->overflow < slice->tokens) {
+        job->span.overflow = job->finished - slice->tokens + slice->overflow;
+        drop(b, job, ERR_OVERFLOW);
+    } else if (job->finished < job->span.tokens) {
+        requeue(b, job);
+    } else {
+        finish(job, OK);
+    }
+}
+
+bool batcher_step(struct batcher *b, struct batch_limit limit, batch_runner *run, void *context)
+{
+    limit.tokens = min_size(limit.tokens, b->max_batch_tokens);
+    size_t gathered = next_batch(b, limit), count = drop_abandoned(b, gathered);
+    if (count == 0)
+        return gathered > 0;
+
+    double start = clock_now();
+    run(context, b->jobs[0]->layer, b->spans, count);
+    double seconds = clock_now() - start;
+    for (size_t i = 0; i < count; i++) {
+        b->jobs[i]->compute_seconds += seconds;
+        settle(b, b->jobs[i], &b->spans[i]);
+    }
+    return true;
+}

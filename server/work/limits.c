@@ -1,0 +1,133 @@
+#include "server/work/limits.h"
+
+#include "base/decimal.h"
+#include "base/text.h"
+#include "server/work/budget.h"
+
+#define MIB ((size_t)1 << 20)
+
+static const size_t program_bytes = 64 * MIB; /* code, stacks, and what loading holds at once */
+static const size_t least_body = 4 * MIB, usual_body = 512 * MIB, usual_buffers = 256 * MIB;
+static const size_t least_connections = 128, usual_connections = 8192;
+
+static size_t clamp(size_t value, size_t least, size_t most)
+{
+    return min_size(max_size(value, least), most);
+}
+
+/* What the options leave open shrinks with the spare memory: buffers get at most half of it, and
+ * connections a quarter. */
+static struct limits share_out(const struct options *options, size_t spare)
+{
+    const size_t bodies = 8 / BODY_EIGHTHS;
+    size_t body = options->max_body_mb * MIB, buffers = options->max_buffer_mb * MIB;
+    size_t connections = options->max_connections;
+
+    if (!body && buffers)
+        body = min_size(buffers / bodies, usual_body);
+    if (!body)
+        body = clamp(spare / 2 / bodies / MIB * MIB, least_body, usual_body);
+    if (!buffers)
+        buffers = max_size(bodies * body, clamp(spare / 2, bodies * least_body, usual_buffers));
+    if (!connections)
+        connections = clamp(spare / 4 / CONNECTION_BYTES, least_connections, usual_connections);
+    return (struct limits){.buffer_bytes = buffers, .body_bytes = body, .connections = connections};
+}
+
+static size_t serving_bytes(struct limits limits)
+{
+    return limits.buffer_bytes + limits.connections * CONNECTION_BYTES;
+}
+
+struct workspace_options workspace_options_for(const struct options *options,
+                                               const struct model *model, const struct isa *isa)
+{
+    return (struct workspace_options){model->layers, model->layer_count, isa, options->threads,
+                                      options->max_batch_tokens};
+}
+
+size_t memory_needed(const struct options *options, const struct model *model,
+                     const struct isa *isa)
+{
+    struct workspace_options scratch = workspace_options_for(options, model, isa);
+
+    return model->bytes + model->spill_bytes + workspace_bytes(&scratch) + program_bytes +
+           serving_bytes(share_out(options, 0));
+}
+
+/* SIZE_MAX if there can be no such model. */
+static size_t needed_with(const struct options *options, const struct checkpoint *checkpoint,
+                          enum weights weights, const struct isa *isa)
+{
+    struct model *model;
+    struct error ignored;
+
+    if (model_plan(checkpoint, weights, isa, &model, &ignored) != OK)
+        return SIZE_MAX;
+    size_t needed = memory_needed(options, model, isa);
+    model_destroy(model);
+    return needed;
+}
+
+/* Adds each --weights, and the longest --layers, that would fit. */
+static void suggest(const struct options *options, const struct checkpoint *checkpoint,
+                    const struct isa *isa, size_t memory, struct error *err)
+{
+    const char *joint = "; it would fit with";
+
+    for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++) {
+        size_t needed = needed_with(options, checkpoint, weights, isa);
+        if (needed <= memory && weights != WEIGHTS_BF16_PLAIN) { /* never smaller than bf16 */
+            error_set(err, "%s%s --weights %s (%s)", err->message, joint, weights_names[weights],
+                      size_text(needed).text);
+            joint = ", or";
+        }
+    }
+
+    for (struct checkpoint fewer = *checkpoint; --fewer.layer_count;) {
+        size_t needed = needed_with(options, &fewer, options->weights, isa);
+        if (needed <= memory) {
+            error_set(err, "%s%s --layers naming %zu of these %zu (%s)", err->message, joint,
+                      fewer.layer_count, checkpoint->layer_count, size_text(needed).text);
+            return;
+        }
+    }
+    if (*joint == ';')
+        error_set(err,
+                  "%s; try fewer --layers with --weights q4, or a smaller --max-batch-tokens"
+                  " or --max-body-mb",
+                  err->message);
+}
+
+/* A token's arrays, and its reply at the longest, which is as JSON. */
+static size_t token_bytes(const struct model *model)
+{
+    size_t values = 0, brackets = 128;
+
+    for (const struct layer *l = model->layers; l < model->layers + model->layer_count; l++)
+        values = max_size(values, l->d_model + 2 * (size_t)l->rule.top_k);
+    return values * (sizeof(float) + DECIMAL_MAX_LENGTH + 1) + brackets;
+}
+
+enum status limits_choose(const struct options *options, const struct model *model,
+                          const struct isa *isa, struct memory_limit memory, struct limits *limits,
+                          struct error *err)
+{
+    size_t needed = memory_needed(options, model, isa);
+
+    if (needed > memory.bytes) {
+        error_set(err, "%s needs %s of memory (%s of it for weights), but %s has %s",
+                  model->checkpoint->name, size_text(needed).text, size_text(model->bytes).text,
+                  memory.owner, size_text(memory.bytes).text);
+        suggest(options, model->checkpoint, isa, memory.bytes, err);
+        return ERR_MEMORY;
+    }
+
+    *limits = share_out(options, memory.bytes - needed);
+    if (limits->body_bytes > limits->buffer_bytes / 8 * BODY_EIGHTHS)
+        return fail(err, ERR_USAGE, "--max-buffer-mb must be at least %d times --max-body-mb",
+                    8 / BODY_EIGHTHS);
+    limits->request_tokens = min_size(
+        options->max_queue_tokens, limits->buffer_bytes / 8 * REQUEST_EIGHTHS / token_bytes(model));
+    return OK;
+}

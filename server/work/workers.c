@@ -1,0 +1,138 @@
+#include "server/work/workers.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdlib.h>
+
+struct share {
+    piece_runner *run;
+    void *context;
+    size_t count, started, finished;
+};
+
+struct workers {
+    pthread_mutex_t lock;
+    pthread_cond_t changed, share_finished;
+    struct task *first, *last;
+    struct share *share; /* NULL, or one with pieces not yet started */
+    bool stopped;
+
+    size_t most_sharing, count;
+    pthread_t threads[];
+};
+
+/* These two are called with the lock, and let go of it meanwhile. */
+
+static void run_task(struct workers *workers)
+{
+    struct task *task = workers->first;
+
+    workers->first = task->next;
+    pthread_mutex_unlock(&workers->lock);
+    task->run(task);
+    pthread_mutex_lock(&workers->lock);
+}
+
+static void run_piece(struct workers *workers, struct share *share)
+{
+    size_t piece = share->started++;
+
+    if (share->started == share->count && workers->share == share)
+        workers->share = NULL;
+    pthread_mutex_unlock(&workers->lock);
+    share->run(share->context, piece);
+    pthread_mutex_lock(&workers->lock);
+    if (++share->finished == share->count)
+        pthread_cond_broadcast(&workers->share_finished);
+}
+
+static void *work(void *context)
+{
+    struct workers *workers = context;
+
+    pthread_mutex_lock(&workers->lock);
+    while (workers->first || !workers->stopped) {
+        if (workers->first)
+            run_task(workers);
+        else if (workers->share)
+            run_piece(workers, workers->share);
+        else
+            pthread_cond_wait(&workers->changed, &workers->lock);
+    }
+    pthread_mutex_unlock(&workers->lock);
+    return NULL;
+}
+
+struct workers *workers_start(size_t cpus)
+{
+    /* More than the largest bodies that a budget holds, so that those cannot occupy them all. */
+    size_t threads = min_size(4 + cpus / 2, 32);
+    struct workers *workers = calloc(1, sizeof *workers + threads * sizeof(pthread_t));
+
+    if (!workers)
+        return NULL;
+    workers->most_sharing = min_size(cpus, threads);
+    pthread_mutex_init(&workers->lock, NULL);
+    pthread_cond_init(&workers->changed, NULL);
+    pthread_cond_init(&workers->share_finished, NULL);
+    for (; workers->count < threads; workers->count++)
+        if (pthread_create(&workers->threads[workers->count], NULL, work, workers) != 0) {
+            workers_destroy(workers);
+            return NULL;
+        }
+    return workers;
+}
+
+void workers_submit(struct workers *workers, struct task *task)
+{
+    task->next = NULL;
+    pthread_mutex_lock(&workers->lock);
+    bool stopped = workers->stopped;
+    if (!stopped) {
+        *(workers->first ? &workers->last->next : &workers->first) = task;
+        workers->last = task;
+    }
+    pthread_mutex_unlock(&workers->lock);
+    if (stopped)
+        task->run(task);
+    else
+        pthread_cond_signal(&workers->changed);
+}
+
+void workers_share(struct workers *workers, size_t count, piece_runner *run, void *context)
+{
+    struct share share = {run, context, count, 0, 0};
+
+    if (!workers || count <= 1) {
+        for (size_t piece = 0; piece < count; piece++)
+            run(context, piece);
+        return;
+    }
+
+    pthread_mutex_lock(&workers->lock);
+    workers->share = &share; /* an older one's caller finishes it alone */
+    for (size_t i = 1; i < min_size(count, workers->most_sharing); i++)
+        pthread_cond_signal(&workers->changed);
+    while (share.started < count)
+        run_piece(workers, &share);
+    while (share.finished < count)
+        pthread_cond_wait(&workers->share_finished, &workers->lock);
+    pthread_mutex_unlock(&workers->lock);
+}
+
+void workers_stop(struct workers *workers)
+{
+    pthread_mutex_lock(&workers->lock);
+    workers->stopped = true;
+    pthread_cond_broadcast(&workers->changed);
+    pthread_mutex_unlock(&workers->lock);
+    while (workers->count)
+        pthread_join(workers->threads[--workers->count], NULL);
+}
+
+void workers_destroy(struct workers *workers)
+{
+    if (workers)
+        workers_stop(workers);
+    free(workers);
+}
