@@ -44,8 +44,14 @@ FORMATS = {
 
 # Where a block keeps its scales, and values that make random codes the size of trained weights.
 SCALES: dict[str, tuple[int, NDArray[np.generic]]] = {
+    "q8_0": (0, np.array([2.7e-4], np.float16)),
+    "q4_0": (0, np.array([4e-3], np.float16)),
+    "q4_1": (0, np.array([4e-3, -0.03], np.float16)),
+    "q5_0": (0, np.array([2e-3], np.float16)),
+    "q5_1": (0, np.array([2e-3, -0.031], np.float16)),
     "mxfp4": (0, np.array([120], np.uint8)),
     "q4_k": (0, np.array([1e-4, 7.5e-4], np.float16)),
+    "q5_k": (0, np.array([5e-5, 7.75e-4], np.float16)),
     "q6_k": (208, np.array([1.5e-5], np.float16)),
 }
 
@@ -74,7 +80,7 @@ class Workload(NamedTuple):
             path.write_text(json.dumps(mixtral_config(self.shape)))
             return [str(path), "--random-weights", "--weights", self.format.moed_weights]
         path = folder / "layer.gguf"
-        write_gguf(path, self.shape, self.format)
+        write_gguf(path, self.shape, self.format.gate_up, self.format.down)
         return [str(path)]
 
 
@@ -89,17 +95,27 @@ def mixtral_config(shape: Shape) -> dict[str, object]:
     }
 
 
-def random_blocks(type_name: str, experts: int, rows: int, cols: int) -> NDArray[np.uint8]:
+def float_bytes(type_name: str, values: NDArray[np.floating]) -> NDArray[np.uint8]:
+    if type_name == "bf16":
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    return values.astype({"f32": np.float32, "f16": np.float16}[type_name]).view(np.uint8)
+
+
+def random_rows(type_name: str, rows: int, cols: int) -> NDArray[np.uint8]:
+    """The bytes of a matrix in one of ggml's types."""
+    random = np.random.default_rng(0)
+    if type_name not in SCALES:
+        return float_bytes(type_name, random.standard_normal((rows, cols), np.float32) * 0.02)
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name.upper()]]
     if cols % values:
         raise SystemExit(f"{type_name} needs widths that are multiples of {values}, not {cols}")
-    blocks = np.random.default_rng(0).integers(0, 256, (rows, cols // values, size), np.uint8)
+    blocks = random.integers(0, 256, (rows, cols // values, size), np.uint8)
     at, scales = SCALES[type_name]
     blocks[..., at : at + scales.nbytes] = scales.view(np.uint8)
-    return blocks.reshape(1, rows, -1).repeat(experts, 0)
+    return blocks.reshape(rows, -1)
 
 
-def write_gguf(path: Path, shape: Shape, types: Format) -> None:
+def write_gguf(path: Path, shape: Shape, gate_up: str, down: str, vocabulary: int = 0) -> None:
     d_model, d_hidden, experts, top_k = shape
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(1)
@@ -107,17 +123,20 @@ def write_gguf(path: Path, shape: Shape, types: Format) -> None:
     writer.add_feed_forward_length(d_hidden)
     writer.add_expert_count(experts)
     writer.add_expert_used_count(top_k)
+    if vocabulary:
+        writer.add_token_list([f"token{i}" for i in range(vocabulary)])
+        writer.add_token_merges([f"token {i}" for i in range(vocabulary)])
 
     router = np.random.default_rng(0).normal(0, d_model**-0.5, (experts, d_model))
     writer.add_tensor("blk.0.ffn_gate_inp.weight", router.astype(np.float32))
     for name, type_name, rows, cols in (
-        ("gate", types.gate_up, d_hidden, d_model),
-        ("up", types.gate_up, d_hidden, d_model),
-        ("down", types.down, d_model, d_hidden),
+        ("gate", gate_up, d_hidden, d_model),
+        ("up", gate_up, d_hidden, d_model),
+        ("down", down, d_model, d_hidden),
     ):
         writer.add_tensor(
             f"blk.0.ffn_{name}_exps.weight",
-            random_blocks(type_name, experts, rows, cols),
+            random_rows(type_name, rows, cols)[None].repeat(experts, 0),
             raw_dtype=gguf.GGMLQuantizationType[type_name.upper()],
         )
     writer.write_header_to_file()
