@@ -6,7 +6,7 @@ bench: all $(VENV)/bin/uv ## Time moed beside its peers; GGML=DIR and IK=DIR add
 	    $(GGML:%=--ggml %) $(IK:%=--ik %) $(ARGS)
 
 survey: all $(VENV)/bin/uv ## Time every feature, and rank them by their share of the limit
-	$(PIP_INSTALL) numpy gguf safetensors
+	$(PIP_INSTALL) numpy gguf safetensors orjson pysimdjson
 	PYTHONPATH=bench:python $(VENV)/bin/python -m survey --build $(BUILD) $(ARGS)
 
 .PHONY: bench survey

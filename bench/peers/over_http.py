@@ -1,54 +1,18 @@
 """Times a layer through HTTP, with moed-load as the client, in interleaved rounds."""
 
 import json
-import socket
-import subprocess
 import sys
-import time
-import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from statistics import geometric_mean, median
 from typing import Any
 
+from .daemon import free_port, serving
 from .engines import Settings, Worker, moed_options, output_of, time_moed, torch_peer
 from .report import markdown, significant
 from .workload import Workload
 
 CLIENTS = 64
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
-
-
-def is_ready(port: int) -> bool:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with direct.open(f"http://127.0.0.1:{port}/readyz"):
-            return True
-    except OSError:
-        return False
-
-
-@contextmanager
-def serving(model: list[str], settings: Settings) -> Iterator[int]:
-    port, log = free_port(), settings.scratch / "moed.log"
-    command = [str(settings.build / "moed"), "serve", *model, *moed_options(settings)]
-    with (
-        log.open("w") as errors,
-        subprocess.Popen([*command, "--port", str(port)], stdout=errors, stderr=errors) as daemon,
-    ):
-        try:
-            while not is_ready(port):
-                if daemon.poll() is not None:
-                    raise SystemExit(log.read_text())
-                time.sleep(0.1)
-            yield port
-        finally:
-            daemon.terminate()
 
 
 def load(
@@ -121,7 +85,7 @@ def measure(workloads: list[Workload], settings: Settings) -> str:
     requests, speedups, clients = [], [], []
     for workload in workloads:
         model = workload.write_model(settings.scratch)
-        with serving(model, settings) as port:
+        with serving(settings.build, settings.scratch, *model, *moed_options(settings)) as port:
             rows, ratios = time_requests(model, port, workload, settings)
             requests += rows
             speedups += ratios
