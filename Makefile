@@ -51,7 +51,7 @@ $(VENV)/bin/uv:
 KERNELS_x86_64  := experts/kernels/x86
 KERNELS_aarch64 := experts/kernels/arm
 DIRS := base router experts experts/formats experts/kernels $(KERNELS_$(ARCH)) \
-        experts/checkpoint config $(addprefix server/,work body http routes commands)
+        experts/storage experts/checkpoint config $(addprefix server/,work body http routes commands)
 
 sources = $(wildcard $(1:%=%/*.c))
 objects = $(1:%.c=$(BUILD)/%.o)

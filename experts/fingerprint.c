@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "experts/formats/normal.h"
-#include "experts/formats/view.h"
+#include "experts/storage/normal.h"
+#include "experts/storage/view.h"
 
 enum { SAMPLE_BYTES = 256 };
 

@@ -9,11 +9,11 @@
 
 #include "base/pages.h"
 #include "experts/fingerprint.h"
-#include "experts/formats/quantize.h"
-#include "experts/formats/strip.h"
-#include "experts/formats/transcode.h"
-#include "experts/formats/view.h"
 #include "experts/part.h"
+#include "experts/storage/quantize.h"
+#include "experts/storage/strip.h"
+#include "experts/storage/transcode.h"
+#include "experts/storage/view.h"
 
 enum {
     LEAST_STRETCH = 64 << 10,

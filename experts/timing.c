@@ -4,7 +4,7 @@
 
 #include "base/arena.h"
 #include "base/clock.h"
-#include "experts/formats/normal.h"
+#include "experts/storage/normal.h"
 #include "experts/workspace.h"
 
 enum { FEWEST_RUNS = 3, MOST_RUNS = 2000 };

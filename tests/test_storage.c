@@ -1,11 +1,11 @@
 /* Storage types, views, the quantizers and random weights. tests/storage/make.py has the sources
  * of the expected values. */
 #include "experts/checkpoint/safetensors.h"
-#include "experts/formats/floats.h"
-#include "experts/formats/normal.h"
-#include "experts/formats/quantize.h"
-#include "experts/formats/strip.h"
-#include "experts/formats/view.h"
+#include "experts/storage/floats.h"
+#include "experts/storage/normal.h"
+#include "experts/storage/quantize.h"
+#include "experts/storage/strip.h"
+#include "experts/storage/view.h"
 
 #include <fcntl.h>
 #include <math.h>

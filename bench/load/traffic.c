@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "bench/load/replay.h"
-#include "experts/formats/normal.h"
+#include "experts/storage/normal.h"
 
 static const struct body_format *const body_formats[WIRE_COUNT] = {
     [WIRE_SAFETENSORS] = &safetensors_format,

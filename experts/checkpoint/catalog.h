@@ -5,7 +5,7 @@
 
 #include "base/arena.h"
 #include "base/error.h"
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 
 #define MISSING_SHARD "this shard is missing; download it, or choose --layers that do without it"
 

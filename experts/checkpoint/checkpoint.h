@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "experts/activation.h"
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 #include "router/router.h"
 
 struct stored_projection {

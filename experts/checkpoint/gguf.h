@@ -4,7 +4,7 @@
 #include <jansson.h>
 
 #include "base/error.h"
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 
 enum { GGUF_MAX_RANK = 4 };
 

@@ -1,10 +1,10 @@
-#include "experts/formats/transcode.h"
+#include "experts/storage/transcode.h"
 
 #include <math.h>
 
-#include "experts/formats/floats.h"
-#include "experts/formats/quantize.h"
-#include "experts/formats/strip.h"
+#include "experts/storage/floats.h"
+#include "experts/storage/quantize.h"
+#include "experts/storage/strip.h"
 
 enum way { WAY_FLOATS, WAY_STEPS, WAY_F32 };
 

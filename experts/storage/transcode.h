@@ -9,7 +9,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 
 struct transcode {
     const struct stored *from;

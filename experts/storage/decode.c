@@ -1,7 +1,7 @@
-#include "experts/formats/decode.h"
+#include "experts/storage/decode.h"
 
 #include "base/half.h"
-#include "experts/formats/floats.h"
+#include "experts/storage/floats.h"
 
 enum { HALF_STEP = STEP / 2, K_STEPS = 8 };
 

@@ -1,4 +1,4 @@
-#include "experts/formats/view.h"
+#include "experts/storage/view.h"
 
 #include <assert.h>
 #include <errno.h>

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 
 /* The bytes that lie at this distance from element [0][0]. */
 MUST_CHECK enum status view_read_bytes(const struct view *view, uint64_t at, size_t bytes,

@@ -1,7 +1,7 @@
 /* decode.h - each quantized storage type's bit layout, undone. Reached through storage_types. */
 #pragma once
 
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 
 storage_decoder decode_q8_0, decode_q4_0, decode_q4_1, decode_q5_0, decode_q5_1;
 storage_decoder decode_q4_k, decode_q5_k, decode_q6_k, decode_mxfp4;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 
 struct strip {
     const struct stored *stored;

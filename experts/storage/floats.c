@@ -1,4 +1,4 @@
-#include "experts/formats/floats.h"
+#include "experts/storage/floats.h"
 
 #include <assert.h>
 

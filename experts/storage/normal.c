@@ -1,7 +1,7 @@
 /* Sixteen random bits choose a sign and one of 32,768 equally likely cells of magnitude, and a
  * table gives the cell's middle. That is finer than bf16 except at both ends, near zero and in
  * the tail. There a value is placed within its cell by more random bits. */
-#include "experts/formats/normal.h"
+#include "experts/storage/normal.h"
 
 #include <math.h>
 #include <pthread.h>

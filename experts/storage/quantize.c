@@ -1,4 +1,4 @@
-#include "experts/formats/quantize.h"
+#include "experts/storage/quantize.h"
 
 #include <assert.h>
 #include <math.h>

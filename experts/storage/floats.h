@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/half.h"
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 
 /* 255 stands for NaN, and gives infinity. */
 static inline float e8m0_to_f32(uint8_t exponent)

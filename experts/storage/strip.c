@@ -1,10 +1,10 @@
-#include "experts/formats/strip.h"
+#include "experts/storage/strip.h"
 
 #include <math.h>
 
-#include "experts/formats/floats.h"
-#include "experts/formats/normal.h"
-#include "experts/formats/view.h"
+#include "experts/storage/floats.h"
+#include "experts/storage/normal.h"
+#include "experts/storage/view.h"
 
 enum { ZEROS_PER_WORD = 8, INT4_MIDDLE = 8 };
 

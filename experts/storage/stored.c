@@ -1,6 +1,6 @@
-#include "experts/formats/stored.h"
+#include "experts/storage/stored.h"
 
-#include "experts/formats/decode.h"
+#include "experts/storage/decode.h"
 
 // clang-format off
 const struct storage_type storage_types[STORAGE_COUNT] = {
