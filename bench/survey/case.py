@@ -14,7 +14,7 @@ class Setup(NamedTuple):
 class Row(NamedTuple):
     input: str
     ms: float
-    limit_ms: float  # measured in the same run, and not by the code under test
+    limit_ms: float  # measured in the same run, by other code than that which is timed
     limit: str  # what sets it, in a few words
 
     @property

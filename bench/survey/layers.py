@@ -1,5 +1,83 @@
-"""The survey of layers."""
+"""The survey of layers in process, beside the limits that `moed bench` measures."""
 
-from .case import Case
+import json
+from collections.abc import Iterator
+from functools import partial
 
-CASES: list[Case] = []
+from peers.engines import output_of
+from peers.workload import Shape
+
+from .case import Case, Row, Setup
+
+TOKENS = 1, 5, 37, 700
+
+# One preset for each way to route, share or add biases.
+FAMILIES = {
+    "deepseek-v2-lite": "shared experts",
+    "deepseek-v3": "grouped sigmoid router",
+    "glm-4.5-air": "selection bias",
+    "gpt-oss-20b": "biases and clamping",
+    "granite-3.1-1b-a400m": "small experts",
+    "granite-4.0-h-small": "wide shared expert",
+    "llama-4-scout": "weights on the input",
+    "olmoe-1b-7b": "plain softmax",
+    "phi-3.5-moe": "sparsemixer",
+    "qwen1.5-moe-a2.7b": "gated shared expert",
+    "qwen3-next-80b-a3b": "512 experts",
+}
+ACTIVATIONS = "swiglu", "geglu", "geglu_tanh", "reglu", "glu", "bilinear", "gelu", "relu"
+OLMOE = Shape(2048, 1024, 64, 8)
+
+
+def time_layer(
+    setup: Setup, label: str, *arguments: object, tokens: tuple[int, ...] = TOKENS
+) -> Iterator[Row]:
+    options = "--tokens", ",".join(map(str, tokens)), "--seconds", setup.seconds, "--json"
+    report = json.loads(output_of(setup.build / "moed", "bench", *arguments, *options))
+    for result in report["results"]:
+        name = f"{label}, batch of {result['tokens']}"
+        yield Row(name, result["ms"], result["limit_ms"], result["bound"])
+
+
+def block(setup: Setup, shape: Shape, **keys: object) -> tuple[object, ...]:
+    path = setup.scratch / "block.json"
+    path.write_text(json.dumps(shape._asdict() | keys))
+    return path, "--random-weights"
+
+
+def family(preset: str, setup: Setup) -> Iterator[Row]:
+    """In q4, where the work around the kernels weighs most."""
+    return time_layer(setup, f"{preset} q4", f"preset:{preset}", "--weights", "q4")
+
+
+def activations(setup: Setup) -> Iterator[Row]:
+    for name in ACTIVATIONS:
+        model = block(setup, Shape(1024, 512, 32, 8), activation=name)
+        yield from time_layer(setup, f"{name} q4", *model, "--weights", "q4", tokens=(700,))
+
+
+def odd_widths(setup: Setup) -> Iterator[Row]:
+    for weights in "bf16", "q8":
+        model = block(setup, Shape(2001, 1365, 24, 4))
+        yield from time_layer(setup, f"2001 x 1365 {weights}", *model, "--weights", weights)
+
+
+def hot_expert(setup: Setup) -> Iterator[Row]:
+    for weights in "bf16", "q4":
+        model = *block(setup, OLMOE._replace(top_k=1)), "--weights", weights, "--same-experts"
+        yield from time_layer(setup, f"top-1 {weights}", *model, tokens=(5, 37, 700, 4000))
+
+
+def dense(setup: Setup) -> Iterator[Row]:
+    for weights in "bf16", "q8":
+        model = block(setup, Shape(576, 1536, 1, 1))
+        yield from time_layer(setup, f"576 x 1536 {weights}", *model, "--weights", weights)
+
+
+CASES = [
+    *(Case(f"Family: {trait}", partial(family, preset)) for preset, trait in FAMILIES.items()),
+    Case("Activations", activations),
+    Case("Odd widths", odd_widths),
+    Case("One hot expert", hot_expert),
+    Case("Dense block", dense),
+]
