@@ -64,16 +64,10 @@ MOED_LIBS = $(shell pkg-config --libs libmicrohttpd jansson)
 CURL_LIBS = $(shell pkg-config --libs libcurl)
 
 # Only a kernel's own file is compiled for its instruction set, so one binary runs on every CPU.
-ISA_x86/avx2       := -mavx2 -mfma -mf16c
-ISA_x86/avx512     := $(ISA_x86/avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
-ISA_x86/avx512bf16 := $(ISA_x86/avx512) -mavx512bf16
-ISA_x86/zen4       := $(ISA_x86/avx512)
-ISA_arm/neon       := -march=armv8.2-a+dotprod
-flags_for = $(MOED_CFLAGS) $(ISA_$(1:experts/kernels/%.c=%)) $(CPPFLAGS)
+flags_for = $(MOED_CFLAGS) $(shell sed -n 's|^/\* CFLAGS: \(.*\) \*/|\1|p' $1) $(CPPFLAGS)
 
 # This file changes when the compiler or a flag does, and every object depends on it.
-SETTINGS = $(CC) $(MOED_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) \
-           $(foreach isa,$(sort $(filter ISA_%,$(.VARIABLES))),$($(isa)))
+SETTINGS = $(CC) $(MOED_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS)
 $(BUILD)/settings: packages
 	mkdir -p $(@D)
 	now=$$($(CC) --version; echo '$(SETTINGS)'); echo "$$now" | cmp -s - $@ || echo "$$now" >$@

@@ -2,9 +2,8 @@
 
 #include <string.h>
 
-/* A slab of the tokens' inputs stays in the L2 cache while the panels go by, and the sums of a
- * tile's tokens stay in L1 while the steps go by. */
-enum { SLAB_BYTES = 256 << 10, TILE_TOKENS = 128 };
+/* A slab of the tokens' inputs stays in the L2 cache while the panels go by. */
+enum { SLAB_BYTES = 256 << 10 };
 
 void matmul_warm(const uint8_t *first, size_t bytes)
 {

@@ -78,7 +78,7 @@ static void name_formats(const struct part *parts, size_t count, struct layer *l
             continue;
         size_t used = strlen(layer->format);
         snprintf(layer->format + used, sizeof layer->format - used, "%s%s", used ? "+" : "",
-                 formats[part->matrix->format].name);
+                 format_name(part->matrix->format));
         listed[part->matrix->format] = true;
     }
 }

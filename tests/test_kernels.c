@@ -80,7 +80,8 @@ static void check_shape(size_t rows, size_t cols, size_t tokens, bool extreme)
 {
     draw_inputs(tokens, cols, extreme);
     for (enum format_id format = 0; format < FORMAT_COUNT; format++) {
-        struct synthetic w = synthetic_create(format, rows, cols, STEP << random_below(4));
+        struct synthetic w = (extreme ? synthetic_create_extreme : synthetic_create)(
+            format, rows, cols, STEP << random_below(4));
         for (size_t i = 0; isa_available(i); i++)
             check_product(isa_available(i), &w, tokens);
         synthetic_destroy(&w);
@@ -99,9 +100,10 @@ static void long_rows_are_cut_without_changing_a_bit(UNUSED void **state)
     check_shape(33, MOST_COLS - 7, MOST_TOKENS, false);
 }
 
-static void the_largest_inputs_do_not_saturate(UNUSED void **state)
+static void the_largest_products_do_not_saturate(UNUSED void **state)
 {
     check_shape(MOST_ROWS, 512, 4, true);
+    check_shape(MOST_ROWS, 512, 13, true);
 }
 
 static double function_of(enum activation_function function, double beta, double x)
@@ -161,7 +163,8 @@ static void check_encoding(const struct block_ops *ops, enum operand operand, fl
     }
     ops->encode(operand, values, 1, block);
     for (size_t i = 0; i < STEP; i++) {
-        const double allowed[OPERAND_COUNT] = {0, fabsf(values[i]) / 256, top / 253.9, top / 239.9};
+        const double allowed[OPERAND_COUNT] = {0, fabsf(values[i]) / 256, top / 253.9, top / 239.9,
+                                               top / 253.9};
         assert_true(fabs(decoded(operand, block, i) - values[i]) <= allowed[operand]);
     }
 
@@ -204,7 +207,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_tile_size_on_ragged_shapes),
         cmocka_unit_test(long_rows_are_cut_without_changing_a_bit),
-        cmocka_unit_test(the_largest_inputs_do_not_saturate),
+        cmocka_unit_test(the_largest_products_do_not_saturate),
         cmocka_unit_test(activations_match_their_definitions),
         cmocka_unit_test(inputs_round_to_nearest_and_keep_an_overflow),
         cmocka_unit_test(a_cap_chooses_its_own_set),

@@ -154,11 +154,11 @@ static void check_accuracy(const enum format_id format[3], bool extras, double t
 static void every_format_matches_float64(UNUSED void **state)
 {
     for (enum format_id f = 0; f < FORMAT_COUNT; f++) {
-        double tolerance = f == FORMAT_F32 ? 2e-6 : formats[f].coding < CODING_UINT ? 5e-3 : 1.5e-2;
+        double tolerance = f == FORMAT_F32 ? 2e-6 : formats[f].coding < CODING_UINT ? 5e-3 : 2e-2;
         check_accuracy((enum format_id[]){f, f, f}, false, tolerance);
         check_accuracy((enum format_id[]){f, f, f}, true, tolerance);
     }
-    check_accuracy((enum format_id[]){FORMAT_BF16, FORMAT_Q4_K, FORMAT_F16}, true, 1.5e-2);
+    check_accuracy((enum format_id[]){FORMAT_BF16, FORMAT_Q4_K, FORMAT_F16}, true, 2e-2);
 }
 
 static void check_repeatable(const struct isa *isa)

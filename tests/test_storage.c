@@ -290,7 +290,8 @@ static void quantizers_are_no_worse_than_ggmls(void **state)
 static void quantizers_are_right_or_refuse_at_any_size(void **state)
 {
     (void)state;
-    for (enum format_id format = FORMAT_Q8_0; format <= FORMAT_Q4_0; format++) {
+    for (int wide = 0; wide <= 1; wide++) {
+        enum format_id format = wide ? FORMAT_Q8_0 : FORMAT_Q4_0;
         float row[STEP] = {0}, levels = (float)formats[format].offset;
         struct quant_step step;
 

@@ -39,26 +39,6 @@ enum {
     WORD_PLANE = PANEL_ROWS * 4, /* the bytes in a plane of 32-bit words */
 };
 
-enum format_id {
-    FORMAT_F32,
-    FORMAT_F16,
-    FORMAT_BF16,
-    FORMAT_BF12, /* bf16, packed without loss: see bf12.h */
-    FORMAT_FP8,
-    FORMAT_Q8_0,
-    FORMAT_Q4_0,
-    FORMAT_Q4_1,
-    FORMAT_Q5_0,
-    FORMAT_Q5_1,
-    FORMAT_Q4_K,
-    FORMAT_Q5_K,
-    FORMAT_Q6_K,
-    FORMAT_MXFP4,
-    FORMAT_INT4,       /* symmetric with bf16 scales, as most int4 checkpoints are */
-    FORMAT_INT4_ZEROS, /* any other int4: f32 scales, and zero points */
-    FORMAT_COUNT,
-};
-
 /* What a weight's bits mean. */
 enum coding {
     CODING_F32,
@@ -79,40 +59,64 @@ struct format {
     const char *name;
     enum coding coding;
     unsigned bits;
-    unsigned offset;
     enum scale_type scale;
     enum min_type min;
     unsigned subscales; /* in a step: 1 comes with a submin, and 2 cover half a step each */
     unsigned group;     /* inputs under one header, or 0 where each matrix has its own figure */
+    unsigned offset;    /* the middle of the range, for integers with no min */
 };
 
-/* In the header, so that a kernel's format is a constant and every test of it folds away. */
+/* The table, in runs that an instruction set may treat alike. A row gets a kernel on each.
+ *
+ * bf12 is bf16, packed without loss: see bf12.h. int4 is symmetric with bf16 scales, as most int4
+ * checkpoints are, and int4_zeros holds any other. */
 // clang-format off
-static const struct format formats[FORMAT_COUNT] = {
-    /*                      name          coding     bits offset scale       min   subscales group */
-    [FORMAT_F32]        = {"f32",        CODING_F32,  32,   0, SCALE_NONE, MIN_NONE,      0,  32},
-    [FORMAT_F16]        = {"f16",        CODING_F16,  16,   0, SCALE_NONE, MIN_NONE,      0,  32},
-    [FORMAT_BF16]       = {"bf16",       CODING_BF16, 16,   0, SCALE_NONE, MIN_NONE,      0,  32},
-    [FORMAT_BF12]       = {"bf16",       CODING_BF12, 12,   0, SCALE_NONE, MIN_NONE,      0,  32},
-    [FORMAT_FP8]        = {"fp8",        CODING_E4M3,  8,   0, SCALE_F32,  MIN_NONE,      0,   0},
-    [FORMAT_Q8_0]       = {"q8_0",       CODING_UINT,  8, 128, SCALE_F16,  MIN_NONE,      0,  32},
-    [FORMAT_Q4_0]       = {"q4_0",       CODING_UINT,  4,   8, SCALE_F16,  MIN_NONE,      0,  32},
-    [FORMAT_Q4_1]       = {"q4_1",       CODING_UINT,  4,   0, SCALE_F16,  MIN_PLAIN,     0,  32},
-    [FORMAT_Q5_0]       = {"q5_0",       CODING_UINT,  5,  16, SCALE_F16,  MIN_NONE,      0,  32},
-    [FORMAT_Q5_1]       = {"q5_1",       CODING_UINT,  5,   0, SCALE_F16,  MIN_PLAIN,     0,  32},
-    [FORMAT_Q4_K]       = {"q4_k",       CODING_UINT,  4,   0, SCALE_F16,  MIN_PLAIN,     1, 256},
-    [FORMAT_Q5_K]       = {"q5_k",       CODING_UINT,  5,   0, SCALE_F16,  MIN_PLAIN,     1, 256},
-    [FORMAT_Q6_K]       = {"q6_k",       CODING_UINT,  6,  32, SCALE_F16,  MIN_NONE,      2, 256},
-    [FORMAT_MXFP4]      = {"mxfp4",      CODING_E2M1,  4,   0, SCALE_E8M0, MIN_NONE,      0,  32},
-    [FORMAT_INT4]       = {"int4",       CODING_UINT,  4,   8, SCALE_BF16, MIN_NONE,      0,   0},
-    [FORMAT_INT4_ZEROS] = {"int4_zeros", CODING_UINT,  4,   0, SCALE_F32,  MIN_IN_SCALES, 0,   0},
-};
+/*                       name        coding     bits scale       min    subscales group */
+#define F32_FORMATS(X) \
+    X(FORMAT_F32,        f32,        CODING_F32,  32, SCALE_NONE, MIN_NONE,      0,  32) \
+    X(FORMAT_F16,        f16,        CODING_F16,  16, SCALE_NONE, MIN_NONE,      0,  32)
+#define BF16_FORMATS(X) \
+    X(FORMAT_BF16,       bf16,       CODING_BF16, 16, SCALE_NONE, MIN_NONE,      0,  32) \
+    X(FORMAT_BF12,       bf12,       CODING_BF12, 12, SCALE_NONE, MIN_NONE,      0,  32) \
+    X(FORMAT_FP8,        fp8,        CODING_E4M3,  8, SCALE_F32,  MIN_NONE,      0,   0)
+#define NIBBLE_FORMATS(X) \
+    X(FORMAT_Q4_0,       q4_0,       CODING_UINT,  4, SCALE_F16,  MIN_NONE,      0,  32) \
+    X(FORMAT_Q4_1,       q4_1,       CODING_UINT,  4, SCALE_F16,  MIN_PLAIN,     0,  32) \
+    X(FORMAT_Q4_K,       q4_k,       CODING_UINT,  4, SCALE_F16,  MIN_PLAIN,     1, 256) \
+    X(FORMAT_INT4,       int4,       CODING_UINT,  4, SCALE_BF16, MIN_NONE,      0,   0) \
+    X(FORMAT_INT4_ZEROS, int4_zeros, CODING_UINT,  4, SCALE_F32,  MIN_IN_SCALES, 0,   0)
+#define BYTE_FORMATS(X) \
+    X(FORMAT_MXFP4,      mxfp4,      CODING_E2M1,  4, SCALE_E8M0, MIN_NONE,      0,  32) \
+    X(FORMAT_Q5_0,       q5_0,       CODING_UINT,  5, SCALE_F16,  MIN_NONE,      0,  32) \
+    X(FORMAT_Q5_1,       q5_1,       CODING_UINT,  5, SCALE_F16,  MIN_PLAIN,     0,  32) \
+    X(FORMAT_Q5_K,       q5_k,       CODING_UINT,  5, SCALE_F16,  MIN_PLAIN,     1, 256) \
+    X(FORMAT_Q6_K,       q6_k,       CODING_UINT,  6, SCALE_F16,  MIN_NONE,      2, 256) \
+    X(FORMAT_Q8_0,       q8_0,       CODING_UINT,  8, SCALE_F16,  MIN_NONE,      0,  32)
+
+#define FLOAT_FORMATS(X) F32_FORMATS(X) BF16_FORMATS(X)
+#define INT_FORMATS(X)   NIBBLE_FORMATS(X) BYTE_FORMATS(X)
+
+#define FORMAT_ID(id, ...) id,
+#define FORMAT_ROW(id, name, coding, bits, scale, min, subscales, group) \
+    [id] = {#name, coding, bits, scale, min, subscales, group, \
+            (coding) == CODING_UINT && (min) == MIN_NONE ? 1U << ((bits) - 1) : 0},
+
+enum format_id { FLOAT_FORMATS(FORMAT_ID) INT_FORMATS(FORMAT_ID) FORMAT_COUNT };
+
+/* In the header, so that a kernel's format is a constant and every test of it folds away. */
+static const struct format formats[FORMAT_COUNT] = {FLOAT_FORMATS(FORMAT_ROW) INT_FORMATS(FORMAT_ROW)};
 // clang-format on
 
 /* The format whose rows this one is packed from. */
 static inline enum format_id format_unpacked(enum format_id format)
 {
     return format == FORMAT_BF12 ? FORMAT_BF16 : format;
+}
+
+/* As users know it. */
+static inline const char *format_name(enum format_id format)
+{
+    return formats[format_unpacked(format)].name;
 }
 
 /* One row's step in any format that has a scale: the form in which such weights get packed.

@@ -93,40 +93,82 @@ static ALWAYS_INLINE float largest_magnitude(const float *values, float first_ha
     return at_least(f32_from_bits((uint32_t)largest), 0x1p-118F); /* so that 127 / it is finite */
 }
 
-static ALWAYS_INLINE void finish_block(const int32_t *restrict codes, float scale, bool paired,
-                                       struct i8_block *restrict block)
+/* Two sums of codes at once, the second riding in the upper 16 bits. */
+struct two_sums {
+    int32_t low, high;
+};
+
+static ALWAYS_INLINE struct two_sums separate(int32_t both)
+{
+    return (struct two_sums){(int16_t)both, (both - (int16_t)both) / 65536};
+}
+
+static ALWAYS_INLINE int32_t narrow_correction(struct two_sums sums)
+{
+    return (int32_t)((uint16_t)(-8 * sums.low) | (uint32_t)(-8 * sums.high) << 16);
+}
+
+/* These set a block's corrections, and return the sum of its codes. */
+static ALWAYS_INLINE int32_t correct_narrow(const int32_t *restrict codes,
+                                            struct i8_block *restrict block)
+{
+    int32_t first = 0, second = 0;
+
+    for (size_t i = 0; i < HALF_STEP; i++) {
+        static const int32_t places[HALF_STEP] = {1, 1, 65536, 65536, 1, 1, 65536, 65536,
+                                                  1, 1, 65536, 65536, 1, 1, 65536, 65536};
+        first += codes[i] * places[i];
+        second += codes[i + HALF_STEP] * places[i];
+    }
+    struct two_sums whole = separate(first + second);
+    block->correction = narrow_correction(whole);
+    block->first_correction = narrow_correction(separate(first));
+    return whole.low + whole.high;
+}
+
+static ALWAYS_INLINE int32_t correct_wide(const int32_t *restrict codes, bool paired,
+                                          struct i8_block *restrict block)
 {
     int32_t both = 0, crossed = 0;
 
-    for (size_t i = 0; i < STEP; i++)
-        block->codes[i] = (int8_t)codes[i];
-
-    /* Two sums at once: that of the first half rides in the upper 16 bits. */
     for (size_t i = 0; i < HALF_STEP; i++)
         both += codes[i] * 65537 + codes[i + HALF_STEP];
-    int32_t sum = (int16_t)both, first = (both - sum) / 65536;
+    struct two_sums sums = separate(both); /* of all, and of the first half */
 
     /* The sum of xa xb; and xa, which is added to the unsigned side, needs no offset cancelled. */
     for (size_t i = 0; paired && i < HALF_STEP / 2; i++)
         crossed += codes[i] * (codes[i + HALF_STEP / 2] - 128);
 
-    block->scale = scale;
-    block->total = scale * (float)sum;
-    block->correction = -128 * sum;
+    block->correction = -128 * sums.low;
     if (paired)
-        block->paired_correction = -128 * sum - crossed;
+        block->paired_correction = block->correction - crossed;
     else
-        block->first_correction = -128 * first;
+        block->first_correction = -128 * sums.high;
+    return sums.low;
 }
 
-static ALWAYS_INLINE void encode_i8(const float *values, size_t count, bool paired,
+static ALWAYS_INLINE void finish_block(enum operand operand, const int32_t *restrict codes,
+                                       float scale, struct i8_block *restrict block)
+{
+    int32_t sum = operand == OPERAND_I8_NARROW
+                      ? correct_narrow(codes, block)
+                      : correct_wide(codes, operand == OPERAND_I8_PAIRED, block);
+
+    for (size_t i = 0; i < STEP; i++)
+        block->codes[i] = (int8_t)codes[i];
+    block->scale = scale;
+    block->total = scale * (float)sum;
+}
+
+static ALWAYS_INLINE void encode_i8(enum operand operand, const float *values, size_t count,
                                     struct i8_block *blocks)
 {
+    float first_half_factor = operand == OPERAND_I8_PAIRED ? 127.0F / PAIRED_REACH : 1;
     float tops[ENCODED_AT_ONCE];
     int32_t codes[ENCODED_AT_ONCE][STEP];
 
     for (size_t b = 0; b < count; b++)
-        tops[b] = largest_magnitude(values + b * STEP, paired ? 127.0F / PAIRED_REACH : 1);
+        tops[b] = largest_magnitude(values + b * STEP, first_half_factor);
     for (size_t b = 0; b < count; b++) {
         float inverse = 127 / tops[b];
         for (size_t i = 0; i < STEP; i++) {
@@ -135,7 +177,7 @@ static ALWAYS_INLINE void encode_i8(const float *values, size_t count, bool pair
         }
     }
     for (size_t b = 0; b < count; b++)
-        finish_block(codes[b], tops[b] * (1.0F / 127), paired, &blocks[b]);
+        finish_block(operand, codes[b], tops[b] * (1.0F / 127), &blocks[b]);
 }
 
 static void encode(enum operand operand, const float *values, size_t count, void *blocks)
@@ -147,13 +189,9 @@ static void encode(enum operand operand, const float *values, size_t count, void
         for (size_t i = 0; i < count * STEP; i++)
             ((uint16_t *)blocks)[i] = f32_to_bf16(values[i]);
     } else {
-        for (size_t b = 0; b < count; b += ENCODED_AT_ONCE) {
-            size_t some = min_size(count - b, ENCODED_AT_ONCE);
-            if (operand == OPERAND_I8_PAIRED)
-                encode_i8(values + b * STEP, some, true, (struct i8_block *)blocks + b);
-            else
-                encode_i8(values + b * STEP, some, false, (struct i8_block *)blocks + b);
-        }
+        for (size_t b = 0; b < count; b += ENCODED_AT_ONCE)
+            encode_i8(operand, values + b * STEP, min_size(count - b, ENCODED_AT_ONCE),
+                      (struct i8_block *)blocks + b);
     }
 }
 

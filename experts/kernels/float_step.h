@@ -5,9 +5,6 @@
 #include "experts/formats/bf12.h"
 #include "experts/kernels/vector.h"
 
-/* An E4M3's bits, moved into an f16, read as this much less than its value. */
-#define F16_TO_E4M3 256.0F
-
 struct float_step {
     const struct format *format;
     const uint8_t *header, *planes, *spill;

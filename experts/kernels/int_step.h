@@ -2,6 +2,7 @@
  *
  * The including file gives
  *
+ *     INT_OPERAND                the type of input
  *     INT_WIDTH                  the vectors of a panel that its registers take at once
  *     int_weights(codes, quad)   unsigned codes, as its dot product would like them
  *     lookup(table, nibbles), widen_f16(halves), widen_i8(from), vector_fma(a, b, c)
@@ -12,16 +13,18 @@
 
 enum { QUADS = STEP / 4 };
 
-/* Twice each E2M1 value, plus E2M1_OFFSET. */
-enum { E2M1_OFFSET = 16 };
+/* Twice each E2M1 value, as a 5-bit code. */
 static const uint8_t e2m1_codes[16] = {16, 17, 18, 19, 20, 22, 24, 28,
                                        16, 15, 14, 13, 12, 10, 8,  4};
 
+/* Codes with a min count from zero. Where the arithmetic needs them small, they count from the
+ * middle as the others do, and the min takes up the difference. */
 static ALWAYS_INLINE struct codes codes_of(const struct format *f)
 {
-    if (f->coding == CODING_E2M1)
-        return (struct codes){.bits = 5, .offset = E2M1_OFFSET};
-    return (struct codes){.bits = f->bits, .offset = f->offset};
+    unsigned bits = f->coding == CODING_E2M1 ? 5 : f->bits;
+    bool small = INT_OPERAND == OPERAND_I8_PAIRED || (INT_OPERAND == OPERAND_I8_NARROW && bits > 4);
+
+    return (struct codes){bits, f->min && !small ? 0 : 1U << (bits - 1)};
 }
 
 static ALWAYS_INLINE vu32 load_quad(const struct format *f, const uint8_t *planes, size_t quad,
@@ -68,6 +71,8 @@ static ALWAYS_INLINE vf32 load_min(const struct format *f, const struct walk *at
 }
 
 /* A format with two subscales takes a step in two parts. */
+enum { MOST_PARTS = 2 };
+
 static ALWAYS_INLINE size_t step_parts(const struct format *f)
 {
     return f->subscales == 2 ? 2 : 1;
@@ -76,41 +81,52 @@ static ALWAYS_INLINE size_t step_parts(const struct format *f)
 /* A patch of a panel, decoded into registers. */
 struct int_patch {
     vu32 weights[QUADS][INT_WIDTH];
-    vf32 scales[INT_WIDTH], mins[INT_WIDTH];
+    vf32 scales[MOST_PARTS][INT_WIDTH], mins[INT_WIDTH];
 };
 
 static ALWAYS_INLINE void int_decode(struct int_patch *patch, const struct format *f,
-                                     const struct walk *at, size_t part, size_t first_vector)
+                                     const struct walk *at, size_t first_vector)
 {
     const uint8_t *planes = at->step + format_subscale_bytes(f);
-    size_t quads = QUADS / step_parts(f);
+    vf32 offset = (vf32){0} + (float)codes_of(f).offset;
 
     UNROLL
     for (size_t v = 0; v < INT_WIDTH; v++) {
-        patch->scales[v] = load_scale(f, at->header, first_vector + v);
-        if (f->subscales)
-            patch->scales[v] *= load_subscale(at->step, part, first_vector + v);
-        if (f->min)
-            patch->mins[v] = load_min(f, at, first_vector + v);
+        size_t vector = first_vector + v;
+
         UNROLL
-        for (size_t q = 0; q < quads; q++) {
-            vu32 quad = load_quad(f, planes, part * quads + q, first_vector + v);
-            patch->weights[q][v] = int_weights(codes_of(f), quad);
+        for (size_t part = 0; part < step_parts(f); part++) {
+            patch->scales[part][v] = load_scale(f, at->header, vector);
+            if (f->subscales)
+                patch->scales[part][v] *= load_subscale(at->step, part, vector);
         }
+        if (f->min)
+            patch->mins[v] = load_min(f, at, vector);
+        if (f->min && codes_of(f).offset)
+            patch->mins[v] = vector_fma(patch->scales[0][v], offset, patch->mins[v]);
+        UNROLL
+        for (size_t q = 0; q < QUADS; q++)
+            patch->weights[q][v] = int_weights(codes_of(f), load_quad(f, planes, q, vector));
     }
 }
 
-/* Adds one token's exact dot products, scaled, to its sums. */
+/* Adds one token's exact dot products, [step_parts][INT_WIDTH], scaled, to its sums. */
 static ALWAYS_INLINE void int_accumulate(const struct format *f, const struct int_patch *patch,
-                                         const vi32 dots[INT_WIDTH], const struct i8_block *x,
-                                         float *sums)
+                                         const vi32 *dots, const struct i8_block *x, float *sums)
 {
     vf32 scale = splat_float(&x->scale), total = splat_float(&x->total);
 
     UNROLL
     for (size_t v = 0; v < INT_WIDTH; v++) {
-        vf32 sum = vector_fma(__builtin_convertvector(dots[v], vf32), patch->scales[v] * scale,
-                              load_floats(sums + v * LANES));
+        vf32 dot = __builtin_convertvector(dots[v], vf32), sum = load_floats(sums + v * LANES);
+
+        if (step_parts(f) == 1) {
+            sum = vector_fma(dot, patch->scales[0][v] * scale, sum);
+        } else {
+            vf32 second = __builtin_convertvector(dots[INT_WIDTH + v], vf32);
+            dot = vector_fma(second, patch->scales[1][v], dot * patch->scales[0][v]);
+            sum = vector_fma(dot, scale, sum);
+        }
         store_floats(sums + v * LANES, f->min ? vector_fma(patch->mins[v], total, sum) : sum);
     }
 }

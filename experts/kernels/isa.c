@@ -5,60 +5,56 @@
 
 #include "experts/kernels/kernel.h"
 
-static bool always(void)
-{
-    return true;
-}
-
+/* Each row names a file's `const struct isa isa_NAME`, and what its CFLAGS ask of the CPU. Later
+ * rows are faster. The tests walk this table, so a listed set is a tested set. */
+// clang-format off
 #if defined(__x86_64__)
 
-/* Every CPU with AVX2 and FMA also has F16C. */
-static bool runs_avx2(void)
+#include <cpuid.h>
+
+/* Compilers that can target it have not all learnt to ask for it. */
+static bool has_avxvnni(void)
 {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    unsigned eax, unused;
+    return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) && eax & bit_AVXVNNI;
 }
 
-static bool runs_avx512(void)
-{
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-}
-
-static bool runs_avx512bf16(void)
-{
-    return runs_avx512() && __builtin_cpu_supports("avx512bf16");
-}
-
-static bool runs_zen4(void)
-{
-    return runs_avx512bf16() && __builtin_cpu_is("amd");
-}
+#define HAS(feature) __builtin_cpu_supports(#feature)
+#define ISAS(X) \
+    X(portable,   true) \
+    X(avx2,       HAS(avx2) && HAS(fma)) /* and so F16C */ \
+    X(avxvnni,    runs_avx2() && has_avxvnni()) \
+    X(avx512,     HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl) && HAS(avx512vnni)) \
+    X(avx512bf16, runs_avx512() && HAS(avx512bf16)) \
+    X(zen4,       runs_avx512bf16() && __builtin_cpu_is("amd"))
 
 #elif defined(__aarch64__)
 
 #include <sys/auxv.h>
 
-static bool runs_neon(void)
-{
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-}
+#define ISAS(X) \
+    X(portable, true) \
+    X(neon,     getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
 
+#else
+#define ISAS(X) X(portable, true)
 #endif
+// clang-format on
 
-/* Each needs all that those before it need. The tests walk this table, so a listed set is a tested
- * set. */
+#define DECLARE_ISA(name, condition)    \
+    extern const struct isa isa_##name; \
+    static bool runs_##name(void)       \
+    {                                   \
+        return condition;               \
+    }
+#define ISA_ROW(name, condition) {&isa_##name, runs_##name},
+
+ISAS(DECLARE_ISA)
+
 static const struct {
     const struct isa *isa;
     bool (*runs)(void);
-} isas[] = {
-    {&isa_portable, always},
-#if defined(__x86_64__)
-    {&isa_avx2, runs_avx2},  {&isa_avx512, runs_avx512}, {&isa_avx512bf16, runs_avx512bf16},
-    {&isa_zen4, runs_zen4},
-#elif defined(__aarch64__)
-    {&isa_neon, runs_neon},
-#endif
-};
+} isas[] = {ISAS(ISA_ROW)};
 
 enum status isa_choose(const char *cap, const struct isa **isa, struct error *err)
 {
@@ -79,7 +75,10 @@ enum status isa_choose(const char *cap, const struct isa **isa, struct error *er
 
 const struct isa *isa_available(size_t index)
 {
-    return index < COUNT_OF(isas) && isas[index].runs() ? isas[index].isa : NULL;
+    for (size_t i = 0; i < COUNT_OF(isas); i++)
+        if (isas[i].runs() && index-- == 0)
+            return isas[i].isa;
+    return NULL;
 }
 
 const char *isa_name(const struct isa *isa)

@@ -13,19 +13,28 @@
 #include "experts/kernels/isa.h"
 
 /* How a kernel wants its inputs: in blocks, each holding one step of one token. */
-enum operand { OPERAND_F32, OPERAND_BF16, OPERAND_I8, OPERAND_I8_PAIRED, OPERAND_COUNT };
+enum operand {
+    OPERAND_F32,
+    OPERAND_BF16,
+    OPERAND_I8,
+    OPERAND_I8_PAIRED, /* see x86/zen4.c */
+    OPERAND_I8_NARROW, /* see dot_narrow.h */
+    OPERAND_COUNT,
+};
 
 /* A paired block's first half keeps within this, which leaves room to add a 4-bit weight. */
 enum { PAIRED_REACH = 120 };
 
+/* A correction cancels the offset of unsigned weights. It is -128 times a sum of codes; but in a
+ * narrow block it is two 16-bit halves, -8 times the sums of each quad's first and last two. */
 struct i8_block {
     int8_t codes[STEP];
     float scale;
-    float total;        /* scale * the sum of the codes, to multiply a weight's min */
-    int32_t correction; /* -128 * that sum, to cancel a weight's offset */
+    float total; /* scale * the sum of the codes, to multiply a weight's min */
+    int32_t correction;
     union {
-        int32_t first_correction;  /* the same for the first half of the codes */
-        int32_t paired_correction; /* in a paired block; x86/zen4.c explains it */
+        int32_t first_correction;  /* for the first half of the codes */
+        int32_t paired_correction; /* in a paired block */
     };
 };
 
@@ -39,6 +48,9 @@ static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
 /* How far ahead of its reads a kernel prefetches. */
 enum { PREFETCH_BYTES = 8192 };
 
+/* So many tokens' sums stay in the L1 cache while the steps go by. */
+enum { TILE_TOKENS = 128 };
+
 /* sums[tokens][PANEL_ROWS] += weights * x, over some steps of a panel. */
 struct tile {
     const uint8_t *weights, *end; /* weights is the start of a group */
@@ -46,7 +58,7 @@ struct tile {
     size_t group_steps;
     const uint8_t *x; /* the tokens' blocks for the first step, back to back */
     size_t x_stride;  /* bytes from one step's blocks to the next's */
-    size_t tokens;
+    size_t tokens;    /* at most TILE_TOKENS */
     float *sums;
 };
 
@@ -55,7 +67,7 @@ struct kernel {
     enum operand operand;
     void (*tile)(const struct tile *tile);
 
-    /* Runs nothing but the kernel's multiply instruction, to find the CPU's limit. Returns the
+    /* Runs nothing but the kernel's multiply-adds, to find the CPU's limit. Returns the
      * number of operations, counting two for a multiply-add. */
     double (*peak)(size_t rounds);
 };
@@ -84,7 +96,5 @@ struct isa {
     struct kernel kernels[FORMAT_COUNT];
     const struct block_ops *ops;
 };
-
-extern const struct isa isa_portable, isa_avx2, isa_avx512, isa_avx512bf16, isa_zen4, isa_neon;
 
 const struct kernel *isa_kernel(const struct isa *isa, enum format_id format);

@@ -1,5 +1,6 @@
 /* portable.c - every kernel for any CPU, on whatever 16-byte vectors the compiler finds there. */
 #define ISA_NAME     "portable"
+#define INT_OPERAND  OPERAND_I8_NARROW
 #define VECTOR_BYTES 16
 #define FLOAT_DEPTH  4
 #define FLOAT_TOKENS 2
@@ -38,42 +39,34 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     return load_words(bytes);
 }
 
-static ALWAYS_INLINE vi32 add_halves(vi16 products)
+static ALWAYS_INLINE vi16 widen_byte(bool is_signed, vu32 bytes, size_t which)
 {
-    return ((vi32)((vu32)products << 16) >> 16) + ((vi32)products >> 16);
+    vu16 high = which ? (vu16)bytes : (vu16)bytes << 8;
+    return is_signed ? (vi16)high >> 8 : (vi16)(high >> 8);
 }
 
-static ALWAYS_INLINE vu32 int_weights(UNUSED struct codes codes, vu32 quad)
+static ALWAYS_INLINE vu16 multiply_pairs(bool is_signed, vu32 weights, vu32 x)
 {
-    return quad;
+    return (vu16)(widen_byte(is_signed, weights, 0) * widen_byte(true, x, 0) +
+                  widen_byte(is_signed, weights, 1) * widen_byte(true, x, 1));
 }
 
-static ALWAYS_INLINE vi32 int_start(struct codes codes, vi32 correction)
+static ALWAYS_INLINE vi32 add_halves(vu16 lanes)
 {
-    return (correction >> 7) * (int32_t)codes.offset;
+    return ((vi32)((vu32)lanes << 16) >> 16) + ((vi32)lanes >> 16);
 }
 
-static ALWAYS_INLINE vi32 int_dot(struct codes codes, vi32 dots, vu32 weights, vu32 x)
-{
-    vi16 even = (vi16)((vu16)weights & 0xff) * ((vi16)((vu16)x << 8) >> 8);
-    vi16 odd = (vi16)((vu16)weights >> 8) * ((vi16)x >> 8);
-    return dots + (codes.bits < 8 ? add_halves(even + odd) : add_halves(even) + add_halves(odd));
-}
-
-static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots, UNUSED vi32 correction)
-{
-    return dots;
-}
+#include "experts/kernels/dot_narrow.h"
 
 #include "experts/kernels/block_ops.h"
 #include "experts/kernels/tile_fma.h"
 #include "experts/kernels/tile_int.h"
 
-FMA_FORMATS(DEFINE_FLOAT_TILE)
+FLOAT_FORMATS(DEFINE_FLOAT_TILE)
 INT_FORMATS(DEFINE_INT_TILE)
 
 const struct isa isa_portable = {
     .name = ISA_NAME,
-    .kernels = {FMA_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},
+    .kernels = {FLOAT_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},
     .ops = &block_ops,
 };

@@ -5,6 +5,7 @@
  *     FLOAT_OPERAND, WORD_VALUES       the type of input, and how many are in a word
  *     FLOAT_DEPTH, FLOAT_TOKENS        the words, and the tokens, that its registers take at once
  *     float_weights(step, word, v)     the weights that meet a word
+ *     E4M3_FACTOR                      what FP8 weights so decoded must be multiplied by
  *     float_dot(sums, weights, x), vector_fma(a, b, c)
  */
 #pragma once
@@ -16,42 +17,28 @@ enum { FLOAT_WORDS = STEP / WORD_VALUES, FLOAT_WIDTH = 2 };
 /* A patch of a panel, decoded into registers. */
 struct float_patch {
     vu32 weights[FLOAT_DEPTH][FLOAT_WIDTH];
-    vf32 scales[FLOAT_WIDTH];
 };
-
-/* A bf16 has too few bits for a scaled weight, so there the scale goes on the sums. */
-static ALWAYS_INLINE bool scales_sums(const struct format *f)
-{
-    return f->scale && WORD_VALUES > 1;
-}
 
 static ALWAYS_INLINE void float_decode(struct float_patch *patch, struct float_step step,
                                        size_t first_word, size_t first_vector)
 {
     UNROLL
-    for (size_t v = 0; v < FLOAT_WIDTH; v++) {
-        if (step.format->scale)
-            patch->scales[v] = load_floats(plane_at(step.header, 4, 0, first_vector + v));
-        UNROLL
-        for (size_t word = 0; word < FLOAT_DEPTH; word++) {
-            vu32 weights = float_weights(step, first_word + word, first_vector + v);
-            if (step.format->scale && !scales_sums(step.format))
-                weights = (vu32)((vf32)weights * (patch->scales[v] * F16_TO_E4M3));
-            OPAQUE(weights);
-            patch->weights[word][v] = weights;
-        }
+    for (size_t i = 0; i < FLOAT_DEPTH * FLOAT_WIDTH; i++) {
+        size_t v = i / FLOAT_DEPTH, word = i % FLOAT_DEPTH;
+        patch->weights[word][v] = float_weights(step, first_word + word, first_vector + v);
+        OPAQUE(patch->weights[word][v]);
     }
 }
 
-static ALWAYS_INLINE void float_multiply(const struct format *f, const struct float_patch *patch,
-                                         const uint32_t *x, float *out, size_t tokens)
+static ALWAYS_INLINE void float_multiply(const struct float_patch *patch, const uint32_t *x,
+                                         float *out, size_t tokens)
 {
     vf32 sums[FLOAT_TOKENS][FLOAT_WIDTH];
 
     UNROLL
     for (size_t i = 0; i < tokens * FLOAT_WIDTH; i++) {
         size_t t = i / FLOAT_WIDTH, v = i % FLOAT_WIDTH;
-        sums[t][v] = scales_sums(f) ? (vf32){0} : load_floats(out + t * PANEL_ROWS + v * LANES);
+        sums[t][v] = load_floats(out + t * PANEL_ROWS + v * LANES);
     }
     UNROLL
     for (size_t i = 0; i < FLOAT_DEPTH * tokens; i++) {
@@ -66,40 +53,60 @@ static ALWAYS_INLINE void float_multiply(const struct format *f, const struct fl
     UNROLL
     for (size_t i = 0; i < tokens * FLOAT_WIDTH; i++) {
         size_t t = i / FLOAT_WIDTH, v = i % FLOAT_WIDTH;
-        float *to = out + t * PANEL_ROWS + v * LANES;
-        store_floats(to, scales_sums(f) ? vector_fma(sums[t][v], patch->scales[v], load_floats(to))
-                                        : sums[t][v]);
+        store_floats(out + t * PANEL_ROWS + v * LANES, sums[t][v]);
     }
 }
 
-static ALWAYS_INLINE void float_step(const struct tile *tile, struct float_step step,
-                                     const uint32_t *x, const uint8_t *ahead)
+static ALWAYS_INLINE void float_step(struct float_step step, const struct walk *at, float *sums,
+                                     size_t tokens)
 {
     enum { PATCHES = FLOAT_WORDS / FLOAT_DEPTH };
     size_t share =
         divide_up(format_header_bytes(step.format) + format_step_bytes(step.format), PATCHES);
+    const uint32_t *x = (const void *)at->x;
 
     UNROLL
-    for (size_t word = 0; word < FLOAT_WORDS; word += FLOAT_DEPTH, ahead += share) {
-        prefetch(ahead, share);
+    for (size_t word = 0; word < FLOAT_WORDS; word += FLOAT_DEPTH) {
+        prefetch(at->ahead + word / FLOAT_DEPTH * share, share);
         for (size_t v = 0; v < PANEL_VECTORS; v += FLOAT_WIDTH) {
             struct float_patch patch;
-            float *out = tile->sums + v * LANES;
+            float *out = sums + v * LANES;
             size_t t = 0;
 
             float_decode(&patch, step, word, v);
-            for (; t + FLOAT_TOKENS <= tile->tokens; t += FLOAT_TOKENS)
-                float_multiply(step.format, &patch, x + t * FLOAT_WORDS + word,
-                               out + t * PANEL_ROWS, FLOAT_TOKENS);
-            for (; t < tile->tokens; t++)
-                float_multiply(step.format, &patch, x + t * FLOAT_WORDS + word,
-                               out + t * PANEL_ROWS, 1);
+            for (; t + FLOAT_TOKENS <= tokens; t += FLOAT_TOKENS)
+                float_multiply(&patch, x + t * FLOAT_WORDS + word, out + t * PANEL_ROWS,
+                               FLOAT_TOKENS);
+            for (; t < tokens; t++)
+                float_multiply(&patch, x + t * FLOAT_WORDS + word, out + t * PANEL_ROWS, 1);
+        }
+    }
+}
+
+/* Moves a group's sums, times the scales in its header, into the tile's. */
+static ALWAYS_INLINE void close_group(const struct tile *tile, const uint8_t *header, float *sums)
+{
+    vf32 scales[PANEL_VECTORS];
+
+    UNROLL
+    for (size_t v = 0; v < PANEL_VECTORS; v++)
+        scales[v] = load_floats(plane_at(header, 4, 0, v)) * E4M3_FACTOR;
+    for (size_t t = 0; t < tile->tokens; t++) {
+        UNROLL
+        for (size_t v = 0; v < PANEL_VECTORS; v++) {
+            size_t i = t * PANEL_ROWS + v * LANES;
+            store_floats(tile->sums + i,
+                         vector_fma(load_floats(sums + i), scales[v], load_floats(tile->sums + i)));
+            store_floats(sums + i, (vf32){0});
         }
     }
 }
 
 static ALWAYS_INLINE void float_tile(const struct tile tile, const struct format *f)
 {
+    _Alignas(CACHE_LINE) float unscaled[TILE_TOKENS * PANEL_ROWS];
+    float *sums = f->scale ? memset(unscaled, 0, tile.tokens * WORD_PLANE) : tile.sums;
+
     for (struct walk at = walk_start(&tile); walk_next(&at, &tile, f);) {
         struct float_step step = {f, at.header, at.step, NULL};
         const uint8_t *spill = f->coding == CODING_BF12 ? bf12_spill(at.header) : NULL;
@@ -108,10 +115,12 @@ static ALWAYS_INLINE void float_tile(const struct tile tile, const struct format
         if (spill) {
             prefetch(spill + BF12_SPILL_BYTES, BF12_SPILL_BYTES);
             step.spill = spill;
-            float_step(&tile, step, (const void *)at.x, at.ahead);
+            float_step(step, &at, sums, tile.tokens);
         } else {
-            float_step(&tile, step, (const void *)at.x, at.ahead);
+            float_step(step, &at, sums, tile.tokens);
         }
+        if (f->scale && (walk_between_groups(&at, &tile, f) || at.rest == tile.end))
+            close_group(&tile, at.header, sums);
     }
 }
 
@@ -131,9 +140,10 @@ static double float_peak(size_t rounds)
     return 2.0 * (double)rounds * PEAK_CHAINS * LANES * WORD_VALUES;
 }
 
-#define DEFINE_FLOAT_TILE(name, id)                  \
+#define DEFINE_FLOAT_TILE(id, name, ...)             \
     static void tile_##name(const struct tile *tile) \
     {                                                \
         float_tile(*tile, &formats[id]);             \
     }
-#define FLOAT_KERNEL(name, id) [id] = {#name "/" ISA_NAME, FLOAT_OPERAND, tile_##name, float_peak},
+#define FLOAT_KERNEL(id, name, ...) \
+    [id] = {#name "/" ISA_NAME, FLOAT_OPERAND, tile_##name, float_peak},

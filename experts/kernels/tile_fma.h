@@ -7,11 +7,14 @@
 #define FLOAT_OPERAND OPERAND_F32
 #define WORD_VALUES   1
 
+/* An E4M3's bits, moved into an f16, read as this much less than its value. */
+#define E4M3_FACTOR 256.0F
+
 static ALWAYS_INLINE vf32 widen_e4m3(const uint8_t *pairs, size_t which)
 {
+    typedef int16_t vsigned __attribute__((vector_size(sizeof(vhalves))));
     vhalves bits = load_halves(pairs);
-    vhalves high = which ? bits : bits << 8;
-    return widen_f16((high & 0x8000) | (high >> 1 & 0x3f80));
+    return widen_f16((vhalves)((vsigned)(which ? bits : bits << 8) >> 1) & 0xbf80);
 }
 
 static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v)
@@ -34,8 +37,3 @@ static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 }
 
 #include "experts/kernels/tile_float.h"
-
-// clang-format off
-#define FMA_FORMATS(X) \
-    X(f32, FORMAT_F32) X(f16, FORMAT_F16) X(bf16, FORMAT_BF16) X(bf12, FORMAT_BF12) X(fp8, FORMAT_FP8)
-// clang-format on

@@ -2,108 +2,101 @@
  *
  * Besides what int_step.h asks for, the including file gives
  *
- *     INT_TOKENS                            the tokens that it takes at once
- *     int_start(codes, correction)          a dot product, which
- *     int_dot(codes, dots, weights, x)      takes a quad of weights and one of x at a time, until
- *     int_finish(codes, dots, correction)   gives the sum of (code - codes.offset) * x
- *
- * correction is -128 * the sum of x, for whichever of start and finish has use for it.
+ *     INT_TOKENS                           the tokens that it takes at once
+ *     int_start(codes, correction, less)   a dot product, from one correction less another, which
+ *     int_dot(codes, dots, weights, x)     takes a quad of weights and one of x at a time, until
+ *     int_finish(codes, dots)              gives the sum of (code - codes.offset) * x
  */
 #pragma once
 
 #include "experts/kernels/int_step.h"
 
-static ALWAYS_INLINE vi32 load_correction(const struct format *f, const struct i8_block *x,
-                                          size_t part)
+static ALWAYS_INLINE vi32 start_part(const struct format *f, const struct i8_block *x, size_t part)
 {
-    vi32 whole = (vi32)splat_word(&x->correction), first = (vi32)splat_word(&x->first_correction);
-    return step_parts(f) == 1 ? whole : part == 0 ? first : whole - first;
+    vu32 whole = splat_word(&x->correction), first = splat_word(&x->first_correction), none = {0};
+    bool to_end = part + 1 == step_parts(f);
+
+    return int_start(codes_of(f), to_end ? whole : first, part ? first : none);
 }
 
+/* Each part of each token is a chain of dot products, and the chains take turns. */
 static ALWAYS_INLINE void int_multiply(const struct format *f, const struct int_patch *patch,
-                                       size_t part, const struct i8_block *x, float *out,
-                                       size_t tokens)
+                                       const struct i8_block *x, float *out, size_t tokens)
 {
-    size_t quads = QUADS / step_parts(f);
-    vi32 dots[INT_TOKENS][INT_WIDTH];
+    size_t parts = step_parts(f), quads = QUADS / parts, chains = tokens * parts;
+    vi32 dots[INT_TOKENS * INT_WIDTH];
 
     UNROLL
-    for (size_t i = 0; i < tokens * INT_WIDTH; i++) {
-        size_t t = i / INT_WIDTH, v = i % INT_WIDTH;
-        dots[t][v] = int_start(codes_of(f), load_correction(f, &x[t], part));
-    }
+    for (size_t i = 0; i < chains * INT_WIDTH; i++)
+        dots[i] = start_part(f, &x[i / INT_WIDTH / parts], i / INT_WIDTH % parts);
     UNROLL
-    for (size_t i = 0; i < quads * tokens; i++) {
-        size_t q = i / tokens, t = i % tokens;
-        vu32 input = splat_word(x[t].codes + (part * quads + q) * 4);
+    for (size_t i = 0; i < quads * chains; i++) {
+        size_t chain = i % chains, q = chain % parts * quads + i / chains;
+        vu32 input = splat_word(x[chain / parts].codes + q * 4);
         UNROLL
         for (size_t v = 0; v < INT_WIDTH; v++) {
-            dots[t][v] = int_dot(codes_of(f), dots[t][v], patch->weights[q][v], input);
-            OPAQUE(dots[t][v]);
+            vi32 *dot = &dots[chain * INT_WIDTH + v];
+            *dot = int_dot(codes_of(f), *dot, patch->weights[q][v], input);
+            OPAQUE(*dot);
         }
     }
     UNROLL
-    for (size_t t = 0; t < tokens; t++) {
-        UNROLL
-        for (size_t v = 0; v < INT_WIDTH; v++)
-            dots[t][v] = int_finish(codes_of(f), dots[t][v], load_correction(f, &x[t], part));
-        int_accumulate(f, patch, dots[t], &x[t], out + t * PANEL_ROWS);
-    }
+    for (size_t i = 0; i < chains * INT_WIDTH; i++)
+        dots[i] = int_finish(codes_of(f), dots[i]);
+    UNROLL
+    for (size_t t = 0; t < tokens; t++)
+        int_accumulate(f, patch, dots + t * parts * INT_WIDTH, &x[t], out + t * PANEL_ROWS);
 }
 
 static ALWAYS_INLINE void int_tile(const struct tile tile, const struct format *f)
 {
+    size_t at_once = INT_TOKENS / step_parts(f);
+
     for (struct walk at = walk_start(&tile); walk_next(&at, &tile, f);) {
         const struct i8_block *x = (const void *)at.x;
 
         prefetch(at.ahead, format_header_bytes(f) + format_step_bytes(f));
-        UNROLL
-        for (size_t part = 0; part < step_parts(f); part++) {
-            for (size_t v = 0; v < PANEL_VECTORS; v += INT_WIDTH) {
-                struct int_patch patch;
-                float *out = tile.sums + v * LANES;
-                size_t t = 0;
+        for (size_t v = 0; v < PANEL_VECTORS; v += INT_WIDTH) {
+            struct int_patch patch;
+            float *out = tile.sums + v * LANES;
+            size_t t = 0;
 
-                int_decode(&patch, f, &at, part, v);
-                for (; t + INT_TOKENS <= tile.tokens; t += INT_TOKENS)
-                    int_multiply(f, &patch, part, x + t, out + t * PANEL_ROWS, INT_TOKENS);
-                for (; t < tile.tokens; t++)
-                    int_multiply(f, &patch, part, x + t, out + t * PANEL_ROWS, 1);
-            }
+            int_decode(&patch, f, &at, v);
+            for (; t + at_once <= tile.tokens; t += at_once)
+                int_multiply(f, &patch, x + t, out + t * PANEL_ROWS, at_once);
+            for (; t < tile.tokens; t++)
+                int_multiply(f, &patch, x + t, out + t * PANEL_ROWS, 1);
         }
     }
 }
 
-/* On 4-bit codes, which no instruction set multiplies more slowly than wider ones. */
-static double int_peak(size_t rounds)
+static ALWAYS_INLINE double int_peak(size_t rounds, struct codes codes)
 {
     vi32 dots[PEAK_CHAINS] = {0};
-    vu32 input = {0};
+    vu32 weights = {0}, input = {0};
 
+    OPAQUE(weights);
     for (size_t round = 0; round < rounds; round++) {
         UNROLL
         for (size_t i = 0; i < PEAK_CHAINS; i++) {
             OPAQUE(input);
-            dots[i] = int_dot((struct codes){.bits = 4}, dots[i], input, input);
+            dots[i] = int_dot(codes, dots[i], weights, input);
             OPAQUE(dots[i]);
         }
     }
     return 2.0 * (double)rounds * PEAK_CHAINS * VECTOR_BYTES;
 }
 
-// clang-format off
-#define NIBBLE_FORMATS(X) \
-    X(q4_0, FORMAT_Q4_0) X(q4_1, FORMAT_Q4_1) X(q4_k, FORMAT_Q4_K) X(int4, FORMAT_INT4) \
-    X(int4_zeros, FORMAT_INT4_ZEROS)
-#define WIDER_FORMATS(X) \
-    X(q8_0, FORMAT_Q8_0) X(q5_0, FORMAT_Q5_0) X(q5_1, FORMAT_Q5_1) X(q5_k, FORMAT_Q5_K) \
-    X(q6_k, FORMAT_Q6_K) X(mxfp4, FORMAT_MXFP4)
-#define INT_FORMATS(X) NIBBLE_FORMATS(X) WIDER_FORMATS(X)
-// clang-format on
-
-#define DEFINE_INT_TILE(name, id)                    \
+#define DEFINE_INT_PEAK(id, name)                        \
+    static double peak_##name(size_t rounds)             \
+    {                                                    \
+        return int_peak(rounds, codes_of(&formats[id])); \
+    }
+#define DEFINE_INT_TILE(id, name, ...)               \
+    DEFINE_INT_PEAK(id, name)                        \
     static void tile_##name(const struct tile *tile) \
     {                                                \
         int_tile(*tile, &formats[id]);               \
     }
-#define INT_KERNEL(name, id) [id] = {#name "/" ISA_NAME, OPERAND_I8, tile_##name, int_peak},
+#define INT_KERNEL(id, name, ...) \
+    [id] = {#name "/" ISA_NAME, INT_OPERAND, tile_##name, peak_##name},

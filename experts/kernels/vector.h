@@ -37,7 +37,8 @@ enum { PEAK_CHAINS = VECTOR_BYTES == 64 ? 24 : 12 };
 #define OPAQUE(vector) __asm__ volatile("" : "+m"(vector))
 #endif
 
-/* Unsigned weights as they reach a dot product: below 2^bits, and offset above their value. */
+/* Unsigned weights as they reach a dot product: below 2^bits, and offset above their value.
+ * The offset is 0 or the middle of that range. */
 struct codes {
     unsigned bits, offset;
 };
@@ -112,17 +113,23 @@ static ALWAYS_INLINE struct walk walk_start(const struct tile *tile)
     return (struct walk){.rest = tile->weights};
 }
 
+static ALWAYS_INLINE bool walk_between_groups(const struct walk *at, const struct tile *tile,
+                                              const struct format *f)
+{
+    size_t group_steps = f->group ? f->group / STEP : tile->group_steps;
+    return (at->count & (group_steps - 1)) == 0;
+}
+
 static ALWAYS_INLINE bool walk_next(struct walk *at, const struct tile *tile,
                                     const struct format *f)
 {
     size_t left = (size_t)(tile->end - at->rest);
-    size_t group_steps = f->group ? f->group / STEP : tile->group_steps;
 
     if (left == 0)
         return false;
     bool crosses = left <= PREFETCH_BYTES && tile->next;
     at->ahead = crosses ? tile->next + (PREFETCH_BYTES - left) : at->rest + PREFETCH_BYTES;
-    if ((at->count & (group_steps - 1)) == 0) {
+    if (walk_between_groups(at, tile, f)) {
         at->header = at->rest;
         at->rest += format_header_bytes(f);
     }

@@ -28,7 +28,7 @@ enum status transcode_misfit(const struct stored *from, const struct matrix *to,
                              struct error *err)
 {
     const struct view *view = &from->values;
-    const char *format = formats[to->format].name;
+    const char *format = format_name(to->format);
 
     if (!view->name)
         return fail(err, ERR_INVALID, "the random weights are too %s for %s", too, format);

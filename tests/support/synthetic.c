@@ -85,7 +85,8 @@ static double step_value(const struct format *f, const struct quant_step *step, 
            min * (f->subscales == 1 ? step->submin : 1);
 }
 
-static void draw_steps(const struct matrix *m, struct quant_step *steps, double *values)
+static void draw_steps(const struct matrix *m, bool extreme, struct quant_step *steps,
+                       double *values)
 {
     const struct format *f = &formats[m->format];
     struct quant_step step = {0};
@@ -99,8 +100,9 @@ static void draw_steps(const struct matrix *m, struct quant_step *steps, double 
         step.subscale[0] = (int8_t)random_below(64);
         step.subscale[1] = (int8_t)((int)random_below(256) - 128);
         step.submin = (int8_t)random_below(64);
+        uint8_t end = (uint8_t)(random_below(2) * ((1U << f->bits) - 1));
         for (size_t i = 0; i < STEP; i++) {
-            step.codes[i] = draw_code(f);
+            step.codes[i] = extreme && f->coding != CODING_E4M3 ? end : draw_code(f);
             if (s * STEP + i < m->cols)
                 values[s * STEP + i] = step_value(f, &step, i);
         }
@@ -108,9 +110,9 @@ static void draw_steps(const struct matrix *m, struct quant_step *steps, double 
     }
 }
 
-struct synthetic synthetic_create(enum format_id format, size_t rows, size_t cols, unsigned group)
+static struct synthetic create(struct matrix m, bool extreme)
 {
-    struct matrix m = matrix_shape(format, rows, cols, group);
+    size_t rows = m.rows, cols = m.cols;
     size_t row_bytes = matrix_row_bytes(&m);
     uint8_t *stored = malloc(rows * row_bytes);
     double *values = malloc(rows * cols * sizeof *values);
@@ -120,8 +122,8 @@ struct synthetic synthetic_create(enum format_id format, size_t rows, size_t col
         abort();
     memset(m.panels, 0, matrix_bytes(&m));
     for (size_t row = 0; row < rows; row++) {
-        if (formats[format].scale)
-            draw_steps(&m, (void *)(stored + row * row_bytes), values + row * cols);
+        if (formats[m.format].scale)
+            draw_steps(&m, extreme, (void *)(stored + row * row_bytes), values + row * cols);
         else
             draw_floats(&m, row, stored + row * row_bytes, values + row * cols);
     }
@@ -130,6 +132,17 @@ struct synthetic synthetic_create(enum format_id format, size_t rows, size_t col
             abort();
     free(stored);
     return (struct synthetic){m, values};
+}
+
+struct synthetic synthetic_create(enum format_id format, size_t rows, size_t cols, unsigned group)
+{
+    return create(matrix_shape(format, rows, cols, group), false);
+}
+
+struct synthetic synthetic_create_extreme(enum format_id format, size_t rows, size_t cols,
+                                          unsigned group)
+{
+    return create(matrix_shape(format, rows, cols, group), true);
 }
 
 void synthetic_destroy(struct synthetic *synthetic)

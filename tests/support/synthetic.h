@@ -17,6 +17,11 @@ struct synthetic {
 
 /* Values are of the order of 1 / sqrt(cols). */
 struct synthetic synthetic_create(enum format_id format, size_t rows, size_t cols, unsigned group);
+
+/* Likewise, but each step of integer codes is all of the lowest code, or all of the highest. */
+struct synthetic synthetic_create_extreme(enum format_id format, size_t rows, size_t cols,
+                                          unsigned group);
+
 void synthetic_destroy(struct synthetic *synthetic);
 
 /* y[rows] = values * x[cols] */

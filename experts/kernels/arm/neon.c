@@ -1,8 +1,10 @@
 /* neon.c - every kernel on NEON with dot products: Armv8.2, as in Graviton 2 and later. */
+/* CFLAGS: -march=armv8.2-a+dotprod */
 #define ISA_NAME     "neon"
 #define VECTOR_BYTES 16
 #define FLOAT_DEPTH  8 /* 16 registers of weights, and 8 of sums */
 #define FLOAT_TOKENS 4
+#define INT_OPERAND  OPERAND_I8
 #define INT_WIDTH    2
 #define INT_TOKENS   4
 
@@ -36,7 +38,8 @@ static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
     return (vu32)((uint8x16_t)quad - vdupq_n_u8((uint8_t)codes.offset));
 }
 
-static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, UNUSED vi32 correction)
+static ALWAYS_INLINE vi32 int_start(UNUSED struct codes codes, UNUSED vu32 correction,
+                                    UNUSED vu32 less)
 {
     return (vi32){0};
 }
@@ -46,7 +49,7 @@ static ALWAYS_INLINE vi32 int_dot(UNUSED struct codes codes, vi32 dots, vu32 wei
     return vdotq_s32(dots, (int8x16_t)weights, (int8x16_t)x);
 }
 
-static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots, UNUSED vi32 correction)
+static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots)
 {
     return dots;
 }
@@ -55,11 +58,11 @@ static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots, UNUSE
 #include "experts/kernels/tile_fma.h"
 #include "experts/kernels/tile_int.h"
 
-FMA_FORMATS(DEFINE_FLOAT_TILE)
+FLOAT_FORMATS(DEFINE_FLOAT_TILE)
 INT_FORMATS(DEFINE_INT_TILE)
 
 const struct isa isa_neon = {
     .name = ISA_NAME,
-    .kernels = {FMA_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},
+    .kernels = {FLOAT_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},
     .ops = &block_ops,
 };

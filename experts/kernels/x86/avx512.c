@@ -1,5 +1,7 @@
 /* avx512.c - every kernel on AVX-512 with VNNI: Cascade Lake, Zen 4 and later. */
-#define ISA_NAME "avx512"
+/* CFLAGS: -mfma -mavx512bw -mavx512dq -mavx512vl -mavx512vnni */
+#define ISA_NAME    "avx512"
+#define INT_OPERAND OPERAND_I8
 
 #include "experts/kernels/x86/avx512.h"
 
@@ -7,11 +9,11 @@
 #include "experts/kernels/tile_fma.h"
 #include "experts/kernels/tile_int.h"
 
-FMA_FORMATS(DEFINE_FLOAT_TILE)
+FLOAT_FORMATS(DEFINE_FLOAT_TILE)
 INT_FORMATS(DEFINE_INT_TILE)
 
 const struct isa isa_avx512 = {
     .name = ISA_NAME,
-    .kernels = {FMA_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},
+    .kernels = {FLOAT_FORMATS(FLOAT_KERNEL) INT_FORMATS(INT_KERNEL)},
     .ops = &block_ops,
 };

@@ -32,23 +32,9 @@ static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
     return (vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
 }
 
-/* Any offset is raised to 128, which the correction cancels as it stands. */
-static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
+static ALWAYS_INLINE vi32 multiply_quads(vi32 dots, vu32 unsigned_bytes, vu32 signed_bytes)
 {
-    return codes.offset ? quad + (128 - codes.offset) * 0x01010101 : quad;
+    return (vi32)_mm512_dpbusd_epi32((__m512i)dots, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
 
-static ALWAYS_INLINE vi32 int_start(struct codes codes, vi32 correction)
-{
-    return codes.offset ? correction : (vi32){0};
-}
-
-static ALWAYS_INLINE vi32 int_dot(UNUSED struct codes codes, vi32 dots, vu32 weights, vu32 x)
-{
-    return (vi32)_mm512_dpbusd_epi32((__m512i)dots, (__m512i)weights, (__m512i)x);
-}
-
-static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots, UNUSED vi32 correction)
-{
-    return dots;
-}
+#include "experts/kernels/x86/dot_vnni.h"

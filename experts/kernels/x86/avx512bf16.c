@@ -1,7 +1,9 @@
 /* avx512bf16.c - bf16 and fp8 on AVX-512's bf16 dot product, which does twice an FMA's work. */
+/* CFLAGS: -mfma -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16 */
 #define ISA_NAME      "avx512bf16"
 #define FLOAT_OPERAND OPERAND_BF16
 #define WORD_VALUES   2
+#define E4M3_FACTOR   1.0F
 
 #include "experts/kernels/x86/avx512.h"
 
@@ -34,13 +36,13 @@ static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 #include "experts/kernels/block_ops.h"
 #include "experts/kernels/tile_float.h"
 
-#define PAIR_FORMATS(X) X(bf16, FORMAT_BF16) X(bf12, FORMAT_BF12) X(fp8, FORMAT_FP8)
+BF16_FORMATS(DEFINE_FLOAT_TILE)
 
-PAIR_FORMATS(DEFINE_FLOAT_TILE)
+extern const struct isa isa_avx512;
 
 const struct isa isa_avx512bf16 = {
     .name = ISA_NAME,
     .base = &isa_avx512,
-    .kernels = {PAIR_FORMATS(FLOAT_KERNEL)},
+    .kernels = {BF16_FORMATS(FLOAT_KERNEL)},
     .ops = &block_ops,
 };

@@ -9,7 +9,9 @@
  * sums fit a byte, since w is within 8 and x within PAIRED_REACH. Treating half of each step so
  * loads all four pipes about equally. On Intel's two pipes it would be a loss.
  */
-#define ISA_NAME "zen4"
+/* CFLAGS: -mfma -mavx512bw -mavx512dq -mavx512vl -mavx512vnni */
+#define ISA_NAME    "zen4"
+#define INT_OPERAND OPERAND_I8_PAIRED
 
 #include "experts/kernels/x86/avx512.h"
 
@@ -22,11 +24,11 @@ typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
 enum { PAIRS = QUADS / 4, PAIRED_TOKENS = 3 };
 
 /* With fewer tokens, the rows' correction costs more than pairing saves. The bits are the same. */
-enum { WORTH_PAIRING = 11 };
+enum { WORTH_PAIRING = 9 };
 
 static ALWAYS_INLINE vi32 dot(vi32 dots, vu32 unsigned_bytes, vu32 signed_bytes)
 {
-    dots = int_dot((struct codes){0}, dots, unsigned_bytes, signed_bytes);
+    dots = multiply_quads(dots, unsigned_bytes, signed_bytes);
     OPAQUE(dots);
     return dots;
 }
@@ -36,26 +38,22 @@ static ALWAYS_INLINE vu32 add_bytes(vu32 a, vu32 b)
     return (vu32)((vu8)a + (vu8)b);
 }
 
-/* Centres the codes: each wa becomes signed, and the rest stay unsigned, 128 above their value.
- * Sets the rows' part of the correction. */
-static ALWAYS_INLINE void pair_weights(const struct format *f, struct int_patch *patch,
-                                       vi32 corrections[INT_WIDTH])
+/* Makes each wa signed, while the rest stay 128 above their value, and sets the rows' part of the
+ * correction. */
+static ALWAYS_INLINE void pair_weights(struct int_patch *patch, vi32 corrections[INT_WIDTH])
 {
     UNROLL
     for (size_t v = 0; v < INT_WIDTH; v++) {
-        vi32 products = {0};
-
+        corrections[v] = (vi32){0};
         UNROLL
-        for (size_t q = 0; q < QUADS; q++) {
-            unsigned centring = f->offset ? 0 : 128 - 8; /* int_weights did it for an offset */
-            uint8_t change = (uint8_t)(centring + (q < PAIRS ? 128 : 0));
-            patch->weights[q][v] = (vu32)((vu8)patch->weights[q][v] + change);
-            OPAQUE(patch->weights[q][v]);
+        for (size_t a = 0; a < PAIRS; a++) {
+            patch->weights[a][v] ^= 0x80808080;
+            corrections[v] =
+                dot(corrections[v], patch->weights[a + PAIRS][v], patch->weights[a][v]);
         }
         UNROLL
-        for (size_t a = 0; a < PAIRS; a++)
-            products = dot(products, patch->weights[a + PAIRS][v], patch->weights[a][v]);
-        corrections[v] = products;
+        for (size_t q = 0; q < QUADS; q++)
+            OPAQUE(patch->weights[q][v]);
     }
 }
 
@@ -68,10 +66,7 @@ static ALWAYS_INLINE void paired_multiply(const struct format *f, const struct i
     UNROLL
     for (size_t i = 0; i < tokens * INT_WIDTH; i++) {
         size_t t = i / INT_WIDTH, v = i % INT_WIDTH;
-        vi32 correction = (vi32)splat_word(&x[t].paired_correction);
-        if (!f->offset) /* puts back the 8 that centring took from each code */
-            correction -= (vi32)splat_word(&x[t].correction) >> 4;
-        dots[t][v] = correction - corrections[v];
+        dots[t][v] = (vi32)splat_word(&x[t].paired_correction) - corrections[v];
     }
     UNROLL
     for (size_t i = 0; i < PAIRS * tokens; i++) {
@@ -104,8 +99,8 @@ static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct forma
         size_t t = 0;
 
         prefetch(at.ahead, format_header_bytes(f) + format_step_bytes(f));
-        int_decode(&patch, f, &at, 0, 0);
-        pair_weights(f, &patch, corrections);
+        int_decode(&patch, f, &at, 0);
+        pair_weights(&patch, corrections);
         for (; t + PAIRED_TOKENS <= tile.tokens; t += PAIRED_TOKENS)
             paired_multiply(f, &patch, corrections, x + t, tile.sums + t * PANEL_ROWS,
                             PAIRED_TOKENS);
@@ -114,7 +109,8 @@ static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct forma
     }
 }
 
-#define DEFINE_PAIRED_TILE(name, id)                 \
+#define DEFINE_PAIRED_TILE(id, name, ...)            \
+    DEFINE_INT_PEAK(id, name)                        \
     static void tile_##name(const struct tile *tile) \
     {                                                \
         if (tile->tokens < WORTH_PAIRING)            \
@@ -122,14 +118,14 @@ static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct forma
         else                                         \
             paired_tile(*tile, &formats[id]);        \
     }
-#define PAIRED_KERNEL(name, id) \
-    [id] = {#name "/" ISA_NAME, OPERAND_I8_PAIRED, tile_##name, int_peak},
 
 NIBBLE_FORMATS(DEFINE_PAIRED_TILE)
+
+extern const struct isa isa_avx512bf16;
 
 const struct isa isa_zen4 = {
     .name = ISA_NAME,
     .base = &isa_avx512bf16,
-    .kernels = {NIBBLE_FORMATS(PAIRED_KERNEL)},
+    .kernels = {NIBBLE_FORMATS(INT_KERNEL)},
     .ops = &block_ops,
 };

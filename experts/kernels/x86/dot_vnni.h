@@ -1,0 +1,26 @@
+/* dot_vnni.h - tile_int.h's dot product on VNNI, which takes the weights as unsigned bytes.
+ * The including file gives multiply_quads(dots, unsigned_bytes, signed_bytes). */
+#pragma once
+
+#include "experts/kernels/vector.h"
+
+/* Any offset is raised to 128, which the correction cancels as it stands. */
+static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
+{
+    return codes.offset ? quad + (128 - codes.offset) * 0x01010101 : quad;
+}
+
+static ALWAYS_INLINE vi32 int_start(struct codes codes, vu32 correction, vu32 less)
+{
+    return codes.offset ? (vi32)(correction - less) : (vi32){0};
+}
+
+static ALWAYS_INLINE vi32 int_dot(UNUSED struct codes codes, vi32 dots, vu32 weights, vu32 x)
+{
+    return multiply_quads(dots, weights, x);
+}
+
+static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots)
+{
+    return dots;
+}
