@@ -274,3 +274,16 @@ char *decimal_print(char text[static DECIMAL_ROOM], float value)
 {
     return decimal_print_list(text, &value, 1);
 }
+
+char *decimal_print_count(char text[static DECIMAL_COUNT_ROOM], uint64_t count)
+{
+    uint64_t digits = split_digits((uint32_t)(count % 100000000));
+    int zeros = __builtin_ctzll(digits | UINT64_C(1) << 56) / 8;
+
+    if (count >= 100000000) {
+        text = decimal_print_count(text, count / 100000000);
+        zeros = 0;
+    }
+    store_digits(text, digits >> 8 * zeros);
+    return text + 8 - zeros;
+}

@@ -1,8 +1,10 @@
-/* decimal.h - f32 to and from JSON numbers, fast enough to keep up with the experts.
+/* decimal.h - numbers to and from JSON text, fast enough to keep up with the experts.
  *
  * Both directions expect the default rounding mode, and subnormals not flushed to zero.
  */
 #pragma once
+
+#include <stdint.h>
 
 #include "base/compiler.h"
 
@@ -30,3 +32,8 @@ char *decimal_print(char text[static DECIMAL_ROOM], float value);
 /* The same for count values with commas between them, and faster. text needs room for
  * count * (DECIMAL_MAX_LENGTH + 1) + DECIMAL_ROOM bytes. */
 char *decimal_print_list(char *text, const float *values, size_t count);
+
+enum { DECIMAL_COUNT_ROOM = 24 };
+
+/* As printf would, but with no terminator. Returns the end of the digits. */
+char *decimal_print_count(char text[static DECIMAL_COUNT_ROOM], uint64_t count);

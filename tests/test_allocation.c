@@ -105,7 +105,7 @@ static void in_each_body_format(void **state)
 static void in_a_description(void **state)
 {
     (void)state;
-    fail_each_allocation("/v1/model", (struct body){0}, 200);
+    fail_each_allocation("/v1/layers/0", (struct body){0}, 200);
 }
 
 static int be_daemon(char **arguments)

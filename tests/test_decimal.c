@@ -154,6 +154,20 @@ static void test_prints_lists(void **state)
     }
 }
 
+static void test_prints_counts(void **state)
+{
+    char text[DECIMAL_COUNT_ROOM], expected[DECIMAL_COUNT_ROOM];
+    (void)state;
+    for (uint64_t power = 1, i = 0; i < 20; power *= 10, i++) {
+        const uint64_t counts[] = {power - 1, power, power + 7, UINT64_MAX / power};
+        for (size_t j = 0; j < COUNT_OF(counts); j++) {
+            *decimal_print_count(text, counts[j]) = '\0';
+            snprintf(expected, sizeof expected, "%llu", (unsigned long long)counts[j]);
+            assert_string_equal(text, expected);
+        }
+    }
+}
+
 static void test_keeps_short_numbers_short(void **state)
 {
     char typed[32], text[DECIMAL_ROOM];
@@ -235,6 +249,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_reads_a_sample),
         cmocka_unit_test(test_prints_as_python_does),
         cmocka_unit_test(test_prints_lists),
+        cmocka_unit_test(test_prints_counts),
         cmocka_unit_test(test_keeps_short_numbers_short),
         cmocka_unit_test(test_prints_a_sample),
     };

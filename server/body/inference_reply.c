@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "server/body/inference.h"
-#include "server/body/json_text.h"
+#include "server/body/json_numbers.h"
 
 enum { MAX_FRAME_BYTES = 2048 }; /* all of the JSON but the id and the data */
 
@@ -105,7 +105,7 @@ enum status inference_encode(const struct request *request, struct reply *reply,
     for (const struct output *o = outputs.list; o < outputs.list + outputs.count; o++) {
         if (!o->binary)
             continue;
-        TRY(result_write(o->result, out, err));
+        TRY(result_write(o->result, out, request->workers, err));
         out += result_bytes(o->result);
         any_binary = true;
     }

@@ -4,7 +4,7 @@
 
 #include "experts/checkpoint/reader.h"
 #include "server/body/inference.h"
-#include "server/body/json_text.h"
+#include "server/body/json_numbers.h"
 
 const char *const datatype_names[DTYPE_OTHER] = {
     [DTYPE_F64] = "FP64",  [DTYPE_F32] = "FP32",  [DTYPE_F16] = "FP16",
@@ -21,11 +21,6 @@ struct entry {
     json_t *members;
     struct json_cursor data; /* exactly over its list, if it has one */
 };
-
-static enum status out_of_memory(struct error *err)
-{
-    return fail(err, ERR_MEMORY, "out of memory; try again");
-}
 
 /* Keeps the member only if it is among known, so that no body can make the object large. */
 static enum status keep_member(json_t *object, const char *known, const char *key,
@@ -50,7 +45,10 @@ static enum status skip_data(struct json_cursor *cursor, struct json_cursor *dat
     if (cursor_peek(cursor) != '[')
         return cursor_expected(cursor, "a list for data", err);
 
-    const char *last = memrchr(cursor->at, ']', cursor_numbers_span(cursor));
+    const char *key = memchr(cursor->at, '"', cursor_left(cursor));
+    size_t size = key ? (size_t)(key - cursor->at) : cursor_left(cursor);
+    const char *brace = memchr(cursor->at, '}', size);
+    const char *last = memrchr(cursor->at, ']', brace ? (size_t)(brace - cursor->at) : size);
     if (!last)
         return cursor_expected(cursor, "a whole list of numbers for data", err);
     *data = (struct json_cursor){cursor->start, cursor->at, last + 1};
@@ -94,12 +92,12 @@ static enum status read_shape(const json_t *list, struct tensor *input, struct e
 }
 
 /* The list is flat, or nested as the shape is. */
-static enum status read_numbers(struct request *request, struct json_cursor *data,
-                                struct tensor *input, struct error *err)
+static enum status read_data(struct request *request, struct json_cursor *data,
+                             struct tensor *input, struct error *err)
 {
     struct shape declared = input->shape, *found = &input->shape;
 
-    TRY(cursor_numbers(data, request, input, false, err));
+    TRY(read_numbers(data, request, input, false, err));
     if (cursor_peek(data) >= 0)
         return cursor_expected(data, "the end of data", err);
     if (found->rank == 1 ? found->lengths[0] != shape_values(&declared)
@@ -140,7 +138,7 @@ static enum status take_entry(struct reading *reading, struct entry *entry, stru
     TRY(read_datatype(text_of(entry->members, "datatype"), input, err));
     TRY(read_shape(json_object_get(entry->members, "shape"), input, err));
     if (entry->data.at && !size)
-        return read_numbers(reading->request, &entry->data, input, err);
+        return read_data(reading->request, &entry->data, input, err);
     if (!entry->data.at && json_is_integer(size))
         return take_bytes(reading, json_integer_value(size), input, err);
     return fail(err, ERR_INVALID,

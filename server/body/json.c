@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "server/body/body.h"
-#include "server/body/json_text.h"
+#include "server/body/json_numbers.h"
 
 static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
                                struct error *err)
@@ -13,7 +13,7 @@ static enum status read_member(void *context, const char *key, struct json_curso
     TRY(request_input(request, key, &input, err));
     if (cursor_take(cursor, "null"))
         return OK;
-    return cursor_numbers(cursor, request, input, input == &request->inputs[INPUT_TOKENS], err);
+    return read_numbers(cursor, request, input, input == &request->inputs[INPUT_TOKENS], err);
 }
 
 static enum status decode(const char *body, size_t size, struct request *request, struct error *err)

@@ -1,10 +1,11 @@
 /* json_print.c - a result as nested JSON lists. A long one is printed in pieces, each at the
  * farthest place where it could begin, and then the gaps are closed. */
-#include <stdio.h>
 #include <string.h>
 
 #include "base/decimal.h"
-#include "server/body/json_text.h"
+#include "server/body/json_numbers.h"
+
+enum { WORTH_SHARING = 8192 }; /* numbers */
 
 /* A row is an innermost list, and a cell is one of its numbers. An empty row has one blank cell. */
 struct printing {
@@ -25,7 +26,7 @@ static struct printing lay_out(const struct result *result)
         p.row_cells = p.shape.lengths[p.shape.rank++] = max_size(length, 1);
     }
     p.cells = shape_values(&p.shape);
-    p.pieces = pieces_for(p.cells);
+    p.pieces = pieces_for(p.cells, WORTH_SHARING);
     return p;
 }
 
@@ -42,13 +43,10 @@ static size_t room_before(const struct printing *p, size_t piece)
            piece * (DECIMAL_ROOM + brackets);
 }
 
-/* One bracket for each list that begins at this cell, and so for each that ends just before it. */
 static char *print_brackets(char *out, char bracket, const struct shape *shape, size_t cell)
 {
-    for (size_t i = shape->rank; i-- > 0 && cell % shape->lengths[i] == 0;) {
-        cell /= shape->lengths[i];
+    for (size_t lists = shape_lists_at(shape, cell); lists > 0; lists--)
         *out++ = bracket;
-    }
     return out;
 }
 
@@ -56,9 +54,11 @@ static char *print_values(char *out, const struct result *result, size_t first, 
 {
     if (result->dtype != DTYPE_I32)
         return decimal_print_list(out, (const float *)result->values + first, count);
-    for (size_t i = 0; i < count; i++)
-        out += sprintf(out, i ? ",%d" : "%d", ((const int32_t *)result->values)[first + i]);
-    return out;
+    for (size_t i = 0; i < count; i++) {
+        out = decimal_print_count(out, (uint64_t)((const int32_t *)result->values)[first + i]);
+        *out++ = ',';
+    }
+    return out - (count > 0);
 }
 
 static void print_piece(void *context, size_t piece)

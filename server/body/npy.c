@@ -145,7 +145,7 @@ static enum status encode(const struct request *request, struct reply *reply, st
     memcpy(start, NPY_MAGIC "\1\0", LENGTH_AT);
     memcpy(start + LENGTH_AT, &length, sizeof length);
     reply->size = (size_t)(out - start) + result_bytes(&outputs);
-    return result_write(&outputs, out, err);
+    return result_write(&outputs, out, request->workers, err);
 }
 
 const struct body_format npy_format = {"application/x-npy", decode, reply_bytes, encode};

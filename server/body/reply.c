@@ -1,8 +1,9 @@
 #include "server/body/reply.h"
 
 #include <assert.h>
+#include <errno.h>
 #include <stdarg.h>
-#include <stdio.h>
+#include <stdlib.h>
 
 #include "base/text.h"
 
@@ -27,11 +28,29 @@ enum status reply_static(struct reply *reply, const char *type, const char *byte
     return OK;
 }
 
-enum status reply_copy(struct reply *reply, struct budget *budget, const char *type,
-                       const char *bytes, size_t size, struct error *err)
+static enum status reply_copy(struct reply *reply, struct budget *budget, const char *type,
+                              const char *bytes, size_t size, struct error *err)
 {
     TRY(buffer_take(&reply->buffer, budget, size, FOR_WORK, err));
     return reply_static(reply, type, memcpy(reply->buffer.bytes, bytes, size), size);
+}
+
+enum status reply_write(struct reply *reply, struct budget *budget, const char *type,
+                        reply_writer *write, const void *context, struct error *err)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+
+    if (!out)
+        return out_of_memory(err);
+    errno = 0; /* a stream that cannot grow says so in no other way */
+    write(out, context);
+    enum status status = fclose(out) == 0 && errno != ENOMEM && text
+                             ? reply_copy(reply, budget, type, text, size, err)
+                             : out_of_memory(err);
+    free(text);
+    return status;
 }
 
 enum status reply_json(struct reply *reply, struct budget *budget, json_t *json, struct error *err)
@@ -42,7 +61,7 @@ enum status reply_json(struct reply *reply, struct budget *budget, json_t *json,
     char *bytes = reply->buffer.bytes;
 
     if (status == OK && (size == 0 || json_dumpb(json, bytes, size, flags) != size))
-        status = fail(err, ERR_MEMORY, "out of memory; try again");
+        status = out_of_memory(err);
     json_decref(json);
     TRY(status);
     bytes[size] = '\n';

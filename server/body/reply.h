@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <stdio.h>
 
 #include "server/work/budget.h"
 
@@ -28,8 +29,11 @@ PRINTF(3, 4) void reply_header(struct reply *reply, const char *name, const char
 /* The bytes are borrowed. Returns OK, so that a handler can end with it. */
 enum status reply_static(struct reply *reply, const char *type, const char *bytes, size_t size);
 
-MUST_CHECK enum status reply_copy(struct reply *reply, struct budget *budget, const char *type,
-                                  const char *bytes, size_t size, struct error *err);
+typedef void reply_writer(FILE *out, const void *context);
+
+/* The reply is whatever write writes. It need not check for errors. */
+MUST_CHECK enum status reply_write(struct reply *reply, struct budget *budget, const char *type,
+                                   reply_writer *write, const void *context, struct error *err);
 
 /* Takes over json. NULL, as jansson gives when memory runs out, is ERR_MEMORY. */
 MUST_CHECK enum status reply_json(struct reply *reply, struct budget *budget, json_t *json,

@@ -190,7 +190,7 @@ static enum status fill_span(struct request *request, struct error *err)
     struct span *span = &request->span;
     size_t routing_bytes = span->tokens * span->top_k * sizeof(float);
 
-    TRY(tensor_to_f32(tokens, request->budget, err));
+    TRY(tensor_to_f32(tokens, request->budget, request->workers, err));
     span->x = (float *)tokens->buffer.bytes;
     span->y = request->route_only ? NULL : (float *)tokens->buffer.bytes;
 
@@ -198,7 +198,7 @@ static enum status fill_span(struct request *request, struct error *err)
     span->experts = (int32_t *)request->experts.bytes;
     if (span->routed) {
         TRY(read_experts(request, err));
-        TRY(tensor_to_f32(weights, request->budget, err));
+        TRY(tensor_to_f32(weights, request->budget, request->workers, err));
     } else {
         TRY(buffer_take(&request->weights, request->budget, routing_bytes, FOR_WORK, err));
     }

@@ -86,7 +86,7 @@ static enum status encode(const struct request *request, struct reply *reply, st
     memcpy(reply->buffer.bytes, &header_bytes, sizeof header_bytes);
 
     for (size_t i = request->result_count; i-- > 0; out += result_bytes(&request->results[i]))
-        TRY(result_write(&request->results[i], out, err));
+        TRY(result_write(&request->results[i], out, request->workers, err));
     reply->size = (size_t)(out - reply->buffer.bytes);
     return OK;
 }

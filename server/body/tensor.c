@@ -1,188 +1,262 @@
 #include "server/body/tensor.h"
 
 #include <math.h>
-#include <stdio.h>
-#include <string.h>
+#include <stdatomic.h>
 
 #include "base/half.h"
 
-size_t shape_product(const struct shape *shape, size_t dimensions)
-{
-    size_t product = 1;
+enum {
+    WORTH_SHARING = 1 << 17, /* values */
+    TILE_ROWS = 64,
+    TILE_COLUMNS = 16,
+};
 
-    for (size_t i = 0; i < dimensions; i++)
-        if (__builtin_mul_overflow(product, shape->lengths[i], &product))
-            product = SIZE_MAX; /* a later length of 0 still gives 0 */
-    return product;
+/* Each reads a value that need not be aligned. */
+typedef float loader(const char *at);
+
+static float load_f64(const char *at)
+{
+    double value;
+    memcpy(&value, at, sizeof value);
+    return (float)value;
 }
 
-struct shape_text shape_text(const struct shape *shape)
+static float load_f32(const char *at)
 {
-    struct shape_text out = {""};
-    char *at = out.text;
-
-    for (size_t i = 0; i < shape->rank; i++)
-        at += sprintf(at, "%s%zu", i ? ", " : "", shape->lengths[i]);
-    return out;
+    float value;
+    memcpy(&value, at, sizeof value);
+    return value;
 }
 
-static void split_index(const struct shape *shape, size_t nth, size_t indexes[MAX_RANK])
+static float load_f16(const char *at)
 {
-    for (size_t i = shape->rank; i-- > 0; nth /= shape->lengths[i])
-        indexes[i] = nth % shape->lengths[i];
+    uint16_t half;
+    memcpy(&half, at, sizeof half);
+    return f16_to_f32(half);
 }
 
-struct shape_text shape_place(const struct shape *shape, size_t nth)
+static float load_bf16(const char *at)
 {
-    struct shape_text out = {""};
-    char *at = out.text;
-    size_t indexes[MAX_RANK];
-
-    split_index(shape, nth, indexes);
-    for (size_t i = 0; i < shape->rank; i++)
-        at += sprintf(at, "[%zu]", indexes[i]);
-    return out;
+    uint16_t half;
+    memcpy(&half, at, sizeof half);
+    return bf16_to_f32(half);
 }
 
-static ALWAYS_INLINE double load(enum dtype dtype, const char *at)
+/* The bytes of the value at that index, as the low bytes of a word. */
+static ALWAYS_INLINE uint64_t word_at(const struct tensor *t, size_t index, size_t size)
 {
+    uint64_t word = 0;
+
+    memcpy(&word, t->data + index * size, size);
+    return t->big_endian ? __builtin_bswap64(word) >> (64 - 8 * size) : word;
+}
+
+double tensor_value(const struct tensor *t, size_t nth)
+{
+    size_t index = t->column_major ? shape_column_major(&t->shape, nth) : nth;
     union {
+        uint64_t word;
         double f64;
         float f32;
         uint16_t half;
         int64_t i64;
         int32_t i32;
-    } value;
+    } value = {word_at(t, index, dtypes[t->dtype].bytes)};
 
-    switch (dtype) {
+    switch (t->dtype) {
     case DTYPE_F64:
-        return memcpy(&value, at, 8), value.f64;
+        return value.f64;
     case DTYPE_I64:
-        return memcpy(&value, at, 8), (double)value.i64;
+        return (double)value.i64;
     case DTYPE_F32:
-        return memcpy(&value, at, 4), value.f32;
+        return value.f32;
     case DTYPE_I32:
-        return memcpy(&value, at, 4), value.i32;
+        return value.i32;
     case DTYPE_F16:
-        return memcpy(&value, at, 2), f16_to_f32(value.half);
+        return f16_to_f32(value.half);
     default:
-        return memcpy(&value, at, 2), bf16_to_f32(value.half);
+        return bf16_to_f32(value.half);
     }
 }
 
-static size_t column_major_index(const struct shape *shape, size_t nth)
+/* The first value whose magnitude is not below limit. There must be one; NaN counts. */
+static size_t first_beyond(const float *values, float limit)
 {
-    size_t indexes[MAX_RANK], index = 0;
-
-    split_index(shape, nth, indexes);
-    for (size_t i = shape->rank; i-- > 0;)
-        index = index * shape->lengths[i] + indexes[i];
-    return index;
-}
-
-double tensor_value(const struct tensor *t, size_t nth)
-{
-    size_t size = dtypes[t->dtype].bytes;
-    const char *at = t->data + size * (t->column_major ? column_major_index(&t->shape, nth) : nth);
-    char swapped[sizeof(double)] = {0};
-
-    for (size_t i = 0; t->big_endian && i < size; i++)
-        swapped[i] = at[size - 1 - i];
-    return load(t->dtype, t->big_endian ? swapped : at);
-}
-
-static ALWAYS_INLINE void widen_halves(const char *halves, size_t count, float (*to_f32)(uint16_t),
-                                       float *out)
-{
-#pragma omp simd
-    for (size_t i = 0; i < count; i++) {
-        uint16_t half;
-        memcpy(&half, halves + i * sizeof half, sizeof half);
-        out[i] = to_f32(half);
-    }
-}
-
-static void widen(const struct tensor *t, float *out, size_t count)
-{
-    bool plain = !t->column_major && !t->big_endian;
-    const char *data = t->data;
-
-    if (plain && t->dtype == DTYPE_F32) {
-        memcpy(out, data, count * sizeof *out);
-    } else if (plain && t->dtype == DTYPE_BF16) {
-        widen_halves(data, count, bf16_to_f32, out);
-    } else if (plain && t->dtype == DTYPE_F16) {
-        widen_halves(data, count, f16_to_f32, out);
-    } else {
-        for (size_t i = 0; i < count; i++)
-            out[i] = (float)(plain ? load(t->dtype, data + i * dtypes[t->dtype].bytes)
-                                   : tensor_value(t, i));
-    }
-}
-
-/* The first value whose magnitude is not below limit, NaN included; else count. */
-static size_t first_beyond(const float *values, size_t count, float limit)
-{
-    int any = 0;
     size_t first = 0;
 
-#pragma omp simd reduction(| : any)
-    for (size_t i = 0; i < count; i++)
-        any |= !(fabsf(values[i]) < limit);
-    while (any && fabsf(values[first]) < limit)
+    while (fabsf(values[first]) < limit)
         first++;
-    return any ? first : count;
+    return first;
 }
 
-enum status tensor_to_f32(struct tensor *t, struct budget *budget, struct error *err)
+/* Widening to f32. A row is an innermost list. */
+
+struct widening {
+    const struct tensor *tensor;
+    size_t rows, width, pieces;
+    float *out;
+    atomic_bool not_finite;
+};
+
+/* Says whether all came out finite. */
+static ALWAYS_INLINE bool widen_in_order(const char *data, size_t count, loader *load, size_t size,
+                                         float *out)
 {
-    size_t count = shape_values(&t->shape);
+    int beyond = 0;
+
+#pragma omp simd reduction(| : beyond)
+    for (size_t i = 0; i < count; i++) {
+        out[i] = load(data + i * size);
+        beyond |= !(fabsf(out[i]) < INFINITY);
+    }
+    return !beyond;
+}
+
+/* At most TILE_ROWS rows in any order, a few columns at a time, to use all of each cache line. */
+static ALWAYS_INLINE void widen_tiles(const struct widening *w, size_t first, size_t rows,
+                                      loader *load, size_t size)
+{
+    const struct tensor t = *w->tensor;
+    struct shape leading = t.shape;
+    size_t width = w->width, stride = t.column_major ? w->rows : 1, starts[TILE_ROWS];
+    float *out = w->out + first * width;
+
+    leading.rank--;
+    for (size_t r = 0; r < rows; r++)
+        starts[r] = t.column_major ? shape_column_major(&leading, first + r) : (first + r) * width;
+    for (size_t left = 0; left < width; left += TILE_COLUMNS) {
+        size_t right = min_size(left + TILE_COLUMNS, width);
+        for (size_t r = 0; r < rows; r++) {
+            size_t ahead = min_size(right + TILE_COLUMNS + r % TILE_COLUMNS, width - 1);
+            __builtin_prefetch(t.data + (starts[r] + ahead * stride) * size);
+            __builtin_prefetch(out + r * width + ahead, 1);
+#pragma GCC unroll 4
+            for (size_t c = left; c < right; c++) {
+                uint64_t word = word_at(&t, starts[r] + c * stride, size);
+                out[r * width + c] = load((const char *)&word);
+            }
+        }
+    }
+}
+
+static ALWAYS_INLINE void widen_as(struct widening *w, size_t piece, loader *load, size_t size)
+{
+    const struct tensor *t = w->tensor;
+    size_t first = w->rows * piece / w->pieces, end = w->rows * (piece + 1) / w->pieces;
+    const char *data = t->data + first * w->width * size;
+    float *out = w->out + first * w->width;
+    size_t count = (end - first) * w->width;
+    bool finite;
+
+    if (t->column_major || t->big_endian) {
+        for (; first < end; first += TILE_ROWS)
+            widen_tiles(w, first, min_size(TILE_ROWS, end - first), load, size);
+        finite = widen_in_order((const char *)out, count, load_f32, sizeof *out, out);
+    } else {
+        finite = widen_in_order(data, count, load, size, out);
+    }
+    if (!finite)
+        w->not_finite = true;
+}
+
+static void widen_piece(void *context, size_t piece)
+{
+    struct widening *w = context;
+
+    switch (w->tensor->dtype) {
+    case DTYPE_F64:
+        widen_as(w, piece, load_f64, 8);
+        break;
+    case DTYPE_F32:
+        widen_as(w, piece, load_f32, 4);
+        break;
+    case DTYPE_F16:
+        widen_as(w, piece, load_f16, 2);
+        break;
+    default:
+        widen_as(w, piece, load_bf16, 2);
+    }
+}
+
+enum status tensor_to_f32(struct tensor *t, struct budget *budget, struct workers *workers,
+                          struct error *err)
+{
+    size_t count = shape_values(&t->shape), width = t->shape.lengths[t->shape.rank - 1];
 
     if (t->buffer.bytes)
         return OK;
     TRY(buffer_take(&t->buffer, budget, count * sizeof(float), FOR_WORK, err));
 
-    float *values = (float *)t->buffer.bytes;
-    widen(t, values, count);
-    size_t bad = first_beyond(values, count, INFINITY);
-    if (bad < count)
+    struct widening w = {t, count ? count / width : 0, width, pieces_for(count, WORTH_SHARING),
+                         .out = (float *)t->buffer.bytes};
+    workers_share(workers, w.pieces, widen_piece, &w);
+    if (w.not_finite) {
+        size_t bad = first_beyond(w.out, INFINITY);
         return fail(err, ERR_INVALID, "%s%s is %g, which is not finite in f32", t->name,
                     shape_place(&t->shape, bad).text, tensor_value(t, bad));
+    }
     t->data = t->buffer.bytes;
     t->dtype = DTYPE_F32;
     t->column_major = t->big_endian = false;
     return OK;
 }
 
-static ALWAYS_INLINE void narrow(const float *values, size_t count, uint16_t (*to_half)(float),
-                                 char *out)
+/* Writing a result. */
+
+struct writing {
+    const struct result *result;
+    size_t count, pieces;
+    char *out;
+    float limit; /* from which a value would round to infinity in 16 bits */
+    atomic_bool overflows;
+};
+
+static ALWAYS_INLINE void narrow(struct writing *w, const float *values, size_t count,
+                                 uint16_t (*to_half)(float), char *out)
 {
-#pragma omp simd
+    float limit = w->limit;
+    int beyond = 0;
+
+#pragma omp simd reduction(| : beyond)
     for (size_t i = 0; i < count; i++) {
         uint16_t half = to_half(values[i]);
         memcpy(out + i * sizeof half, &half, sizeof half);
+        beyond |= !(fabsf(values[i]) < limit);
     }
+    if (beyond)
+        w->overflows = true;
 }
 
-enum status result_write(const struct result *result, char *out, struct error *err)
+static void write_piece(void *context, size_t piece)
+{
+    struct writing *w = context;
+    enum dtype dtype = w->result->dtype;
+    size_t first = w->count * piece / w->pieces, count = w->count * (piece + 1) / w->pieces - first;
+    const float *values = (const float *)w->result->values + first;
+    char *out = w->out + first * dtypes[dtype].bytes;
+
+    if (dtype == DTYPE_F16)
+        narrow(w, values, count, f32_to_f16, out);
+    else if (dtype == DTYPE_BF16)
+        narrow(w, values, count, f32_to_bf16, out);
+    else
+        memcpy(out, values, count * sizeof *values);
+}
+
+enum status result_write(const struct result *result, char *out, struct workers *workers,
+                         struct error *err)
 {
     const float *values = result->values;
     size_t count = shape_values(&result->shape);
-    bool f16 = result->dtype == DTYPE_F16;
+    struct writing w = {result, count, pieces_for(count, WORTH_SHARING), out,
+                        .limit = result->dtype == DTYPE_F16 ? 65520.0F : 0x1.ffp127F};
 
-    if (!f16 && result->dtype != DTYPE_BF16) {
-        memcpy(out, result->values, result_bytes(result));
+    workers_share(workers, w.pieces, write_piece, &w);
+    if (!w.overflows)
         return OK;
-    }
 
-    size_t bad = first_beyond(values, count, f16 ? 65520.0F : 0x1.ffp127F); /* round to infinity */
-    if (bad < count)
-        return fail(err, ERR_OVERFLOW, "%s%s is %g, which overflows %s; ask for ?dtype=f32",
-                    result->name, shape_place(&result->shape, bad).text, (double)values[bad],
-                    dtypes[result->dtype].name);
-    if (f16)
-        narrow(values, count, f32_to_f16, out);
-    else
-        narrow(values, count, f32_to_bf16, out);
-    return OK;
+    size_t bad = first_beyond(values, w.limit);
+    return fail(err, ERR_OVERFLOW, "%s%s is %g, which overflows %s; ask for ?dtype=f32",
+                result->name, shape_place(&result->shape, bad).text, (double)values[bad],
+                dtypes[result->dtype].name);
 }

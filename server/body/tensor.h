@@ -1,41 +1,9 @@
 /* tensor.h - the arrays in requests and replies, whatever the body format. */
 #pragma once
 
-#include <stdbool.h>
-#include <string.h>
-
-#include "experts/checkpoint/safetensors.h"
+#include "server/body/shape.h"
 #include "server/work/budget.h"
-
-enum { MAX_RANK = SAFETENSORS_MAX_RANK };
-
-struct shape {
-    size_t rank;
-    size_t lengths[MAX_RANK];
-};
-
-/* The product of the first dimensions; SIZE_MAX if that overflows. */
-size_t shape_product(const struct shape *shape, size_t dimensions);
-
-static inline size_t shape_values(const struct shape *shape)
-{
-    return shape_product(shape, shape->rank);
-}
-
-static inline bool same_shape(struct shape a, struct shape b)
-{
-    return a.rank == b.rank && memcmp(a.lengths, b.lengths, a.rank * sizeof *a.lengths) == 0;
-}
-
-struct shape_text {
-    char text[MAX_RANK * 24];
-};
-
-/* Such as "2, 3, 8". */
-struct shape_text shape_text(const struct shape *shape);
-
-/* Such as "[1][0][7]": the place of the nth value. */
-struct shape_text shape_place(const struct shape *shape, size_t nth);
+#include "server/work/workers.h"
 
 /* An array as it was sent. */
 struct tensor {
@@ -55,14 +23,15 @@ static inline bool dtype_is_float(enum dtype dtype)
 /* The nth value in row-major order. */
 double tensor_value(const struct tensor *tensor, size_t nth);
 
-/* Moves the values to tensor->buffer. One that is not finite in f32 is ERR_INVALID. */
+/* Moves the values of a float tensor, of rank 1 or more, to tensor->buffer. One that is not finite
+ * in f32 is ERR_INVALID. */
 MUST_CHECK enum status tensor_to_f32(struct tensor *tensor, struct budget *budget,
-                                     struct error *err);
+                                     struct workers *workers, struct error *err);
 
 /* An array to send. */
 struct result {
     const char *name;
-    const void *values; /* int32_t for I32, else float */
+    const void *values; /* int32_t for I32, none negative; else float */
     enum dtype dtype;   /* to send it as: F32, F16, BF16 or I32 */
     struct shape shape;
 };
@@ -73,4 +42,5 @@ static inline size_t result_bytes(const struct result *result)
 }
 
 /* out need not be aligned. A value that its dtype cannot hold is ERR_OVERFLOW. */
-MUST_CHECK enum status result_write(const struct result *result, char *out, struct error *err);
+MUST_CHECK enum status result_write(const struct result *result, char *out, struct workers *workers,
+                                    struct error *err);

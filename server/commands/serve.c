@@ -6,6 +6,7 @@
 #include <omp.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -99,6 +100,7 @@ static enum status load(struct daemon *d, struct error *err)
     d->load_started = d->last_progress = clock_now();
     TRY(model_load(d->model, options->threads, hear_progress, d, err));
     TRY(workspace_create(&scratch, &d->workspace, err));
+    TRY(describe_model(service, err));
     service->loaded = true;
     log_line(LOG_INFO, "ready after %.1f s: %s on %s, %u thread%s", clock_now() - d->load_started,
              d->model->layers[0].format, isa_name(service->isa), options->threads,
@@ -209,6 +211,7 @@ static void release(struct daemon *d)
     batcher_destroy(d->service.batcher);
     budget_destroy(d->service.budget);
     stats_destroy(d->service.stats);
+    free(d->service.description);
     if (d->workspace)
         workspace_destroy(d->workspace);
     if (d->model)

@@ -15,6 +15,7 @@ struct service {
     const struct route *routes;
     const struct isa *isa;
     const struct model *model; /* until it is loaded, only its shapes may be read */
+    char *description;         /* of it, once it is loaded: the reply to /v1/model */
     struct limits limits;
     struct access access;
 

@@ -1,4 +1,5 @@
 /* describe.c - /v1/model, /v1/layers/{n} and the health checks. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/json.h"
@@ -76,15 +77,14 @@ static json_t *list_kernels(const struct model *model, const struct isa *isa)
     return list;
 }
 
-enum status handle_model(struct call *call, struct error *err)
+enum status describe_model(struct service *service, struct error *err)
 {
-    const struct service *service = call->service;
     const struct options *options = service->options;
     const struct model *model = service->model;
     const struct checkpoint *checkpoint = model->checkpoint;
 
     // clang-format off
-    json_t *description = json_pack("{ss ss si sb sI sI sI si si ss so ss so so}",
+    json_auto_t *description = json_pack("{ss ss si sb sI sI sI si si ss so ss so so}",
         "name", checkpoint->name,
         "model_type", checkpoint->model_type,
         "d_model", (int)checkpoint->d_model,
@@ -100,5 +100,16 @@ enum status handle_model(struct call *call, struct error *err)
         "servable_layers", list_servable(checkpoint),
         "layers", describe_layers(model));
     // clang-format on
-    return reply_json(&call->reply, service->budget, description, err);
+    char *text = json_dumps(description, JSON_COMPACT);
+    bool printed = text && asprintf(&service->description, "%s\n", text) > 0;
+    free(text);
+    return printed ? OK : fail(err, ERR_MEMORY, "out of memory");
+}
+
+enum status handle_model(struct call *call, struct error *err)
+{
+    const char *description = call->service->description;
+
+    (void)err;
+    return reply_static(&call->reply, JSON_TYPE, description, strlen(description));
 }

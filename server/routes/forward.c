@@ -71,7 +71,7 @@ static enum status decode(struct call *call, struct error *err)
     errno = 0; /* jansson reports a failed allocation as bad syntax */
     enum status status = call->format_in->decode(call->body.bytes, call->body_size, request, err);
     if (status != OK && errno == ENOMEM)
-        return fail(err, ERR_MEMORY, "out of memory; try again");
+        return out_of_memory(err);
     TRY(status);
     TRY(request_prepare(request, err));
     buffer_release(&call->body);

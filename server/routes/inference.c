@@ -20,7 +20,7 @@ static enum status note_json_length(struct call *call, const char *text, struct 
         return fail(err, ERR_INVALID, "%s is \"%.40s\", but the body has %zu bytes",
                     JSON_LENGTH_HEADER, text, call->body_size);
     call->request.notes = json_pack("{sI}", JSON_LENGTH_HEADER, (json_int_t)length);
-    return call->request.notes ? OK : fail(err, ERR_MEMORY, "out of memory; try again");
+    return call->request.notes ? OK : out_of_memory(err);
 }
 
 enum status handle_infer(struct call *call, struct error *err)

@@ -1,9 +1,9 @@
 /* metrics.c - /metrics, in Prometheus's text format. */
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
+#include "base/decimal.h"
 #include "base/version.h"
 #include "server/routes/routes.h"
 
@@ -77,14 +77,20 @@ static void write_tokens(FILE *out, const struct stats *stats)
                 (uint64_t)stats->layers[i].tokens);
 }
 
+/* These lines are nearly all of the text, so only their ends are written anew. */
 static void write_expert_tokens(FILE *out, const struct stats *stats)
 {
+    char line[64 + 2 * DECIMAL_COUNT_ROOM];
+
     declare(out, "moed_expert_tokens_total", "counter", "Those tokens, by routed expert.");
     for (size_t i = 0; i < stats->model->layer_count; i++) {
         const struct layer *layer = &stats->model->layers[i];
-        for (unsigned e = 0; e < layer->rule.experts; e++)
-            fprintf(out, "moed_expert_tokens_total{layer=\"%u\",expert=\"%u\"} %" PRIu64 "\n",
-                    layer->index, e, (uint64_t)stats->layers[i].expert_tokens[e]);
+        int shared = sprintf(line, "moed_expert_tokens_total{layer=\"%u\",expert=\"", layer->index);
+        for (unsigned e = 0; e < layer->rule.experts; e++) {
+            char *end = stpcpy(decimal_print_count(line + shared, e), "\"} ");
+            end = stpcpy(decimal_print_count(end, stats->layers[i].expert_tokens[e]), "\n");
+            fwrite_unlocked(line, 1, (size_t)(end - line), out);
+        }
     }
 }
 
@@ -106,8 +112,9 @@ static void write_gauges(FILE *out, const struct service *service)
     write_gauge(out, "process_resident_memory_bytes", resident_bytes(), "Resident memory.");
 }
 
-static void write_metrics(FILE *out, const struct service *service, bool with_experts)
+static void write_summary(FILE *out, const void *context)
 {
+    const struct service *service = context;
     const struct stats *stats = service->stats;
 
     write_info(out, service);
@@ -123,30 +130,24 @@ static void write_metrics(FILE *out, const struct service *service, bool with_ex
     write_histogram(out, "moed_batch_duration_seconds", &stats->batch_seconds,
                     "Time to compute a batch.");
     write_tokens(out, stats);
-    if (with_experts)
-        write_expert_tokens(out, stats);
+}
+
+static void write_all(FILE *out, const void *context)
+{
+    const struct service *service = context;
+
+    write_summary(out, service);
+    write_expert_tokens(out, service->stats);
 }
 
 enum status handle_metrics(struct call *call, struct error *err)
 {
     const char *experts = call_query(call, "experts");
     bool with_experts = !experts || strcmp(experts, "true") == 0;
-    char *text = NULL;
-    size_t size;
 
     if (!with_experts && strcmp(experts, "false") != 0)
         return fail(err, ERR_INVALID, "?experts takes true or false, not \"%.40s\"", experts);
-    FILE *out = open_memstream(&text, &size);
-    if (!out)
-        return fail(err, ERR_MEMORY, "out of memory; try again");
-    write_metrics(out, call->service, with_experts);
-
-    bool whole = !ferror(out);
-    enum status status =
-        fclose(out) == 0 && whole && text
-            ? reply_copy(&call->reply, call->service->budget,
-                         "text/plain; version=0.0.4; charset=utf-8", text, size, err)
-            : fail(err, ERR_MEMORY, "out of memory; try again");
-    free(text);
-    return status;
+    return reply_write(&call->reply, call->service->budget,
+                       "text/plain; version=0.0.4; charset=utf-8",
+                       with_experts ? write_all : write_summary, call->service, err);
 }

@@ -6,6 +6,9 @@
 /* Ends with a row of zeros. */
 extern const struct route routes[];
 
+/* Sets service->description, for the caller to free. The model must be loaded. */
+MUST_CHECK enum status describe_model(struct service *service, struct error *err);
+
 /* forward.c */
 handler handle_forward;
 

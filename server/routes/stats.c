@@ -1,109 +1,121 @@
-/* stats.c - /v1/stats. */
-#include <stdio.h>
+/* stats.c - /v1/stats. It is all numbers, thousands of them, so it is printed without a tree. */
+#include <inttypes.h>
 
 #include "base/clock.h"
-#include "base/json.h"
+#include "base/decimal.h"
 #include "server/routes/routes.h"
 
-/* Interpolated inside its bucket; null if nothing has been counted. */
-static json_t *quantile(const struct histogram *histogram, const struct histogram_reading *reading,
-                        double share)
+static void write_real(FILE *out, const char *before, double value)
+{
+    char text[DECIMAL_ROOM];
+
+    fputs(before, out);
+    fwrite(text, 1, (size_t)(decimal_print(text, (float)value) - text), out);
+}
+
+/* Interpolated inside its bucket. */
+static double quantile(const struct histogram *histogram, const struct histogram_reading *reading,
+                       double share)
 {
     double rank = share * (double)reading->count, low = histogram->bounds[0];
 
     for (size_t i = 0; i < histogram->bound_count; i++) {
         double count = (double)reading->counts[i], high = histogram->bounds[i];
         if (count > 0 && rank <= count)
-            return json_real(low + (high - low) * rank / count);
+            return low + (high - low) * rank / count;
         rank -= count;
         low = high;
     }
-    return reading->count ? json_real(low) : json_null();
+    return low;
 }
 
-static json_t *describe_histogram(const struct histogram *histogram)
+static void write_histogram(FILE *out, const char *name, const struct histogram *histogram)
 {
+    static const int percentiles[] = {50, 90, 99};
     struct histogram_reading reading = histogram_read(histogram);
-    json_t *bounds = json_array(), *counts = json_array();
 
+    fprintf(out, "\"%s\":{\"count\":%" PRIu64 ",\"sum\":%.6f", name, reading.count, reading.sum);
+    for (size_t i = 0; i < COUNT_OF(percentiles); i++) {
+        fprintf(out, ",\"p%d\":%s", percentiles[i], reading.count ? "" : "null");
+        if (reading.count)
+            write_real(out, "", quantile(histogram, &reading, percentiles[i] / 100.0));
+    }
     for (size_t i = 0; i < histogram->bound_count; i++)
-        bounds = json_with(bounds, json_real(histogram->bounds[i]));
+        write_real(out, i ? "," : ",\"bounds\":[", histogram->bounds[i]);
     for (size_t i = 0; i <= histogram->bound_count; i++)
-        counts = json_with(counts, json_integer((json_int_t)reading.counts[i]));
-    // clang-format off
-    return json_pack("{sI sf so so so so so}",
-        "count", (json_int_t)reading.count,
-        "sum", reading.sum,
-        "p50", quantile(histogram, &reading, 0.5),
-        "p90", quantile(histogram, &reading, 0.9),
-        "p99", quantile(histogram, &reading, 0.99),
-        "bounds", bounds,
-        "counts", counts);
-    // clang-format on
+        fprintf(out, "%s%" PRIu64, i ? "," : "],\"counts\":[", reading.counts[i]);
+    fputs("]},", out);
 }
 
-static json_t *describe_responses(const struct stats *stats)
+static void write_responses(FILE *out, const struct stats *stats)
 {
-    json_t *responses = json_object();
+    const char *joint = "";
 
+    fputs("\"responses\":{", out);
     for (unsigned code = 0; code < STATUS_CODES; code++) {
-        json_int_t count = (json_int_t)stats->responses[CALL_FORWARD][code];
-        char key[8];
-        if (count == 0)
-            continue;
-        snprintf(key, sizeof key, "%u", code);
-        if (json_object_set_new(responses, key, json_integer(count)) != 0) {
-            json_decref(responses);
-            return NULL;
+        uint64_t count = stats->responses[CALL_FORWARD][code];
+        if (count > 0) {
+            fprintf(out, "%s\"%u\":%" PRIu64, joint, code, count);
+            joint = ",";
         }
     }
-    return responses;
+    fputs("},", out);
 }
 
-static json_t *describe_layers(const struct stats *stats, json_int_t *total_tokens)
+static void write_counts(FILE *out, const _Atomic uint64_t *counts, size_t length)
 {
-    json_t *layers = json_array();
+    char text[4096];
+
+    for (size_t i = 0; i < length;) {
+        char *end = text;
+        for (; i < length && end + DECIMAL_COUNT_ROOM < text + sizeof text; i++) {
+            *end = ',';
+            end = decimal_print_count(end + (i > 0), counts[i]);
+        }
+        fwrite(text, 1, (size_t)(end - text), out);
+    }
+}
+
+static void write_layers(FILE *out, const struct stats *stats)
+{
+    uint64_t total = 0;
 
     for (size_t i = 0; i < stats->model->layer_count; i++) {
         const struct layer *layer = &stats->model->layers[i];
-        json_int_t tokens = (json_int_t)stats->layers[i].tokens;
-        json_t *load = json_array();
-        for (size_t e = 0; e < layer->rule.experts; e++)
-            load = json_with(load, json_integer((json_int_t)stats->layers[i].expert_tokens[e]));
-        layers = json_with(layers, json_pack("{si sI so}", "index", (int)layer->index, "tokens",
-                                             tokens, "expert_tokens", load));
-        *total_tokens += tokens;
+        uint64_t tokens = stats->layers[i].tokens;
+        fprintf(out, "%s{\"index\":%u,\"tokens\":%" PRIu64 ",\"expert_tokens\":[",
+                i ? "," : "\"layers\":[", layer->index, tokens);
+        write_counts(out, stats->layers[i].expert_tokens, layer->rule.experts);
+        fputs("]}", out);
+        total += tokens;
     }
-    return layers;
+    fprintf(out, "],\"tokens\":%" PRIu64, total);
+}
+
+static void write_stats(FILE *out, const void *context)
+{
+    const struct service *service = context;
+    const struct stats *stats = service->stats;
+
+    fprintf(out, "{\"uptime_seconds\":%.6f,", clock_now() - stats->started);
+    write_responses(out, stats);
+    fprintf(out, "\"queue\":{\"tokens\":%zu,\"max_tokens\":%u,\"active_requests\":%zu},",
+            batcher_queued(service->batcher), service->options->max_queue_tokens,
+            (size_t)service->active_calls);
+    fprintf(out, "\"memory\":{\"resident_bytes\":%zu,\"weight_bytes\":%zu,", resident_bytes(),
+            service->model->bytes);
+    fprintf(out, "\"buffer_bytes\":%zu,\"max_buffer_bytes\":%zu},", budget_used(service->budget),
+            service->limits.buffer_bytes);
+    write_histogram(out, "latency_seconds", &stats->latency_seconds);
+    write_histogram(out, "queue_seconds", &stats->queue_seconds);
+    write_histogram(out, "batch_tokens", &stats->batch_tokens);
+    write_histogram(out, "batch_seconds", &stats->batch_seconds);
+    write_layers(out, stats);
+    fputs("}\n", out);
 }
 
 enum status handle_stats(struct call *call, struct error *err)
 {
-    const struct service *service = call->service;
-    const struct stats *stats = service->stats;
-    double uptime = clock_now() - stats->started;
-    json_int_t tokens = 0;
-    json_t *layers = describe_layers(stats, &tokens);
-
-    // clang-format off
-    json_t *report = json_pack("{sf sI so s{sI sI sI} s{sI sI sI sI} so so so so so}",
-        "uptime_seconds", uptime,
-        "tokens", tokens,
-        "responses", describe_responses(stats),
-        "queue",
-            "tokens", (json_int_t)batcher_queued(service->batcher),
-            "max_tokens", (json_int_t)service->options->max_queue_tokens,
-            "active_requests", (json_int_t)service->active_calls,
-        "memory",
-            "resident_bytes", (json_int_t)resident_bytes(),
-            "weight_bytes", (json_int_t)service->model->bytes,
-            "buffer_bytes", (json_int_t)budget_used(service->budget),
-            "max_buffer_bytes", (json_int_t)service->limits.buffer_bytes,
-        "latency_seconds", describe_histogram(&stats->latency_seconds),
-        "queue_seconds", describe_histogram(&stats->queue_seconds),
-        "batch_tokens", describe_histogram(&stats->batch_tokens),
-        "batch_seconds", describe_histogram(&stats->batch_seconds),
-        "layers", layers);
-    // clang-format on
-    return reply_json(&call->reply, service->budget, report, err);
+    return reply_write(&call->reply, call->service->budget, JSON_TYPE, write_stats, call->service,
+                       err);
 }

@@ -120,7 +120,7 @@ enum status buffer_take(struct buffer *buffer, struct budget *budget, size_t siz
     char *bytes = capacity < LARGE ? malloc(capacity) : allocate_large(budget, capacity);
     if (!bytes) {
         budget->used -= capacity;
-        return fail(err, ERR_MEMORY, "out of memory; try again");
+        return out_of_memory(err);
     }
     *buffer = (struct buffer){bytes, capacity, budget};
     return OK;

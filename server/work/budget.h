@@ -34,5 +34,8 @@ size_t budget_used(struct budget *budget);
 MUST_CHECK enum status buffer_take(struct buffer *buffer, struct budget *budget, size_t size,
                                    enum purpose purpose, struct error *err);
 
+/* For any allocation that fails while a request is served. */
+#define out_of_memory(err) fail(err, ERR_MEMORY, "out of memory; try again")
+
 /* Leaves the buffer empty. */
 void buffer_release(struct buffer *buffer);

@@ -1,5 +1,5 @@
-/* workers.h - threads that parse and print large bodies, which would otherwise hold up every
- * other connection of an HTTP thread. */
+/* workers.h - threads that decode and encode large bodies, which would otherwise hold up every
+ * other connection of an HTTP thread, while the cores idle. */
 #pragma once
 
 #include "base/compiler.h"
@@ -15,6 +15,14 @@ struct workers *workers_start(size_t cpus); /* NULL on failure */
 
 /* Tasks start in the order given. Once the workers have stopped, the caller runs the task. */
 void workers_submit(struct workers *workers, struct task *task);
+
+enum { MAX_PIECES = 64 };
+
+/* Into how many pieces to cut some work, when less than worth is not worth waking a thread for. */
+static inline size_t pieces_for(size_t work, size_t worth)
+{
+    return min_size(max_size(work / worth, 1), MAX_PIECES);
+}
 
 typedef void piece_runner(void *context, size_t piece);
 

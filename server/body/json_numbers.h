@@ -1,0 +1,15 @@
+/* json_numbers.h - reads and prints JSON's arrays of numbers, with the workers' help. For those,
+ * jansson would take longer than the experts, and ten times the memory. */
+#pragma once
+
+#include "server/body/json_cursor.h"
+#include "server/body/request.h"
+
+/* Reads a number, or evenly nested lists of them, into one of the request's inputs. With
+ * check_width, every innermost list must be as long as a token. */
+MUST_CHECK enum status read_numbers(struct json_cursor *cursor, struct request *request,
+                                    struct tensor *input, bool check_width, struct error *err);
+
+/* Writes nested lists in the result's shape, and returns their end. out needs printed_bytes. */
+char *print_numbers(char *out, const struct result *result, struct workers *workers);
+size_t printed_bytes(const struct result *result);

@@ -1,0 +1,286 @@
+/* json_read.c - nested JSON lists as a tensor.
+ *
+ * In sound text, the commas before a number give its index, and that says which brackets surround
+ * it. So the text is cut at commas, and the pieces are read at once. What they cannot read, being
+ * empty or malformed, is gone through again list by list, which finds the place and the reason.
+ */
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "base/decimal.h"
+#include "server/body/json_numbers.h"
+
+enum { WORTH_SHARING = 64 << 10 }; /* bytes */
+
+static size_t count_commas(const char *text, size_t size)
+{
+    size_t total = 0;
+
+    for (size_t at = 0, block; at < size; at += block) {
+        uint8_t count = 0; /* so that a vector holds as many counts as it does characters */
+        block = min_size(size - at, 240);
+#pragma omp simd reduction(+ : count)
+        for (size_t i = 0; i < block; i++)
+            count += text[at + i] == ',';
+        total += count;
+    }
+    return total;
+}
+
+/* Reads numbers with commas between them, and counts them. */
+static enum decimal_result read_row(struct json_cursor *cursor, float *numbers, size_t *count)
+{
+    const char *at = cursor->at, *end = cursor->end;
+    float *next = numbers;
+    enum decimal_result result;
+
+    while (at = skip_space(at, end), (result = decimal_parse(&at, end, next)) == DECIMAL_OK) {
+        next++;
+        at = skip_space(at, end);
+        if (at == end || *at != ',')
+            break;
+        at++;
+    }
+    *count = (size_t)(next - numbers);
+    cursor->at = at;
+    return result;
+}
+
+/* In pieces. Each is the text between two commas, or an end of the lists. */
+
+struct pieces {
+    struct json_cursor whole;
+    size_t count, numbers;
+    struct piece {
+        struct json_cursor text;
+        size_t first, numbers; /* if the text is sound; it cannot hold more */
+    } list[MAX_PIECES];
+
+    struct shape shape;
+    float *out;
+    atomic_bool failed;
+};
+
+/* The lists at the cursor end before the next key, and before whatever leads up to that. */
+static struct json_cursor extent_of_lists(struct json_cursor text)
+{
+    const char *key = memchr(text.at, '"', cursor_left(&text));
+
+    text.end = key ? key : text.end;
+    while (strchr(",} \t\r\n", text.end[-1]))
+        text.end--;
+    return text;
+}
+
+static void count_piece(void *context, size_t index)
+{
+    struct piece *piece = &((struct pieces *)context)->list[index];
+
+    piece->numbers = count_commas(piece->text.at, cursor_left(&piece->text)) + 1;
+}
+
+static void cut_into_pieces(struct pieces *all, struct workers *workers)
+{
+    struct json_cursor rest = all->whole;
+
+    for (size_t left = pieces_for(cursor_left(&rest), WORTH_SHARING); left > 0; left--) {
+        struct json_cursor *text = &all->list[all->count++].text;
+        size_t share = cursor_left(&rest) / left;
+        const char *comma = memchr(rest.at + share, ',', cursor_left(&rest) - share);
+
+        *text = rest;
+        if (!comma)
+            break;
+        text->end = comma;
+        rest.at = comma + 1;
+    }
+    workers_share(workers, all->count, count_piece, all);
+    for (struct piece *piece = all->list; piece < all->list + all->count; piece++) {
+        piece->first = all->numbers;
+        all->numbers += piece->numbers;
+    }
+}
+
+/* The first list at each depth gives its length, and the count of numbers gives the outermost. */
+static bool guess_shape(struct pieces *all)
+{
+    struct json_cursor text = all->whole;
+    size_t depth = all->shape.rank - 1, seen = 0, width = 0, inner = 1;
+
+    while (depth > 0) {
+        const char *row_end = memchr(text.at, ']', cursor_left(&text));
+        if (!row_end)
+            return false;
+        width = width ? width : count_commas(text.at, (size_t)(row_end - text.at)) + 1;
+        seen += width;
+        text.at = row_end;
+        for (size_t closed = all->shape.rank - 1; closed > 0 && cursor_take(&text, "]"); closed--)
+            if (closed == depth) {
+                all->shape.lengths[depth--] = seen / inner;
+                inner = seen;
+            }
+    }
+    all->shape.lengths[0] = all->numbers / inner;
+    return shape_values(&all->shape) == all->numbers;
+}
+
+static bool take_brackets(struct json_cursor *text, const char *bracket, size_t count)
+{
+    while (count > 0 && cursor_take(text, bracket))
+        count--;
+    return count == 0;
+}
+
+static void read_piece(void *context, size_t index)
+{
+    struct pieces *all = context;
+    struct json_cursor text = all->list[index].text;
+    size_t next = all->list[index].first, end = next + all->list[index].numbers, count = 0;
+    size_t width = all->shape.lengths[all->shape.rank - 1];
+    bool sound = true;
+
+    for (; sound && next < end; next += count)
+        sound = take_brackets(&text, "[", shape_lists_at(&all->shape, next)) &&
+                read_row(&text, all->out + next, &count) == DECIMAL_OK &&
+                count == min_size(end - next, width - next % width) &&
+                take_brackets(&text, "]", shape_lists_at(&all->shape, next + count)) &&
+                (next + count < end ? cursor_take(&text, ",") : cursor_peek(&text) < 0);
+    if (!sound)
+        all->failed = true;
+}
+
+/* List by list. The first list at each depth sets the length that the others must have. */
+
+struct scan {
+    struct json_cursor *cursor;
+    struct tensor *tensor;
+    const struct layer *layer; /* NULL, or the one whose tokens these are */
+    float *next;
+    size_t place[MAX_RANK];
+    struct error *err;
+};
+
+struct place_text {
+    char text[32 + sizeof(struct shape_text)];
+};
+
+/* Such as "tokens[3]". */
+static struct place_text place_text(const struct scan *scan, size_t depth)
+{
+    struct place_text out;
+    char *at = stpcpy(out.text, scan->tensor->name);
+
+    for (size_t i = 0; i < depth; i++)
+        at += sprintf(at, "[%zu]", scan->place[i]);
+    return out;
+}
+
+/* Says what was expected at the place of that depth. */
+static enum status expected(const struct scan *scan, const char *what, size_t depth)
+{
+    error_set(scan->err, "%s %s", what, place_text(scan, depth).text);
+    return cursor_expected(scan->cursor, scan->err->message, scan->err);
+}
+
+static enum status bad_number(const struct scan *scan, enum decimal_result result)
+{
+    struct json_cursor *cursor = scan->cursor;
+    size_t rank = scan->tensor->shape.rank;
+
+    if (result == DECIMAL_SYNTAX)
+        return expected(scan, "a finite number for", rank);
+    return fail(scan->err, ERR_INVALID, "%s is %.*s, which is not finite in f32",
+                place_text(scan, rank).text, cursor_excerpt(cursor), cursor->at);
+}
+
+static enum status check_length(const struct scan *scan, size_t depth, size_t length)
+{
+    struct shape *shape = &scan->tensor->shape;
+    bool innermost = depth + 1 == shape->rank, no_tokens = depth == 0 && length == 0;
+    const struct layer *layer = scan->layer;
+
+    if (layer && innermost && length != layer->d_model && !no_tokens)
+        return fail(scan->err, ERR_INVALID, "%s has %zu value%s; layer %u takes %zu",
+                    place_text(scan, depth).text, length, length == 1 ? "" : "s", layer->index,
+                    layer->d_model);
+    if (shape->lengths[depth] == SIZE_MAX)
+        shape->lengths[depth] = length;
+    if (shape->lengths[depth] != length)
+        return fail(scan->err, ERR_INVALID, "%s has length %zu, but those before it have %zu",
+                    place_text(scan, depth).text, length, shape->lengths[depth]);
+    return OK;
+}
+
+static enum status read_list(struct scan *scan, size_t depth)
+{
+    size_t *length = &scan->place[depth];
+
+    if (!cursor_take(scan->cursor, "["))
+        return expected(scan, "a list for", depth);
+    *length = 0;
+    if (cursor_take(scan->cursor, "]"))
+        return check_length(scan, depth, 0);
+
+    if (depth + 1 == scan->tensor->shape.rank) {
+        enum decimal_result result = read_row(scan->cursor, scan->next, length);
+        if (result != DECIMAL_OK)
+            return bad_number(scan, result);
+        scan->next += *length;
+    } else {
+        do {
+            TRY(read_list(scan, depth + 1));
+            ++*length;
+        } while (cursor_take(scan->cursor, ","));
+    }
+    if (!cursor_take(scan->cursor, "]"))
+        return expected(scan, "a comma or a ] in", depth);
+    return check_length(scan, depth, *length);
+}
+
+/* Changes the cursor and the shape only if it succeeds. */
+static bool read_in_pieces(struct pieces *all, const struct scan *scan, struct workers *workers)
+{
+    all->shape = scan->tensor->shape;
+    all->out = scan->next;
+    if (!guess_shape(all) ||
+        (scan->layer && all->shape.lengths[all->shape.rank - 1] != scan->layer->d_model))
+        return false;
+    workers_share(workers, all->count, read_piece, all);
+    if (all->failed)
+        return false;
+    scan->tensor->shape = all->shape;
+    scan->cursor->at = all->whole.end;
+    return true;
+}
+
+enum status read_numbers(struct json_cursor *cursor, struct request *request, struct tensor *input,
+                         bool check_width, struct error *err)
+{
+    struct shape *shape = &input->shape;
+    struct pieces all = {0};
+
+    cursor_peek(cursor);
+    shape->rank = 0;
+    for (struct json_cursor ahead = *cursor; cursor_take(&ahead, "[");) {
+        if (shape->rank == MAX_RANK)
+            return fail(err, ERR_INVALID, "%s has more than %d dimensions", input->name, MAX_RANK);
+        shape->lengths[shape->rank++] = SIZE_MAX;
+    }
+    if (shape->rank) {
+        all.whole = extent_of_lists(*cursor);
+        cut_into_pieces(&all, request->workers);
+    }
+
+    size_t most = max_size(all.numbers, 1);
+    TRY(request_check_size(request, input, most - 1, err));
+    TRY(buffer_take(&input->buffer, request->budget, most * sizeof(float), FOR_WORK, err));
+    input->data = input->buffer.bytes;
+    input->dtype = DTYPE_F32;
+
+    struct scan scan = {cursor, input, check_width ? request->layer : NULL,
+                        (float *)input->buffer.bytes, .err = err};
+    if (shape->rank)
+        return read_in_pieces(&all, &scan, request->workers) ? OK : read_list(&scan, 0);
+    enum decimal_result result = decimal_parse(&cursor->at, cursor->end, scan.next);
+    return result == DECIMAL_OK ? OK : bad_number(&scan, result);
+}

@@ -1,0 +1,60 @@
+#include "server/body/shape.h"
+
+#include <stdio.h>
+
+size_t shape_product(const struct shape *shape, size_t dimensions)
+{
+    size_t product = 1;
+
+    for (size_t i = 0; i < dimensions; i++)
+        if (__builtin_mul_overflow(product, shape->lengths[i], &product))
+            product = SIZE_MAX; /* a later length of 0 still gives 0 */
+    return product;
+}
+
+size_t shape_lists_at(const struct shape *shape, size_t nth)
+{
+    size_t lists = 0;
+
+    for (size_t i = shape->rank; i-- > 0 && nth % shape->lengths[i] == 0; lists++)
+        nth /= shape->lengths[i];
+    return lists;
+}
+
+struct shape_text shape_text(const struct shape *shape)
+{
+    struct shape_text out = {""};
+    char *at = out.text;
+
+    for (size_t i = 0; i < shape->rank; i++)
+        at += sprintf(at, "%s%zu", i ? ", " : "", shape->lengths[i]);
+    return out;
+}
+
+static void split_index(const struct shape *shape, size_t nth, size_t indexes[MAX_RANK])
+{
+    for (size_t i = shape->rank; i-- > 0; nth /= shape->lengths[i])
+        indexes[i] = nth % shape->lengths[i];
+}
+
+struct shape_text shape_place(const struct shape *shape, size_t nth)
+{
+    struct shape_text out = {""};
+    char *at = out.text;
+    size_t indexes[MAX_RANK];
+
+    split_index(shape, nth, indexes);
+    for (size_t i = 0; i < shape->rank; i++)
+        at += sprintf(at, "[%zu]", indexes[i]);
+    return out;
+}
+
+size_t shape_column_major(const struct shape *shape, size_t nth)
+{
+    size_t indexes[MAX_RANK], index = 0;
+
+    split_index(shape, nth, indexes);
+    for (size_t i = shape->rank; i-- > 0;)
+        index = index * shape->lengths[i] + indexes[i];
+    return index;
+}
