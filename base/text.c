@@ -5,6 +5,20 @@
 
 #include "base/compiler.h"
 
+const char *next_word(const char *words)
+{
+    const char *space = strchr(words, ' ');
+    return space ? space + 1 : NULL;
+}
+
+bool is_among(const char *word, const char *words)
+{
+    for (; words; words = next_word(words))
+        if (strcspn(words, " ") == strlen(word) && strncmp(words, word, strlen(word)) == 0)
+            return true;
+    return false;
+}
+
 /* The bytes in the printable character at text, or 0 if there is none. */
 static size_t printable_length(const unsigned char *text)
 {

@@ -15,6 +15,10 @@ static inline bool ends_with(const char *text, const char *suffix)
     return length >= tail && strcmp(text + length - tail, suffix) == 0;
 }
 
+/* words has single spaces between them. next_word gives NULL after the last. */
+bool is_among(const char *word, const char *words);
+const char *next_word(const char *words);
+
 /* The length of the UTF-8 byte-order mark with which text begins: 3 or 0. */
 static inline size_t byte_order_mark(const char *text, size_t size)
 {

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/text.h"
 #include "experts/checkpoint/family.h"
 
 static const struct {

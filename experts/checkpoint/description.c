@@ -1,6 +1,7 @@
 /* description.c - a hand-written config.json, which describes any block of the gated family. */
 #include <string.h>
 
+#include "base/text.h"
 #include "experts/checkpoint/family.h"
 
 #define KEYS                                                                                   \

@@ -6,25 +6,13 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/text.h"
+
 struct entry {
     char key[320];
     json_t *value; /* NULL if absent or null */
     bool is_null;
 };
-
-static const char *next_word(const char *words)
-{
-    const char *space = strchr(words, ' ');
-    return space ? space + 1 : NULL;
-}
-
-bool is_among(const char *word, const char *words)
-{
-    for (; words; words = next_word(words))
-        if (strcspn(words, " ") == strlen(word) && strncmp(words, word, strlen(word)) == 0)
-            return true;
-    return false;
-}
 
 void reader_refuse(struct reader *r, const char *format, ...)
 {

@@ -39,6 +39,3 @@ float reader_real(struct reader *r, struct setting setting);
 /* Here a null is false, as it is to Python. */
 bool reader_flag(struct reader *r, struct setting setting);
 const char *reader_text(struct reader *r, const char *keys, const char *fallback);
-
-/* Whether word is among the words, which are separated by spaces. */
-bool is_among(const char *word, const char *words);
