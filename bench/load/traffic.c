@@ -27,7 +27,7 @@ static bool add_header(struct traffic *traffic, const char *name, const char *va
 static bool add_headers(struct traffic *traffic)
 {
     const struct body_format *sent = traffic->format;
-    const struct body_format *wanted = sent == &npy_format ? &safetensors_format : sent;
+    const struct body_format *wanted = sent->outputs_only ? &safetensors_format : sent;
 
     return add_header(traffic, "Content-Type", sent->media_type) &&
            add_header(traffic, "Accept", wanted->media_type) && add_header(traffic, "Expect", "");

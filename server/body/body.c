@@ -4,8 +4,8 @@
 #include <string.h>
 #include <strings.h>
 
-static const struct body_format *const negotiable[] = {&json_format, &safetensors_format,
-                                                       &npy_format};
+#define POINT_TO(name) &name##_format,
+static const struct body_format *const negotiable[] = {BODY_FORMATS(POINT_TO)};
 
 /* The format whose media type text begins with, or NULL. */
 static const struct body_format *named(const char *text)
@@ -25,12 +25,16 @@ const struct body_format *body_format_of(const char *content_type, const char *b
 {
     const struct body_format *format = content_type ? named(content_type) : NULL;
 
-    if (size >= strlen(NPY_MAGIC) && memcmp(body, NPY_MAGIC, strlen(NPY_MAGIC)) == 0)
-        return &npy_format;
+    for (size_t i = 0; i < COUNT_OF(negotiable); i++) {
+        const char *magic = negotiable[i]->magic;
+        if (magic && size >= strlen(magic) && memcmp(body, magic, strlen(magic)) == 0)
+            return negotiable[i];
+    }
     return format ? format : &json_format;
 }
 
-const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual)
+const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual,
+                                               bool route_only)
 {
     const struct body_format *best = usual;
     double best_quality = 0;
@@ -45,5 +49,5 @@ const struct body_format *body_format_accepted(const char *accept, const struct 
             best_quality = quality;
         }
     }
-    return best;
+    return route_only && best->outputs_only ? &json_format : best;
 }

@@ -6,6 +6,8 @@
 
 struct body_format {
     const char *media_type;
+    const char *magic; /* NULL, or how every such body begins, whatever its Content-Type */
+    bool outputs_only; /* its replies have no place for the routing */
 
     /* Fills in request->inputs, which may point into the body. */
     enum status (*decode)(const char *body, size_t size, struct request *request,
@@ -19,7 +21,14 @@ struct body_format {
     enum status (*encode)(const struct request *request, struct reply *reply, struct error *err);
 };
 
-extern const struct body_format json_format, safetensors_format, npy_format;
+/* The formats of /v1. Each row NAME stands for the NAME_format that NAME.c defines. */
+#define BODY_FORMATS(X) \
+    X(json)             \
+    X(safetensors)      \
+    X(npy)
+
+#define DECLARE_FORMAT(name) extern const struct body_format name##_format;
+BODY_FORMATS(DECLARE_FORMAT)
 
 /* curl's -d drops bytes from a file, and that is the usual reason for a broken binary body. */
 #define BINARY_HINT "with curl, send a binary body by --data-binary, not -d"
@@ -33,5 +42,7 @@ MUST_CHECK enum status npy_parse(const char *body, size_t size, const char *hint
 /* The format of a request's body. content_type may be NULL. */
 const struct body_format *body_format_of(const char *content_type, const char *body, size_t size);
 
-/* The format that an Accept header, or NULL, prefers; usual unless it names another. */
-const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual);
+/* The format that an Accept header, or NULL, prefers; usual unless it names another. It is
+ * JSON in place of one that could not hold the reply. */
+const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual,
+                                               bool route_only);

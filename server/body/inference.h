@@ -18,9 +18,9 @@ enum { MAX_MEMBER_BYTES = 4096 };
 /* The protocol's names for the types that moed takes, and NULL for the others. */
 extern const char *const datatype_names[DTYPE_OTHER];
 
-/* The parts of a struct body_format. */
-MUST_CHECK enum status inference_decode(const char *body, size_t size, struct request *request,
-                                        struct error *err);
+extern const struct body_format inference_format;
+
+/* Its parts in inference_reply.c. */
 size_t inference_reply_bytes(const struct request *request);
 MUST_CHECK enum status inference_encode(const struct request *request, struct reply *reply,
                                         struct error *err);

@@ -2,7 +2,7 @@
  * and parameters that it does not know, since clients add their own. */
 #include <string.h>
 
-#include "experts/checkpoint/reader.h"
+#include "base/text.h"
 #include "server/body/inference.h"
 #include "server/body/json_numbers.h"
 
@@ -246,8 +246,7 @@ static enum status read_raw(struct reading *reading, struct error *err)
     return take_bytes(reading, (json_int_t)size, tokens, err);
 }
 
-enum status inference_decode(const char *body, size_t size, struct request *request,
-                             struct error *err)
+static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
 {
     const json_t *stated = json_object_get(request->notes, JSON_LENGTH_HEADER);
     size_t json_size = stated ? (size_t)json_integer_value(stated) : size;
@@ -262,3 +261,10 @@ enum status inference_decode(const char *body, size_t size, struct request *requ
         return read_raw(&reading, err);
     return read_json(&reading, cursor_over(body, json_size), err);
 }
+
+const struct body_format inference_format = {
+    .media_type = JSON_TYPE,
+    .decode = decode,
+    .reply_bytes = inference_reply_bytes,
+    .encode = inference_encode,
+};

@@ -53,4 +53,9 @@ static enum status encode(const struct request *request, struct reply *reply, st
     return OK;
 }
 
-const struct body_format json_format = {JSON_TYPE, decode, reply_bytes, encode};
+const struct body_format json_format = {
+    .media_type = JSON_TYPE,
+    .decode = decode,
+    .reply_bytes = reply_bytes,
+    .encode = encode,
+};

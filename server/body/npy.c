@@ -148,4 +148,11 @@ static enum status encode(const struct request *request, struct reply *reply, st
     return result_write(&outputs, out, request->workers, err);
 }
 
-const struct body_format npy_format = {"application/x-npy", decode, reply_bytes, encode};
+const struct body_format npy_format = {
+    .media_type = "application/x-npy",
+    .magic = NPY_MAGIC,
+    .outputs_only = true,
+    .decode = decode,
+    .reply_bytes = reply_bytes,
+    .encode = encode,
+};

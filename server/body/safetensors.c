@@ -91,5 +91,9 @@ static enum status encode(const struct request *request, struct reply *reply, st
     return OK;
 }
 
-const struct body_format safetensors_format = {"application/x-safetensors", decode, reply_bytes,
-                                               encode};
+const struct body_format safetensors_format = {
+    .media_type = "application/x-safetensors",
+    .decode = decode,
+    .reply_bytes = reply_bytes,
+    .encode = encode,
+};

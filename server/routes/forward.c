@@ -152,8 +152,7 @@ enum status handle_forward(struct call *call, struct error *err)
     TRY(forward_read_query(call, err));
     call->format_in =
         body_format_of(call_header(call, "Content-Type"), call->body.bytes, call->body_size);
-    call->format_out = body_format_accepted(call_header(call, "Accept"), call->format_in);
-    if (call->request.route_only && call->format_out == &npy_format)
-        call->format_out = &json_format;
+    call->format_out = body_format_accepted(call_header(call, "Accept"), call->format_in,
+                                            call->request.route_only);
     return forward(call, err);
 }

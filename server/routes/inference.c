@@ -8,9 +8,6 @@
 #include "server/routes/forward.h"
 #include "server/routes/routes.h"
 
-static const struct body_format inference_format = {JSON_TYPE, inference_decode,
-                                                    inference_reply_bytes, inference_encode};
-
 static enum status note_json_length(struct call *call, const char *text, struct error *err)
 {
     char *end;

@@ -7,7 +7,7 @@ static size_t json_size;
 static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
 {
     request->notes = json_pack("{sI}", JSON_LENGTH_HEADER, (json_int_t)json_size);
-    return inference_decode(body, size, request, err);
+    return inference_format.decode(body, size, request, err);
 }
 
 static enum status encode(const struct request *request, struct reply *reply, struct error *err)
@@ -21,7 +21,8 @@ static enum status encode(const struct request *request, struct reply *reply, st
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const struct body_format format = {JSON_TYPE, decode, inference_reply_bytes, encode};
+    static const struct body_format format = {
+        .decode = decode, .reply_bytes = inference_reply_bytes, .encode = encode};
 
     if (size > 0 && data[0] < size) {
         json_size = size - 1 - data[0];
