@@ -39,7 +39,7 @@ static const struct option rows[] = {
     {"api-key", "KEY", SERVE, NULL, NULL, TEXT(api_key)}, /* any user can read a process's flags */
     {"api-key-file", "FILE", SERVE, NULL,
      "require the key in this file, as MOED_API_KEY does", TEXT(api_key_file)},
-    {"no-auth", "", SERVE, NULL, "allow listening beyond loopback with no key", SWITCH(no_auth)},
+    {"no-auth", "", SERVE, NULL, "with no key, serve other machines and any Host", SWITCH(no_auth)},
 
     {"max-body-mb", "MIB", SERVE, NULL,
      "largest request body (default: 512, or less if memory is short)",

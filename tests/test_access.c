@@ -94,6 +94,42 @@ static void without_a_key_only_local_pages_may_call(void **state)
     daemon_stop(moed);
 }
 
+static struct answer get_as(struct daemon *moed, const char *path, const char *host)
+{
+    return daemon_call(moed, "GET", path, LIST(host, "Authorization: Bearer " KEY), NULL, 0);
+}
+
+static void without_a_key_only_local_names_are_served(void **state)
+{
+    static const char *const local[] = {"Host: LocalHost:8000",
+                                        "Host: 10.1.2.3",
+                                        "Host: [::1]:80",
+                                        "Host: moed-0",
+                                        "Host: moed.localhost",
+                                        "Host: host.docker.internal:8080",
+                                        "Host:" /* sends none */};
+    static const char *const foreign[] = {"Host: a.example:8080",       "Host: a.example.",
+                                          "Host: localhost.example",    "Host: 127.0.0.1.example",
+                                          "Host: localhost:@a.example", "Host: [::1].example"};
+    struct daemon *moed = daemon_start(NULL);
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(local); i++)
+        assert_answer(get_as(moed, "/v1/stats", local[i]), 200, "layers");
+    for (size_t i = 0; i < COUNT_OF(foreign); i++)
+        assert_error(get_as(moed, "/v1/stats", foreign[i]), 403, "is not a local name");
+    assert_answer(get_as(moed, "/readyz", foreign[0]), 200, "ok");
+    daemon_stop(moed);
+
+    const char *const *others[] = {LIST("--no-auth"), LIST("MOED_API_KEY=" KEY),
+                                   LIST("--unix", scratch_path("any.sock"))};
+    for (size_t i = 0; i < COUNT_OF(others); i++) {
+        moed = daemon_start(others[i]);
+        assert_answer(get_as(moed, "/v1/stats", foreign[0]), 200, "layers");
+        daemon_stop(moed);
+    }
+}
+
 static void it_listens_on_ipv6(void **state)
 {
     struct daemon *moed = daemon_start(LIST("--host", "[::1]"));
@@ -250,6 +286,7 @@ int main(void)
         cmocka_unit_test(a_key_may_come_from_a_file),
         cmocka_unit_test(beyond_loopback_takes_a_key_or_no_auth),
         cmocka_unit_test(without_a_key_only_local_pages_may_call),
+        cmocka_unit_test(without_a_key_only_local_names_are_served),
         cmocka_unit_test(it_listens_on_ipv6),
         cmocka_unit_test(it_listens_on_a_unix_socket),
         cmocka_unit_test(it_speaks_tls),

@@ -65,6 +65,7 @@ static void the_port_opens_before_the_weights_load(void **state)
     kill(moed->pid, SIGTERM);
     assert_int_equal(daemon_wait(moed), 0);
     assert_null(strstr(daemon_log(moed), "ready after"));
+    assert_null(strstr(daemon_log(moed), "status=503"));
     daemon_stop(moed);
 }
 

@@ -1,6 +1,7 @@
 #include "server/http/access.h"
 
 #include <arpa/inet.h>
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -59,6 +60,7 @@ enum status access_configure(struct access *access, const struct options *option
                     "pass --no-auth to let anyone call",
                     listener->name);
     access->local_origins_only = listener->local;
+    access->own_host = options->no_auth || options->unix_path ? NULL : options->host;
     return OK;
 }
 
@@ -90,23 +92,33 @@ enum status access_check_key(const struct access *access, const char *authorizat
     return is_key(access, guess, length) ? OK : fail(err, ERR_UNAUTHORIZED, "the API key is wrong");
 }
 
+struct host_name {
+    char text[256]; /* in lower case; empty if it was malformed */
+};
+
+/* authority is such as "localhost:3000" or "[::1]". */
+static struct host_name name_in(const char *authority)
+{
+    struct host_name name = {""};
+    const char *bracket = *authority == '[' ? strchr(authority, ']') : NULL;
+    size_t length = bracket ? (size_t)(bracket + 1 - authority) : strcspn(authority, ":");
+    const char *port = authority + length + (authority[length] == ':');
+
+    if (length < sizeof name.text && !port[strspn(port, "0123456789")])
+        for (size_t i = 0; i < length; i++)
+            name.text[i] = (char)tolower((unsigned char)authority[i]);
+    return name;
+}
+
 /* origin is such as "http://localhost:3000". */
 static bool is_loopback(const char *origin)
 {
-    const char *host = strstr(origin, "://");
-    char name[16] = "";
+    const char *authority = strstr(origin, "://");
+    struct host_name name = name_in(authority ? authority + strlen("://") : "");
     struct in_addr v4;
 
-    if (!host)
-        return false;
-    host += strlen("://");
-    size_t length = starts_with(host, "[::1]") ? strlen("[::1]") : strcspn(host, ":");
-    const char *port = host + length + (host[length] == ':');
-    if (length >= sizeof name || port[strspn(port, "0123456789")])
-        return false;
-    memcpy(name, host, length);
-    return strcasecmp(name, "localhost") == 0 || strcmp(name, "[::1]") == 0 ||
-           (inet_pton(AF_INET, name, &v4) == 1 && ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET);
+    return is_among(name.text, "localhost [::1]") ||
+           (inet_pton(AF_INET, name.text, &v4) == 1 && ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET);
 }
 
 enum status access_check_origin(const struct access *access, const char *origin, struct error *err)
@@ -117,4 +129,29 @@ enum status access_check_origin(const struct access *access, const char *origin,
                     "other sites' pages",
                     origin);
     return OK;
+}
+
+/* Whether it is an address, or a name that nobody can register. */
+static bool is_beyond_public_dns(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    struct in_addr v4;
+
+    return *name && (!dot || *name == '[' || inet_pton(AF_INET, name, &v4) == 1 ||
+                     is_among(dot + 1, "localhost localdomain internal"));
+}
+
+/* A site can point its own name at loopback. Its pages then send no Origin with a GET. */
+enum status access_check_host(const struct access *access, const char *host, struct error *err)
+{
+    if (!access->own_host || !host)
+        return OK;
+
+    struct host_name name = name_in(host);
+    if (is_beyond_public_dns(name.text) || strcasecmp(name.text, access->own_host) == 0)
+        return OK;
+    return fail(err, ERR_FORBIDDEN,
+                "Host %.100s is not a local name; call localhost, or to serve that name through a "
+                "proxy, give moed an API key or --no-auth",
+                host);
 }

@@ -9,6 +9,7 @@ struct access {
     char key[MAX_KEY_BYTES + 1]; /* terminated */
     size_t key_length;           /* 0 if no key is required */
     bool local_origins_only;
+    const char *own_host; /* --host, if Host is checked; else NULL */
 };
 
 /* Sets only the key, from whichever of the two is not NULL, if any. */
@@ -24,3 +25,5 @@ MUST_CHECK enum status access_check_key(const struct access *access, const char 
                                         struct error *err);
 MUST_CHECK enum status access_check_origin(const struct access *access, const char *origin,
                                            struct error *err);
+MUST_CHECK enum status access_check_host(const struct access *access, const char *host,
+                                         struct error *err);

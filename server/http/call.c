@@ -148,9 +148,18 @@ static void count_call(const struct call *call)
                             call->job.queue_seconds);
 }
 
+/* An error is the daemon's own failure. Asking before the weights are loaded is nobody's. */
+static enum log_level level_of(const struct call *call)
+{
+    if (call->status == OK || (call->status == ERR_BUSY && !call->service->loaded))
+        return LOG_INFO;
+    return call->status == ERR_MEMORY || code_of(call->status) == 500 ? LOG_ERROR : LOG_WARNING;
+}
+
 void call_conclude(struct call *call)
 {
     const char *id = call_header(call, "X-Request-Id");
+    enum log_level level = level_of(call);
 
     call->code = code_of(call->status);
     count_call(call);
@@ -159,10 +168,9 @@ void call_conclude(struct call *call)
     if (call->status != OK) {
         make_printable(call->error.message);
         reply_with_error(call);
-        log_call(call, call->code >= 500 ? LOG_ERROR : LOG_WARNING, call->error.message);
-    } else if (call->service->options->log_requests) {
-        log_call(call, LOG_INFO, "answered");
     }
+    if (level != LOG_INFO || call->service->options->log_requests)
+        log_call(call, level, call->status == OK ? "answered" : call->error.message);
     buffer_release(&call->body); /* only the reply need wait for a slow reader */
     request_release(&call->request);
 }

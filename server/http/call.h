@@ -38,11 +38,14 @@ struct call {
     unsigned code;
 };
 
-/* In http.c ---------------------------------------------------------------------------------- */
+/* In exchange.c ------------------------------------------------------------------------------ */
 
 /* NULL if the request has none of that name. */
 const char *call_header(const struct call *call, const char *name);
 const char *call_query(const struct call *call, const char *name);
+
+/* The name of the query's nth parameter, or NULL past the last. *value is NULL if it has no =. */
+const char *call_nth_query(const struct call *call, size_t nth, const char **value);
 
 /* Lets a handler return with no reply; what it returns is then ignored. Suspend first, and only
  * then hand the call to another thread. */
@@ -55,7 +58,7 @@ void call_resume(struct call *call, enum status status, handler *then);
 /* Whether the client of a suspended call has closed its connection. */
 bool call_abandoned(const struct call *call);
 
-/* In call.c, for http.c ---------------------------------------------------------------------- */
+/* In call.c, for exchange.c ------------------------------------------------------------------ */
 
 /* Judges the headers: finds the route, checks access, and reserves room for a body of that
  * size. A chunked body's size is given as 0. */

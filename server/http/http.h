@@ -1,4 +1,4 @@
-/* http.h - the HTTP threads. Only http.c knows libmicrohttpd. */
+/* http.h - the HTTP threads. Only http.c and exchange.c know libmicrohttpd. */
 #pragma once
 
 #include "server/http/service.h"

@@ -29,6 +29,53 @@ static bool takes(const struct route *route, const char *method)
     return strcmp(route->method, strcmp(method, "HEAD") == 0 ? "GET" : method) == 0;
 }
 
+static enum status check_caller(const struct call *call, struct error *err)
+{
+    const struct access *access = &call->service->access;
+
+    TRY(access_check_host(access, call_header(call, "Host"), err));
+    return access_check_key(access, call_header(call, "Authorization"), err);
+}
+
+static enum status nothing_there(const struct call *call, struct error *err)
+{
+    unsigned layer = call->service->model->layers[0].index;
+
+    if (starts_with(call->path, "/v2/"))
+        return fail(err, ERR_NOT_FOUND, "there is nothing at %.200s; try GET /v2/models/layer-%u",
+                    call->path, layer);
+    return fail(err, ERR_NOT_FOUND,
+                "there is nothing at %.200s; try GET /v1/model or POST /v1/layers/%u/forward",
+                call->path, layer);
+}
+
+static enum status check_method(struct call *call, struct error *err)
+{
+    const struct route *route = call->route;
+
+    if (takes(route, call->method))
+        return OK;
+    reply_header(&call->reply, "Allow", "%s", takes(route, "HEAD") ? "GET, HEAD" : route->method);
+    return fail(err, ERR_METHOD, "%.200s takes %s, not %.20s", call->path, route->method,
+                call->method);
+}
+
+static enum status check_query(const struct call *call, struct error *err)
+{
+    const char *known = call->route->parameters, *name, *value;
+
+    for (size_t i = 0; (name = call_nth_query(call, i, &value)); i++) {
+        if (!is_among(name, known))
+            return fail(err, ERR_INVALID, "unknown query parameter \"%.40s\"; this path takes%s%s",
+                        name, *known ? ": " : " none", known);
+        if (!value)
+            return fail(err, ERR_INVALID, "?%s needs a value", name);
+        if (value != call_query(call, name))
+            return fail(err, ERR_INVALID, "?%s is given twice", name);
+    }
+    return OK;
+}
+
 enum status route_find(struct call *call, struct error *err)
 {
     const struct route *route = call->service->routes;
@@ -36,22 +83,15 @@ enum status route_find(struct call *call, struct error *err)
 
     while (route->pattern && !matches(route->pattern, call->path, &index))
         route++;
-    call->route = route->pattern ? route : NULL;
-    if (!call->route || !(route->flags & ROUTE_OPEN))
-        TRY(access_check_key(&call->service->access, call_header(call, "Authorization"), err));
-    if (!call->route && starts_with(call->path, "/v2/"))
-        return fail(err, ERR_NOT_FOUND, "there is nothing at %.200s; try GET /v2/models/layer-%u",
-                    call->path, call->service->model->layers[0].index);
-    if (!call->route)
-        return fail(err, ERR_NOT_FOUND,
-                    "there is nothing at %.200s; try GET /v1/model or POST /v1/layers/%u/forward",
-                    call->path, call->service->model->layers[0].index);
+    call->route = route;
     call->request.route_only = route->flags & ROUTE_RUNS_NO_EXPERTS;
-    if (!takes(route, call->method)) {
-        reply_header(&call->reply, "Allow", "%s",
-                     takes(route, "HEAD") ? "GET, HEAD" : route->method);
-        return fail(err, ERR_METHOD, "%.200s takes %s, not %.20s", call->path, route->method,
-                    call->method);
-    }
+    if (route->flags & ROUTE_OPEN)
+        return check_method(call, err);
+
+    TRY(check_caller(call, err));
+    if (!route->pattern)
+        return nothing_there(call, err);
+    TRY(check_method(call, err));
+    TRY(check_query(call, err));
     return index ? service_find_layer(call->service, index, &call->layer, err) : OK;
 }

@@ -4,7 +4,7 @@
 #include "server/http/call.h"
 
 enum {
-    ROUTE_OPEN = 1,          /* needs no API key */
+    ROUTE_OPEN = 1,          /* takes any caller, Host and query */
     ROUTE_TAKES_BODY = 2,    /* any other route's body is discarded */
     ROUTE_NEEDS_WEIGHTS = 4, /* gets 503 while loading or draining */
     ROUTE_RUNS_NO_EXPERTS = 8,
@@ -15,7 +15,8 @@ struct route {
     const char *pattern; /* "{n}" is a loaded layer's index, "*" the rest; "[...]" is optional */
     unsigned flags;
     handler *handle;
+    const char *parameters; /* those that its query may have, with spaces between */
 };
 
-/* Sets call->route and call->layer, if the caller has the key that the route needs. */
+/* Sets call->route and call->layer, if the caller may use that route, and in that way. */
 MUST_CHECK enum status route_find(struct call *call, struct error *err);
