@@ -99,7 +99,8 @@ static void expect_batch(struct batcher *b, size_t spans, size_t tokens)
 {
     struct record record = {0};
 
-    assert_true(batcher_step(b, limit, run, &record));
+    batcher_run(b, limit, run, &record);
+    batcher_settle(b);
     assert_int_equal(record.broken, 0);
     assert_int_equal(record.last_spans, spans);
     assert_int_equal(record.last_tokens, tokens);
@@ -121,7 +122,7 @@ static void a_batch_takes_all_that_waits_for_its_layer(void **state)
     submit(b, prepare(&s[4], 0, 8, 5)); /* here the pairs run out first */
     expect_batch(b, 1, 6);
     expect_batch(b, 1, 2);
-    assert_false(batcher_step(b, limit, run, NULL));
+    expect_batch(b, 0, 0);
     for (size_t i = 0; i < COUNT_OF(s); i++)
         assert_true(ran_once(&s[i]));
     batcher_destroy(b);
@@ -252,9 +253,11 @@ static void *compute(void *batcher)
 {
     struct record record = {0};
 
-    while (!batcher_closed(batcher))
-        if (!batcher_step(batcher, limit, run, &record))
-            batcher_await(batcher, 20e-6);
+    while (!batcher_closed(batcher)) {
+        batcher_run(batcher, limit, run, &record);
+        batcher_settle(batcher);
+        batcher_await(batcher, 20e-6);
+    }
     return record.broken ? batcher : NULL;
 }
 

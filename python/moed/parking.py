@@ -34,8 +34,5 @@ def parked(wanted: bool) -> Iterator[None]:
     finally:
         try:
             runtime.pthread_rwlock_unlock(lock)  # wakes them all at once
-            # The reply may have put this thread ahead of the daemon's first, for which the rest of
-            # its team then spins, on the cores that torch's workers need in order to wake.
-            runtime.sched_yield()
         finally:  # even after Ctrl-C, or torch would stay on one thread
             runtime.GOMP_parallel_end()

@@ -133,18 +133,23 @@ static void run_batch(void *context, const struct layer *layer, struct span *spa
     stats_count_batch(d->service.stats, spans, count, clock_now() - start);
 }
 
-/* The team waits inside a region. Outside one, OpenMP would spin without giving way, just when the
- * HTTP threads and a client on this machine need the CPUs. One thread sleeps at once, so that the
- * kernel sees a free CPU for them. The rest stay awake, since a client's next layer comes soon. */
+/* The team waits inside a region, from before the first reply is let go. Outside one, OpenMP would
+ * spin without giving way, just when the HTTP threads and a client on this machine need the CPUs.
+ * One thread sleeps at once, so that the kernel sees a free CPU for them. The rest stay awake,
+ * since a client's next layer comes soon. */
 static void compute(struct daemon *d)
 {
     struct batcher *batcher = d->service.batcher;
 
     while (!batcher_closed(batcher)) {
-        if (batcher_step(batcher, workspace_limit(d->workspace), run_batch, d))
-            continue;
-#pragma omp parallel num_threads(d->service.options->threads)
-        batcher_await(batcher, omp_get_thread_num() == 0 ? 0 : awake_seconds);
+        batcher_run(batcher, workspace_limit(d->workspace), run_batch, d);
+#pragma omp parallel num_threads(d->service.options->threads) if (batcher_queued(batcher) == 0)
+        {
+            bool leads = omp_get_thread_num() == 0;
+            if (leads)
+                batcher_settle(batcher);
+            batcher_await(batcher, leads ? 0 : awake_seconds);
+        }
     }
 }
 

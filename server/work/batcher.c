@@ -25,7 +25,8 @@ struct batcher {
     atomic_bool closed;   /* likewise */
     atomic_int state;     /* a futex: woken threads would queue for a condition's mutex */
 
-    /* The compute thread's batch: [max_batch_tokens] of each. */
+    /* The compute thread's batch, with room for max_batch_tokens of each. */
+    size_t count;
     struct job **jobs;
     struct span *spans;
 };
@@ -201,7 +202,7 @@ static size_t next_batch(struct batcher *b, struct batch_limit limit)
 {
     pthread_mutex_lock(&b->lock);
     size_t count = b->head ? gather(b, limit) : 0;
-    if (count == 0 && !b->closed)
+    if (b->queued == 0 && !b->closed)
         b->state = EMPTY;
     pthread_mutex_unlock(&b->lock);
     return count;
@@ -256,19 +257,22 @@ static void settle(struct batcher *b, struct job *job, const struct span *slice)
     }
 }
 
-bool batcher_step(struct batcher *b, struct batch_limit limit, batch_runner *run, void *context)
+void batcher_run(struct batcher *b, struct batch_limit limit, batch_runner *run, void *context)
 {
     limit.tokens = min_size(limit.tokens, b->max_batch_tokens);
-    size_t gathered = next_batch(b, limit), count = drop_abandoned(b, gathered);
-    if (count == 0)
-        return gathered > 0;
+    b->count = drop_abandoned(b, next_batch(b, limit));
+    if (b->count == 0)
+        return;
 
     double start = clock_now();
-    run(context, b->jobs[0]->layer, b->spans, count);
+    run(context, b->jobs[0]->layer, b->spans, b->count);
     double seconds = clock_now() - start;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < b->count; i++)
         b->jobs[i]->compute_seconds += seconds;
+}
+
+void batcher_settle(struct batcher *b)
+{
+    for (size_t i = 0; i < b->count; i++)
         settle(b, b->jobs[i], &b->spans[i]);
-    }
-    return true;
 }

@@ -52,9 +52,12 @@ size_t batcher_queued(struct batcher *batcher);
 typedef void batch_runner(void *context, const struct layer *layer, struct span *spans,
                           size_t span_count);
 
-/* Runs one batch, if any job waits, and says whether one did. Only the compute thread calls it. */
-bool batcher_step(struct batcher *batcher, struct batch_limit limit, batch_runner *run,
-                  void *context);
+/* Runs one batch, if any job waits. Only the compute thread calls these two, and in turn. */
+void batcher_run(struct batcher *batcher, struct batch_limit limit, batch_runner *run,
+                 void *context);
+
+/* Ends that batch's jobs, and puts back those that have tokens left. Others may await meanwhile. */
+void batcher_settle(struct batcher *batcher);
 
 /* Returns once a job waits or the batcher has closed. Many threads may wait at once. They stay
  * awake for that long, giving way to any other thread that wants their CPU, and then sleep. */
