@@ -29,6 +29,8 @@ REQUIRE := config/make/require $(if $(filter-out all install uninstall $(BUILD)/
 PACKAGES := $(if $(shell command -v $(firstword $(CC))),,gcc libc6-dev) \
             $(if $(findstring clang,$(CC)),libomp-dev) \
             pkg-config libmicrohttpd-dev libjansson-dev libcurl4-openssl-dev
+export UNPACKED := $(abspath $(BUILD))/unpacked
+export PATH := $(PATH):$(UNPACKED)/usr/bin:$(UNPACKED)/usr/sbin
 
 packages:
 	$(REQUIRE) $(PACKAGES)

@@ -83,3 +83,21 @@ def test_uninstall_removes_every_file(tmp_path):
     assert (tmp_path / "with a space/usr/local/bin/moed").exists()
     run("make", "uninstall", *place)
     assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
+def test_a_server_that_the_tests_need_is_unpacked_and_not_installed(tmp_path):
+    tools, calls = tmp_path / "tools", tmp_path / "calls"
+    tools.mkdir()
+    for name in "dpkg-deb", "env", "flock", "id", "mkdir", "rm", "tar":
+        (tools / name).symlink_to(shutil.which(name))
+    package = f"/bin/cp {built_package()} prometheus_1.deb"  # any will do
+    mocks = {"apt-get": f'echo "$*" >>{calls}; [ "$2" != download ] || {package}', "sudo": '"$@"'}
+    for name, script in mocks.items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+
+    environment = {"PATH": str(tools), "UNPACKED": str(tmp_path / "unpacked")}
+    run("config/make/require", "--install", "prometheus", "chromium", env=environment)
+    assert (tmp_path / "unpacked/usr/bin/moed").exists()
+    assert re.search("satisfy .*libmicrohttpd", calls.read_text())
+    assert re.findall(" install (.*)", calls.read_text()) == ["chromium"]
