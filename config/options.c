@@ -28,8 +28,9 @@ static const struct option rows[] = {
      "compute threads (default: the CPUs that moed may use)", NUMBER(threads, 1, 4096)},
     {"isa", "NAME", ALL, "auto",
      "cap on the instruction set: portable, avx2, avx512, neon, ...", TEXT(isa)},
-    {"max-batch-tokens", "N", SERVE | INSPECT, "512",
-     "tokens in one pass over the weights", NUMBER(max_batch_tokens, 1, 1 << 16)},
+    {"max-batch-tokens", "N", SERVE | INSPECT, NULL,
+     "tokens in one pass over the weights (default: 512 to 2048)",
+     NUMBER(max_batch_tokens, 1, 1 << 16)},
 
     {"host", "ADDRESS", SERVE, "127.0.0.1", "IPv4 or IPv6 address to listen on", TEXT(host)},
     {"port", "N", SERVE, "8080", "port to listen on; 0 picks a free one", NUMBER(port, 0, 65535)},

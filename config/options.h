@@ -19,8 +19,8 @@ struct options {
     struct checkpoint_options checkpoint;
     unsigned weights; /* an enum weights */
     const char *isa;
-    unsigned threads; /* at least 1 */
-    unsigned max_batch_tokens;
+    unsigned threads;          /* at least 1 */
+    unsigned max_batch_tokens; /* 0 leaves it to the model's shape */
 
     const char *host, *unix_path;
     unsigned port;

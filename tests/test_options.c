@@ -202,6 +202,28 @@ static void limits_shrink_to_fit_or_the_model_is_refused(void **state)
                  1, "TiB of memory");
 }
 
+static void a_batch_is_longer_where_experts_are_many(void **state)
+{
+    static const char *const cases[][3] = {
+        {"{\"d_model\": 8, \"d_hidden\": 8, \"experts\": 64, \"top_k\": 8}", NULL, ":512,"},
+        {"{\"d_model\": 8, \"d_hidden\": 8, \"experts\": 128, \"top_k\": 8}", NULL, ":1024,"},
+        {"{\"d_model\": 8, \"d_hidden\": 8, \"experts\": 512, \"top_k\": 1}", NULL, ":2048,"},
+        {"{\"d_model\": 8, \"d_hidden\": 8, \"experts\": 512, \"top_k\": 1}",
+         "--max-batch-tokens=7", ":7,"},
+    };
+    char expected[64];
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        write_text("block.json", cases[i][0]);
+        struct daemon *moed =
+            daemon_start(LIST(scratch_path("block.json"), "--random-weights", cases[i][1]));
+        snprintf(expected, sizeof expected, "\"max_batch_tokens\"%s", cases[i][2]);
+        assert_answer(daemon_get(moed, "/v1/model"), 200, expected);
+        daemon_stop(moed);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -213,6 +235,7 @@ int main(void)
         cmocka_unit_test(limits_follow_cgroup_v2),
         cmocka_unit_test(limits_follow_cgroup_v1),
         cmocka_unit_test(limits_shrink_to_fit_or_the_model_is_refused),
+        cmocka_unit_test(a_batch_is_longer_where_experts_are_many),
     };
 
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);

@@ -61,7 +61,7 @@ static enum status open_port(struct daemon *d, struct error *err)
     const struct options *options = service->options;
 
     service->budget = budget_create(service->limits.buffer_bytes);
-    service->batcher = batcher_create(options->max_queue_tokens, options->max_batch_tokens);
+    service->batcher = batcher_create(options->max_queue_tokens, service->limits.batch_tokens);
     service->workers = workers_start(options->threads);
     service->stats = stats_create(d->model);
     if (!service->budget || !service->batcher || !service->workers || !service->stats)

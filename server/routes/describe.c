@@ -92,7 +92,7 @@ enum status describe_model(struct service *service, struct error *err)
         "weight_bytes", (json_int_t)model->bytes,
         "max_body_bytes", (json_int_t)service->limits.body_bytes,
         "max_request_tokens", (json_int_t)service->limits.request_tokens,
-        "max_batch_tokens", options->max_batch_tokens,
+        "max_batch_tokens", (int)service->limits.batch_tokens,
         "threads", options->threads,
         "isa", isa_name(service->isa),
         "kernels", list_kernels(model, service->isa),

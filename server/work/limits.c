@@ -39,11 +39,23 @@ static size_t serving_bytes(struct limits limits)
     return limits.buffer_bytes + limits.connections * CONNECTION_BYTES;
 }
 
+/* Until an expert has about 64 tokens, a longer batch is faster, as it reads the weights no more
+ * often. But it takes more scratch, and keeps a short request waiting longer. */
+static size_t batch_tokens(const struct options *options, const struct model *model)
+{
+    size_t tokens = 512;
+
+    for (const struct layer *l = model->layers; l < model->layers + model->layer_count; l++)
+        while (tokens < 2048 && tokens * l->rule.top_k < 64 * (size_t)l->rule.experts)
+            tokens *= 2;
+    return options->max_batch_tokens ? options->max_batch_tokens : tokens;
+}
+
 struct workspace_options workspace_options_for(const struct options *options,
                                                const struct model *model, const struct isa *isa)
 {
     return (struct workspace_options){model->layers, model->layer_count, isa, options->threads,
-                                      options->max_batch_tokens};
+                                      batch_tokens(options, model)};
 }
 
 size_t memory_needed(const struct options *options, const struct model *model,
@@ -127,6 +139,7 @@ enum status limits_choose(const struct options *options, const struct model *mod
     if (limits->body_bytes > limits->buffer_bytes / 8 * BODY_EIGHTHS)
         return fail(err, ERR_USAGE, "--max-buffer-mb must be at least %d times --max-body-mb",
                     8 / BODY_EIGHTHS);
+    limits->batch_tokens = batch_tokens(options, model);
     limits->request_tokens = min_size(
         options->max_queue_tokens, limits->buffer_bytes / 8 * REQUEST_EIGHTHS / token_bytes(model));
     return OK;

@@ -12,6 +12,7 @@ struct limits {
     size_t body_bytes;
     size_t request_tokens; /* so few that an unused budget holds them in any format */
     size_t connections;
+    size_t batch_tokens;
 };
 
 struct workspace_options workspace_options_for(const struct options *options,

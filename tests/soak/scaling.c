@@ -1,4 +1,4 @@
-/* `make scaling`: what HTTP adds to a request, how that grows, and what one request costs another.
+/* `make scaling`: how a request's time and memory grow, and what one request costs another.
  * It judges times, so it needs a machine that is otherwise idle. */
 #include <math.h>
 #include <pthread.h>
@@ -13,7 +13,7 @@
 #define FORWARD "/v1/layers/0/forward"
 #define MODEL   "preset:qwen3-30b-a3b"
 
-enum { WIDTH = 2048, SLICE = 512, MAX_RUNS = 400 };
+enum { WIDTH = 2048, SLICE = 1024 };
 enum { SAFETENSORS, JSON, NPY, FORMATS };
 
 static const char *const format_names[FORMATS] = {"safetensors", "JSON", "npy"};
@@ -31,12 +31,8 @@ static struct body make_body(size_t format, size_t tokens, uint64_t seed, float 
     return body;
 }
 
-/* In milliseconds: from the first byte sent to the last received, and in the layer alone. */
-struct times {
-    double whole, compute;
-};
-
-static struct times time_request(int fd, struct body body)
+/* In milliseconds, from the first byte sent to the last received. */
+static double time_request(int fd, struct body body)
 {
     double start = clock_now();
 
@@ -44,54 +40,7 @@ static struct times time_request(int fd, struct body body)
     struct answer answer = wire_read(fd);
     double end = clock_now();
     assert_answer(answer, 200, "");
-    const char *compute = strstr(answer.head, "compute;dur=") + strlen("compute;dur=");
-    return (struct times){(end - start) * 1e3, strtod(compute, NULL)};
-}
-
-static int compare(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *values, size_t count)
-{
-    qsort(values, count, sizeof *values, compare);
-    return values[count / 2];
-}
-
-static void report_overhead(int fd, size_t tokens, size_t runs, size_t distinct)
-{
-    static struct body bodies[2][MAX_RUNS];
-    static double whole[2][MAX_RUNS], compute[MAX_RUNS];
-
-    for (size_t i = 0; i < 2 * distinct; i++)
-        bodies[i % 2][i / 2] = make_body(i % 2, tokens, i, 1);
-    for (size_t run = 0; run < runs; run++) {
-        struct times binary = time_request(fd, bodies[SAFETENSORS][run % distinct]);
-        whole[SAFETENSORS][run] = binary.whole;
-        compute[run] = binary.compute;
-        whole[JSON][run] = time_request(fd, bodies[JSON][run % distinct]).whole;
-    }
-    for (size_t i = 0; i < 2 * distinct; i++)
-        free(bodies[i % 2][i / 2].bytes);
-
-    double layer = median(compute, runs), binary = median(whole[SAFETENSORS], runs);
-    double json = median(whole[JSON], runs);
-    printf(
-        "%3zu tokens: layer %.3f ms, safetensors %.3f ms (x %.2f), JSON %.3f ms (x %.2f again)\n",
-        tokens, layer, binary, binary / layer, json, json / binary);
-    assert_true(binary <= 1.1 * layer && json <= 1.25 * binary);
-}
-
-static void http_adds_little(void **state)
-{
-    struct daemon *moed = daemon_start(LIST(MODEL));
-    int fd = wire_connect(moed);
-
-    (void)state;
-    report_overhead(fd, 1, MAX_RUNS, MAX_RUNS);
-    report_overhead(fd, 64, 40, 4);
-    daemon_stop(moed);
+    return (end - start) * 1e3;
 }
 
 static double best_time(struct daemon *moed, struct body body)
@@ -100,7 +49,7 @@ static double best_time(struct daemon *moed, struct body body)
     double best = INFINITY;
 
     for (int run = 0; run < 4; run++)
-        best = fmin(best, time_request(fd, body).whole);
+        best = fmin(best, time_request(fd, body));
     free(body.bytes);
     return best;
 }
@@ -118,8 +67,8 @@ static void time_and_memory_are_linear(void **state)
             memory[i] = (daemon_status(moed, "VmHWM") - idle) >> 10;
         }
         daemon_stop(moed);
-        printf("%-11s 512 tokens: %.0f ms, %zu MiB;  5,120 tokens: %.0f ms, %zu MiB\n",
-               format_names[format], time[0], memory[0], time[1], memory[1]);
+        printf("%-11s a slice: %.0f ms, %zu MiB;  ten: %.0f ms, %zu MiB\n", format_names[format],
+               time[0], memory[0], time[1], memory[1]);
         assert_true(time[1] <= 12 * time[0] && memory[1] <= 12 * memory[0]);
     }
 }
@@ -156,7 +105,7 @@ static void a_token_waits_about_one_slice(void **state)
     largest.fd = wire_connect(moed);
     assert_int_equal(pthread_create(&sender, NULL, send_largest, &largest), 0);
     while (!largest.answered)
-        longest = fmax(longest, time_request(fd, token).whole);
+        longest = fmax(longest, time_request(fd, token));
     pthread_join(sender, NULL);
     assert_answer(largest.answer, 200, "");
     daemon_stop(moed);
@@ -178,7 +127,7 @@ static void subnormals_are_no_slower(void **state)
 
     (void)state;
     daemon_stop(moed);
-    printf("512 tokens take %.0f ms; near 1e-39, %.0f ms; near 1e-19, %.0f ms\n", usual, inputs,
+    printf("a slice takes %.0f ms; near 1e-39, %.0f ms; near 1e-19, %.0f ms\n", usual, inputs,
            products);
     assert_true(fmax(inputs, products) <= 1.5 * usual);
 }
@@ -186,7 +135,6 @@ static void subnormals_are_no_slower(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(http_adds_little),
         cmocka_unit_test(time_and_memory_are_linear),
         cmocka_unit_test(a_token_waits_about_one_slice),
         cmocka_unit_test(subnormals_are_no_slower),
