@@ -11,22 +11,12 @@
 #include "experts/fingerprint.h"
 #include "experts/part.h"
 #include "experts/storage/quantize.h"
-#include "experts/storage/strip.h"
 #include "experts/storage/transcode.h"
-#include "experts/storage/view.h"
 
 enum {
     LEAST_STRETCH = 64 << 10,
     MOST_STRETCH = 16 << 20,
     TASKS_PER_THREAD = 8,
-
-    /* The team's scratch may take this much, and a sixteenth of the weights' size besides. */
-    SCRATCH_ALLOWANCE = 160 << 20,
-    STACK_USE = 160 << 10,
-
-    /* A strip should stay in cache, but a transposed one costs a system call for each column. */
-    STRIP_BYTES = 256 << 10,
-    TRANSPOSED_STRIP_BYTES = 16 << 20,
 };
 
 struct load {
@@ -44,39 +34,12 @@ struct load {
     struct error *err;
 };
 
-/* Sizing ------------------------------------------------------------------------------------- */
-
-static size_t part_scratch(const struct part *part, size_t panels)
-{
-    if (!part->matrix)
-        return strip_bytes(part->from, 1);
-    return transcode_scratch_bytes(part->from, part->matrix, panels);
-}
-
-/* How many panels to read at once, given room for at least one. */
-static size_t strip_panels(const struct part *part, size_t room)
-{
-    if (!part->matrix)
-        return 1;
-
-    size_t least = part_scratch(part, 1), each = strip_bytes(part->from, PANEL_ROWS);
-    size_t wanted = view_is_transposed(&part->from->values) ? TRANSPOSED_STRIP_BYTES : STRIP_BYTES;
-    size_t more = (max_size(min_size(wanted, room), least) - least) / each;
-    return min_size(1 + more, matrix_panels(part->matrix));
-}
-
-static void size_load(struct load *load, unsigned threads)
+static void size_load(struct load *load)
 {
     const struct model *model = load->model;
-    size_t allowance = SCRATCH_ALLOWANCE + model->bytes / 16, least = 0, wanted = 0;
 
-    for (const struct part *part = model->parts; part < model->parts + model->part_count; part++) {
-        least = max_size(least, part_scratch(part, 1));
-        wanted = max_size(wanted, part_scratch(part, strip_panels(part, SIZE_MAX)));
-    }
-    load->threads = (unsigned)max_size(min_size(threads, allowance / (least + STACK_USE)), 1);
-    load->scratch_bytes = max_size(least, min_size(wanted, allowance / load->threads - STACK_USE));
-    load->scratch_bytes = round_up(load->scratch_bytes, CACHE_LINE);
+    for (const struct part *part = model->parts; part < model->parts + model->part_count; part++)
+        load->scratch_bytes = max_size(load->scratch_bytes, walk_room(part->from));
 
     load->stretch_bytes = MOST_STRETCH;
     while (load->stretch_bytes > LEAST_STRETCH &&
@@ -99,13 +62,8 @@ static enum status report(struct load *load, size_t more_bytes, struct error *er
 static enum status load_vector(struct load *load, const struct part *part, void *scratch,
                                struct error *err)
 {
-    size_t bytes = round_up(part->from->cols, PANEL_ROWS) * sizeof(float);
-    struct strip strip;
-
-    TRY(strip_read(&strip, part->from, 0, 1, scratch, err));
-    TRY(strip_floats(&strip, 0, err));
-    memcpy(load->model->memory + part->offset, strip.floats, part->from->cols * sizeof(float));
-    return report(load, bytes, err);
+    TRY(transcode_vector(part->from, (void *)(load->model->memory + part->offset), scratch, err));
+    return report(load, round_up(part->from->cols, STEP) * sizeof(float), err);
 }
 
 /* How many of a matrix's panels begin before this offset in the model's memory. */
@@ -120,7 +78,7 @@ static enum status load_panels(struct load *load, struct part *part, size_t firs
                                void *scratch, struct error *err)
 {
     struct transcode job = {.from = part->from, .to = part->matrix};
-    size_t at_once = strip_panels(part, load->scratch_bytes);
+    size_t at_once = walk_panels(part->from);
 
     for (job.first_panel = first; job.first_panel < end; job.first_panel += job.panels) {
         job.panels = min_size(at_once, end - job.first_panel);
@@ -220,7 +178,8 @@ enum status model_load(struct model *model, unsigned threads, load_progress *pro
     struct load load = {.model = model, .progress = progress, .context = context, .err = err};
 
     atomic_init(&load.failed_task, SIZE_MAX);
-    size_load(&load, threads);
+    load.threads = threads;
+    size_load(&load);
     model->memory = pages_alloc(model->bytes);
     if (!model->memory)
         return fail(err, ERR_MEMORY, "cannot allocate %zu bytes for the weights", model->bytes);

@@ -175,7 +175,7 @@ static void formats_mix_and_asked_ones_stay(void **state)
     struct stored q8 = {D_HIDDEN, D_MODEL, experts[0].gate.matrix.values, .seed = 0};
 
     (void)state;
-    q8.values.type = STORAGE_Q8_0;
+    q8.values.type = storage_named("Q8_0");
     q8.values.row_stride = D_MODEL / 32 * sizeof block;
     for (size_t i = 0; i < AREA / 32; i++)
         put(q8.values.offset + i * sizeof block, block, sizeof block);

@@ -1,11 +1,11 @@
-/* Storage types, views, the quantizers and random weights. tests/storage/make.py has the sources
- * of the expected values. */
+/* Storage types, views, packing, the quantizers and random weights. tests/storage/make.py has the
+ * sources of the expected values. */
 #include "experts/checkpoint/safetensors.h"
 #include "experts/storage/floats.h"
 #include "experts/storage/normal.h"
+#include "experts/storage/pack.h"
 #include "experts/storage/quantize.h"
-#include "experts/storage/strip.h"
-#include "experts/storage/view.h"
+#include "experts/storage/walk.h"
 
 #include <fcntl.h>
 #include <math.h>
@@ -35,7 +35,7 @@ static enum status keep_if_named(void *context, const struct safetensor *tensor,
     struct safetensor *wanted = context;
 
     (void)e;
-    if (!wanted->bytes && strcmp(tensor->name, wanted->name) == 0)
+    if (!wanted->bytes && strcasecmp(tensor->name, wanted->name) == 0)
         *wanted = *tensor;
     return OK;
 }
@@ -65,12 +65,18 @@ static struct view view_of(const char *name, enum storage type)
     return (struct view){path, name, fd, type, tensor.offset, tensor.bytes / tensor.shape[0], 0};
 }
 
-/* The formula of format.h. */
-static double step_value(enum format_id format, const struct quant_step *step, size_t i)
+static uint8_t code_of(const struct step *step, size_t r, size_t i)
+{
+    return (uint8_t)(step->words[i / 4][r] >> i % 4 * 8);
+}
+
+/* The formula of format.h, for row r of a step whose group began with header. */
+static double step_value(enum format_id format, const struct step *header, const struct step *step,
+                         size_t r, size_t i)
 {
     static const double e2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     const struct format *f = &formats[format];
-    int code = step->codes[i], exponent = code >> 3 & 15;
+    int code = code_of(step, r, i), exponent = code >> 3 & 15;
     double value = code - (int)f->offset;
 
     if (f->coding == CODING_E2M1)
@@ -79,53 +85,87 @@ static double step_value(enum format_id format, const struct quant_step *step, s
         value = (exponent ? ldexp(8 + code % 8, exponent - 10) : ldexp(code % 8, -9)) *
                 (code & 128 ? -1 : 1);
     if (f->subscales)
-        value *= step->subscale[i >= STEP / 2];
-    value *= step->scale;
+        value *= step->subscales[i * f->subscales / STEP][r];
+    value *= header->scale[r];
     if (f->min == MIN_IN_SCALES)
-        return value + (double)step->min * step->scale;
-    return f->min ? value + (double)step->min * (f->subscales ? step->submin : 1) : value;
+        return value + (double)header->min[r] * header->scale[r];
+    return value +
+           (f->min ? (double)header->min[r] * (f->subscales ? step->subscales[1][r] : 1) : 0);
 }
 
-/* Holds every strip that ends with the last row to the reference, as floats and as steps. */
+/* What a walk's steps are worth. */
+struct walked {
+    struct matrix shape;
+    struct step header;
+    float *values;
+};
+
+static enum status note_step(void *context, size_t top, size_t left, const struct step *step,
+                             UNUSED struct error *e)
+{
+    struct walked *w = context;
+
+    if (left % w->shape.group == 0)
+        w->header = *step;
+    for (size_t r = 0; r < PANEL_ROWS; r++) {
+        for (size_t i = 0; i < STEP; i++) {
+            bool floats = w->shape.format == FORMAT_F32;
+            float value = floats ? step->floats[i][r]
+                                 : (float)step_value(w->shape.format, &w->header, step, r, i);
+
+            if (top + r < w->shape.rows && left + i < w->shape.cols)
+                w->values[(top + r) * w->shape.cols + left + i] = value;
+            else
+                assert_true(floats ? value == 0 : isfinite(value));
+        }
+    }
+    return OK;
+}
+
+/* The caller frees the values. The room has the size asked for, and is full of NaNs. */
+static float *walk_whole(const struct stored *stored, bool as_floats)
+{
+    struct walked walked = {
+        .shape = as_floats ? matrix_shape(FORMAT_F32, stored->rows, stored->cols, 0)
+                           : stored_shape(stored),
+        .values = calloc(stored->rows * stored->cols, sizeof(float)),
+    };
+    struct stored_walk walk = {stored, 0, walk_panels(stored), as_floats, note_step, &walked};
+    void *room = memset(aligned_alloc(CACHE_LINE, walk_room(stored)), 0xff, walk_room(stored));
+
+    for (; walk.first_panel < matrix_panels(&walked.shape); walk.first_panel += walk.panels)
+        assert_int_equal(walk_steps(&walk, room, &err), OK);
+    free(room);
+    return walked.values;
+}
+
+/* Holds a matrix to the reference, as floats and in its own format. */
 static void check_values(struct stored stored, const char *name, enum format_id format)
 {
     struct safetensor expected = find(name, ".f32");
-    struct quant_step steps[16];
-    struct strip strip;
 
     stored.rows = expected.shape[0] - stored.first_row;
     stored.cols = expected.shape[1];
     stored.values.offset += stored.first_row * stored.values.row_stride;
     assert_int_equal(stored_shape(&stored).format, format);
 
-    for (size_t first = 0; first < stored.rows; first++) {
-        void *memory = malloc(strip_bytes(&stored, stored.rows - first));
+    for (int as_floats = format == FORMAT_F32; as_floats < 2; as_floats++) {
+        float *values = walk_whole(&stored, as_floats);
 
-        assert_int_equal(strip_read(&strip, &stored, first, stored.rows - first, memory, &err), OK);
-        for (size_t r = first; r < stored.rows; r++) {
-            assert_int_equal(strip_floats(&strip, r, &err), OK);
-            if (format != FORMAT_F32)
-                assert_int_equal(strip_steps(&strip, r, steps, &err), OK);
-            for (size_t c = 0; c < stored.cols; c++) {
-                float value = reference(expected, (stored.first_row + r) * stored.cols + c);
-
-                assert_true(strip.floats[c] == value);
-                if (format != FORMAT_F32)
-                    assert_true((float)step_value(format, &steps[c / STEP], c % STEP) == value);
-            }
-        }
-        free(memory);
+        for (size_t i = 0; i < stored.rows * stored.cols; i++)
+            assert_true(values[i] == reference(expected, stored.first_row * stored.cols + i));
+        free(values);
     }
 }
 
 static void gguf_blocks_are_exact(void **state)
 {
     (void)state;
-    for (enum storage type = STORAGE_Q8_0; type <= STORAGE_MXFP4; type++) {
+    for (enum storage type = 0; type < GGUF_TYPES; type++) {
         const struct storage_type *t = &storage_types[type];
 
-        assert_string_equal(formats[t->format].name, t->name);
-        check_values((struct stored){.values = view_of(t->name, type)}, t->name, t->format);
+        if (t->block_values > 1)
+            check_values((struct stored){.values = view_of(t->name, type)}, t->name, t->format);
     }
 }
 
@@ -193,80 +233,171 @@ static void memory_stays_near_the_files(void **state)
         struct matrix m = stored_shape(&s);
         assert_in_range(matrix_bytes(&m), 1, in_file * 6 / 5);
     }
-    for (enum storage type = STORAGE_F32; type <= STORAGE_MXFP4; type++) {
+    for (enum storage type = 0; type < GGUF_TYPES; type++) {
+        if (!storage_types[type].decode)
+            continue;
         struct matrix m = stored_shape(&(struct stored){32, 768, {.type = type}, .seed = 0});
         assert_in_range(matrix_bytes(&m), 1, storage_bytes(type, 32 * 768) * 6 / 5);
     }
 }
 
+/* Bytes that are finite floats however they are read. */
+static int random_file(uint8_t *bytes, size_t size)
+{
+    int memory_fd = memfd_create("random", 0);
+
+    for (size_t i = 0; i < size; i++)
+        bytes[i] = (uint8_t)(mrand48() & 0xbf);
+    assert_int_equal(write(memory_fd, bytes, size), size);
+    return memory_fd;
+}
+
+static float value_at(const uint8_t *bytes, const struct view *v, size_t r, size_t c)
+{
+    size_t size = storage_bytes(v->type, 1);
+    uint32_t bits = 0;
+
+    memcpy(&bits, bytes + v->offset + r * v->row_stride + c * max_size(v->cell_stride, size), size);
+    if (v->type == STORAGE_E4M3)
+        return (float)step_value(FORMAT_FP8, &(struct step){.scale = {1}},
+                                 &(struct step){.words = {{bits}}}, 0, 0);
+    return f32_from_bits(bits << (32 - 8 * size));
+}
+
+/* Scales lie the same way round as their values, under tiles that panels and patches cut. */
 static void views_follow_any_strides(void **state)
 {
-    enum { SIZE = 1 << 20, OFFSET = 3, FIRST = 1 };
+    enum { SIZE = 1 << 20, OFFSET = 3 };
     static const struct {
         size_t rows, cols, row_stride, cell_stride; /* in values */
+        size_t tile_rows, tile_cols;
     } cases[] = {
-        {70, 50, 50, 0},  {70, 50, 100, 0},    {5, 5000, 10000, 0}, {70, 50, 1, 71},
-        {70, 50, 2, 142}, {5000, 35, 1, 5001}, {2500, 3, 2, 5002},  {3, 70, 140, 2},
+        {70, 50, 50, 0, 1, 32},    {70, 50, 100, 0, 48, 7},     {3, 17000, 30000, 0, 2, 96},
+        {70, 70, 1, 71, 1, 64},    {70, 50, 2, 142, 5, 50},     {8300, 5, 1, 8301, 100, 2},
+        {40, 35, 1, 5001, 64, 32}, {2500, 3, 2, 5002, 2500, 3}, {3, 70, 140, 2, 1, 70},
     };
     static const enum storage types[] = {STORAGE_E4M3, STORAGE_BF16, STORAGE_F32};
-    static uint8_t bytes[SIZE], out[SIZE];
-    int memory_fd = memfd_create("view", 0);
+    static uint8_t bytes[SIZE];
+    int memory_fd = random_file(bytes, SIZE);
 
     (void)state;
-    for (size_t i = 0; i < SIZE; i++)
-        bytes[i] = (uint8_t)mrand48();
-    assert_int_equal(write(memory_fd, bytes, SIZE), SIZE);
-
     for (size_t n = 0; n < COUNT_OF(cases) * COUNT_OF(types); n++) {
-        size_t i = n / COUNT_OF(types), rows = cases[i].rows, cols = cases[i].cols;
-        struct view v = {"file", "tensor", memory_fd, types[n % COUNT_OF(types)], OFFSET, 0, 0};
-        size_t size = storage_bytes(v.type, 1);
+        size_t i = n / COUNT_OF(types), size = storage_bytes(types[n % COUNT_OF(types)], 1);
+        struct stored s = {cases[i].rows, cases[i].cols, .tile_rows = cases[i].tile_rows,
+                           .tile_cols = cases[i].tile_cols, .first_row = 1};
 
-        v.row_stride = cases[i].row_stride * size;
-        v.cell_stride = cases[i].cell_stride * size;
-        assert_int_equal(view_read_rows(&v, FIRST, rows, cols, out, &err), OK);
-        for (size_t r = 0; r < rows; r++)
-            for (size_t c = 0; c < cols; c++)
-                assert_memory_equal(out + (r * cols + c) * size,
-                                    bytes + OFFSET + (FIRST + r) * v.row_stride +
-                                        c * max_size(v.cell_stride, size),
-                                    size);
+        s.values = (struct view){"file",
+                                 "tensor",
+                                 memory_fd,
+                                 types[n % COUNT_OF(types)],
+                                 OFFSET,
+                                 cases[i].row_stride * size,
+                                 cases[i].cell_stride * size};
+        if (s.values.type == STORAGE_E4M3)
+            s.scales = (struct view){"file",
+                                     "scales",
+                                     memory_fd,
+                                     STORAGE_BF16,
+                                     1,
+                                     2 * cases[i].row_stride,
+                                     2 * cases[i].cell_stride};
+        float *values = walk_whole(&s, true);
+        for (size_t at = 0; at < s.rows * s.cols; at++) {
+            size_t r = at / s.cols, c = at % s.cols;
+            float scale = s.scales.name
+                              ? value_at(bytes, &s.scales, (r + 1) / s.tile_rows, c / s.tile_cols)
+                              : 1;
+            assert_true(values[at] == value_at(bytes, &s.values, r, c) * scale);
+        }
+        free(values);
     }
     close(memory_fd);
+}
+
+/* A random step, and the same as column s of the rows that matrix_pack takes. */
+static void draw_step(const struct matrix *m, size_t s, struct step *step, uint8_t *rows)
+{
+    const struct format *f = &formats[format_unpacked(m->format)];
+
+    for (size_t r = 0; r < PANEL_ROWS; r++, rows += matrix_row_bytes(m)) {
+        struct quant_step row = {.scale = ldexpf(1, -(int)(lrand48() % 20)), .min = -(float)r};
+
+        row.subscale[0] = (int8_t)mrand48();
+        row.subscale[1] = row.submin = (int8_t)mrand48();
+        step->scale[r] = row.scale;
+        step->min[r] = row.min;
+        for (size_t k = 0; k < 2; k++)
+            step->subscales[k][r] = (int32_t)row.subscale[k];
+        for (size_t w = 0; w < (f->scale ? QUADS : f->bits); w++) {
+            step->words[w][r] =
+                mrand48() & (f->scale ? ((1U << f->bits) - 1) * 0x01010101 : 0x87ff87ff);
+            memcpy(f->scale ? row.codes + 4 * w : rows + 4 * (s * f->bits + w), &step->words[w][r],
+                   4);
+        }
+        if (f->scale)
+            memcpy(rows + s * sizeof row, &row, sizeof row);
+    }
+}
+
+static void steps_pack_as_rows_do(void **state)
+{
+    enum { COLS = 2 * MAX_GROUP };
+    static _Alignas(CACHE_LINE) uint8_t rows[COLS * WORD_PLANE], panels[2][COLS * WORD_PLANE];
+    struct step step;
+
+    (void)state;
+    for (enum format_id format = 0; format < FORMAT_COUNT; format++) {
+        struct matrix m = matrix_shape(format, PANEL_ROWS, COLS, 64);
+
+        m.panels = memset(panels, 0, sizeof panels);
+        for (size_t s = 0; s < COLS / STEP; s++) {
+            draw_step(&m, s, &step, rows);
+            assert_true(pack_step(&m, 0, s * STEP, &step));
+        }
+        m.panels = panels[1];
+        assert_true(matrix_pack(&m, 0, rows));
+        assert_memory_equal(panels[0], panels[1], sizeof *panels);
+    }
+}
+
+static bool finite_in(enum format_id format, uint32_t bits, size_t at)
+{
+    plane planes[3] = {0};
+
+    planes[at % 3][at % PANEL_ROWS] = bits << at * formats[format].bits % 32;
+    return floats_finite(format, planes, 3);
 }
 
 static void every_value_that_is_not_finite_is_seen(void **state)
 {
     (void)state;
     for (uint32_t bits = 0; bits < 1 << 16; bits++) {
-        size_t at = bits % 7;
-        uint32_t words[7] = {0};
-        uint16_t halves[7] = {0};
-        uint8_t bytes[7] = {0};
+        size_t at = bits % 101;
 
-        words[at] = bits << 16 | 0xffff;
-        halves[at] = (uint16_t)bits;
-        bytes[at] = (uint8_t)bits;
-        assert_true(floats_finite(STORAGE_F32, words, 7) == !!isfinite(f32_from_bits(words[at])));
-        assert_true(floats_finite(STORAGE_BF16, halves, 7) == ((bits >> 7 & 255) != 255));
-        assert_true(floats_finite(STORAGE_F16, halves, 7) == ((bits >> 10 & 31) != 31));
-        assert_true(floats_finite(STORAGE_E4M3, bytes, 7) == ((bits & 127) != 127));
+        assert_true(finite_in(FORMAT_F32, bits << 16 | 0xffff, at) == ((bits >> 7 & 255) != 255));
+        assert_true(finite_in(FORMAT_BF16, bits, at) == ((bits >> 7 & 255) != 255));
+        assert_true(finite_in(FORMAT_F16, bits, at) == ((bits >> 10 & 31) != 31));
+        assert_true(finite_in(FORMAT_FP8, bits & 255, at) == ((bits & 127) != 127));
     }
 }
 
-/* The squared error that quantizing leaves. Every scale must be an f16. */
-static double quantizing_error(enum format_id format, const float *row, size_t cols)
+/* The squared error that quantizing leaves, or infinity if it refuses. Each STEP values make a row.
+ * Every scale must be an f16. */
+static double quantizing_error(enum format_id format, const float *values, size_t count)
 {
-    struct quant_step steps[16];
+    struct step floats = {0}, step;
     double error = 0;
 
-    assert_true(isfinite(quantize(format, row, cols / STEP, steps)));
-    for (size_t c = 0; c < cols; c++) {
-        const struct quant_step *step = &steps[c / STEP];
+    for (size_t i = 0; i < count; i++)
+        floats.floats[i % STEP][i / STEP] = values[i];
+    if (!isfinite(quantize(format, &floats, &step)))
+        return INFINITY;
+    for (size_t i = 0; i < count; i++) {
+        size_t r = i / STEP;
 
-        assert_true(f16_to_f32(f32_to_f16(step->scale)) == step->scale);
-        assert_in_range(step->codes[c % STEP], 0, 2 * formats[format].offset - 1);
-        error += pow(step_value(format, step, c % STEP) - row[c], 2);
+        assert_true(f16_to_f32(f32_to_f16(step.scale[r])) == step.scale[r]);
+        assert_in_range(code_of(&step, r, i % STEP), 0, 2 * formats[format].offset - 1);
+        error += pow(step_value(format, &step, &step, r, i % STEP) - values[i], 2);
     }
     return error;
 }
@@ -293,7 +424,6 @@ static void quantizers_are_right_or_refuse_at_any_size(void **state)
     for (int wide = 0; wide <= 1; wide++) {
         enum format_id format = wide ? FORMAT_Q8_0 : FORMAT_Q4_0;
         float row[STEP] = {0}, levels = (float)formats[format].offset;
-        struct quant_step step;
 
         assert_true(quantizing_error(format, row, STEP) == 0);
         for (int exponent = -149; exponent < 128; exponent++) {
@@ -301,9 +431,9 @@ static void quantizers_are_right_or_refuse_at_any_size(void **state)
 
             for (size_t i = 0; i < STEP; i++)
                 row[i] = most * (i ? (float)(2 * drand48() - 1) : 1);
-            if (scale >= 0x1p16F && !isfinite(quantize(format, row, 1, &step)))
-                continue;
-            assert_true(sqrt(quantizing_error(format, row, STEP) / STEP) < 0.5 * scale + 0x1p-24);
+            double error = quantizing_error(format, row, STEP);
+            assert_true(isfinite(error) ? sqrt(error / STEP) < 0.5 * scale + 0x1p-24
+                                        : scale >= 0x1p16F);
         }
     }
 }
@@ -343,6 +473,7 @@ int main(void)
         cmocka_unit_test(nibbles_are_exact),
         cmocka_unit_test(memory_stays_near_the_files),
         cmocka_unit_test(views_follow_any_strides),
+        cmocka_unit_test(steps_pack_as_rows_do),
         cmocka_unit_test(every_value_that_is_not_finite_is_seen),
         cmocka_unit_test(quantizers_are_no_worse_than_ggmls),
         cmocka_unit_test(quantizers_are_right_or_refuse_at_any_size),

@@ -41,10 +41,7 @@ static enum status add_safetensor(void *context, const struct safetensor *t, str
         .shard = r->shard,
         .type_name = t->dtype == DTYPE_OTHER ? arena_printf(r->arena, "%s", t->dtype_name)
                                              : dtypes[t->dtype].name,
-        .storage = t->dtype == DTYPE_F32    ? STORAGE_F32
-                   : t->dtype == DTYPE_F16  ? STORAGE_F16
-                   : t->dtype == DTYPE_BF16 ? STORAGE_BF16
-                                            : STORAGE_COUNT,
+        .storage = t->dtype == DTYPE_OTHER ? STORAGE_COUNT : storage_named(t->dtype_name),
         .rank = t->rank,
         .offset = t->offset,
         .bytes = t->bytes,

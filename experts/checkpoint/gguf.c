@@ -26,26 +26,6 @@ enum value_type {
 
 static const unsigned value_bytes[VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-#define UNREAD STORAGE_COUNT
-
-/* By ggml's type number. */
-// clang-format off
-static const struct {
-    const char *name;
-    enum storage storage;
-} tensor_types[] = {
-    [0]  = {"F32", STORAGE_F32},   [1]  = {"F16", STORAGE_F16},   [30] = {"BF16", STORAGE_BF16},
-    [2]  = {"Q4_0", STORAGE_Q4_0}, [3]  = {"Q4_1", STORAGE_Q4_1}, [8]  = {"Q8_0", STORAGE_Q8_0},
-    [6]  = {"Q5_0", STORAGE_Q5_0}, [7]  = {"Q5_1", STORAGE_Q5_1}, [39] = {"MXFP4", STORAGE_MXFP4},
-    [12] = {"Q4_K", STORAGE_Q4_K}, [13] = {"Q5_K", STORAGE_Q5_K}, [14] = {"Q6_K", STORAGE_Q6_K},
-    [10] = {"Q2_K", UNREAD},       [11] = {"Q3_K", UNREAD},       [16] = {"IQ2_XXS", UNREAD},
-    [17] = {"IQ2_XS", UNREAD},     [18] = {"IQ3_XXS", UNREAD},    [19] = {"IQ1_S", UNREAD},
-    [20] = {"IQ4_NL", UNREAD},     [21] = {"IQ3_S", UNREAD},      [22] = {"IQ2_S", UNREAD},
-    [23] = {"IQ4_XS", UNREAD},     [29] = {"IQ1_M", UNREAD},      [34] = {"TQ1_0", UNREAD},
-    [35] = {"TQ2_0", UNREAD},      [40] = {"NVFP4", UNREAD},      [41] = {"Q1_0", UNREAD},
-};
-// clang-format on
-
 /* After a fault, every read gives zeros, so that callers check once. */
 struct cursor {
     const char *bytes;
@@ -181,7 +161,7 @@ static void take_metadata(struct cursor *c, uint64_t count, json_t *metadata)
 /* Its offset still counts from the data, and it has no length yet. */
 static struct gguf_tensor take_tensor(struct cursor *c, char name[MAX_STRING])
 {
-    struct gguf_tensor t = {.name = name, .type_name = "an unknown type", .storage = UNREAD};
+    struct gguf_tensor t = {.name = name, .type_name = "an unknown type", .storage = STORAGE_COUNT};
 
     take_string(c, name);
     t.rank = take_uint(c, 4);
@@ -191,9 +171,9 @@ static struct gguf_tensor take_tensor(struct cursor *c, char name[MAX_STRING])
         t.shape[t.rank - 1 - i] = take_uint(c, 8);
 
     uint64_t type = take_uint(c, 4);
-    if (type < COUNT_OF(tensor_types) && tensor_types[type].name) {
-        t.type_name = tensor_types[type].name;
-        t.storage = tensor_types[type].storage;
+    if (type < GGUF_TYPES && storage_types[type].name) {
+        t.type_name = storage_types[type].name;
+        t.storage = storage_types[type].decode ? (enum storage)type : STORAGE_COUNT;
     }
     t.offset = take_uint(c, 8);
     return t;
@@ -203,7 +183,7 @@ static enum status place_tensor(struct gguf_tensor *t, size_t data, size_t size,
 {
     bool overflow = __builtin_add_overflow(t->offset, data, &t->offset);
 
-    if (t->storage != UNREAD) {
+    if (t->storage != STORAGE_COUNT) {
         const struct storage_type *type = &storage_types[t->storage];
         uint64_t cols = t->rank ? t->shape[t->rank - 1] : 1;
         if (cols % type->block_values)

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/per_cpu.h"
+
 enum { VALUES = PANEL_ROWS * STEP, PLANE_VALUES = WORD_PLANE / 2 };
 
 static void split(const uint16_t *restrict plain, uint16_t *restrict lows, uint16_t *restrict highs)
@@ -71,7 +73,7 @@ static ALWAYS_INLINE void fold(const uint8_t *restrict bytes, unsigned shift,
     }
 }
 
-bool bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header)
+PER_CPU bool bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header)
 {
     uint8_t *planes = header + BF12_HEADER_BYTES;
     uint16_t halves[VALUES / 2];

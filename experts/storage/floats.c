@@ -1,119 +1,127 @@
 #include "experts/storage/floats.h"
 
-#include <assert.h>
+#include <math.h>
 
-void floats_widen(enum storage type, const void *values, size_t count, float *floats)
+/* A code with a sign, an exponent and a fraction. least is the smallest value above zero. */
+static ALWAYS_INLINE float minifloat(uint32_t code, unsigned bits, unsigned fraction_bits,
+                                     float least)
 {
-    const uint16_t *halves = values;
-    const uint8_t *bytes = values;
+    uint32_t magnitude = code & ((1U << (bits - 1)) - 1), sign = code >> (bits - 1) << 31;
+    uint32_t rebias = f32_to_bits(least) + ((fraction_bits - 1) << 23);
+    uint32_t subnormal = f32_to_bits((float)(int32_t)magnitude * least);
+    uint32_t normal = (magnitude << (23 - fraction_bits)) + rebias;
 
-    switch (type) {
-    case STORAGE_BF16: // NOLINT(bugprone-branch-clone): it sees no further than the pragmas
-#pragma omp simd
-        for (size_t i = 0; i < count; i++)
-            floats[i] = bf16_to_f32(halves[i]);
+    return f32_from_bits(sign | (magnitude < 1U << fraction_bits ? subnormal : normal));
+}
+
+static ALWAYS_INLINE float worth(enum coding coding, uint32_t word, unsigned i)
+{
+    switch (coding) {
+    case CODING_F16:
+        return low_f16(word >> 16 * i);
+    case CODING_BF16:
+        return f32_from_bits(i ? word & 0xffff0000 : word << 16);
+    case CODING_E4M3:
+        return minifloat(word >> 8 * i & 0xff, 8, 3, 0x1p-9F);
+    default:
+        return minifloat(word >> 8 * i & 0xf, 4, 1, 0.5F);
+    }
+}
+
+static ALWAYS_INLINE void widen_floats(enum coding coding, unsigned per_word,
+                                       const struct step *step, struct step *out)
+{
+    for (size_t w = 0; w < STEP / per_word; w++) {
+        EACH_ROW (r) {
+            uint32_t word = step->words[w][r];
+            float scale = per_word == 4 ? step->scale[r] : 1;
+            EACH (i, per_word)
+                out->floats[w * per_word + i][r] = scale * worth(coding, word, i);
+        }
+    }
+}
+
+static ALWAYS_INLINE void widen_integers(const struct format *f, const struct step *step,
+                                         struct step *out)
+{
+    static const int32_t ones[PANEL_ROWS] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
+                                             1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    const int32_t *submin = f->subscales == 1 ? step->subscales[1] : ones;
+    const int32_t offset = (int32_t)f->offset;
+
+    for (size_t first = 0; first < STEP; first += STEP / 2) {
+        const int32_t *subscale =
+            f->subscales ? step->subscales[first * f->subscales / STEP] : ones;
+
+        EACH_ROW (r) {
+            float scale = step->scale[r] * (float)subscale[r];
+            float min = step->min[r] * (float)submin[r];
+            EACH (i, STEP / 2) {
+                int32_t code = step->words[first / 4 + i / 4][r] >> i % 4 * 8 & 0xff;
+                out->floats[first + i][r] = scale * (float)(code - offset) + min;
+            }
+        }
+    }
+}
+
+PER_CPU void floats_widen(enum format_id format, const struct step *restrict step,
+                          struct step *restrict floats)
+{
+    switch (formats[format].coding) {
+    case CODING_UINT:
+        widen_integers(&formats[format], step, floats);
         break;
-    case STORAGE_F16:
-#pragma omp simd
-        for (size_t i = 0; i < count; i++)
-            floats[i] = f16_to_f32(halves[i]);
+    case CODING_F16:
+        widen_floats(CODING_F16, 2, step, floats);
         break;
-    case STORAGE_E8M0:
-        for (size_t i = 0; i < count; i++)
-            floats[i] = e8m0_to_f32(bytes[i]);
+    case CODING_BF16:
+        widen_floats(CODING_BF16, 2, step, floats);
+        break;
+    case CODING_E4M3:
+        widen_floats(CODING_E4M3, 4, step, floats);
+        break;
+    case CODING_E2M1:
+        widen_floats(CODING_E2M1, 4, step, floats);
         break;
     default:
-        assert(type == STORAGE_F32);
-        memcpy(floats, values, count * sizeof *floats);
+        memcpy(floats->floats, step->floats, sizeof step->floats);
     }
 }
 
-/* What each code of a format is worth before scaling. */
-static void tabulate_codes(const struct format *f, float worth[256])
+PER_CPU void floats_to_bf16(const struct step *floats, struct step *step)
 {
-    int fraction_bits = f->coding == CODING_E4M3 ? 3 : 1, one = 1 << fraction_bits;
-    int sign = 1 << (f->bits - 1);
-    float least = f->coding == CODING_E4M3 ? 0x1p-9F : 0.5F;
-
-    for (int code = 0; code < sign; code++) {
-        int exponent = code >> fraction_bits;
-        int units = exponent ? (one + code % one) << (exponent - 1) : code;
-
-        worth[code] = (float)units * least;
-        worth[code + sign] = -worth[code];
-    }
-}
-
-void floats_from_steps(enum format_id format, const struct quant_step *restrict steps, size_t count,
-                       float *restrict floats)
-{
-    const struct format *f = &formats[format];
-    float worth[256];
-
-    assert(f->min != MIN_IN_SCALES);
-    if (f->coding != CODING_UINT)
-        tabulate_codes(f, worth);
-
-    for (size_t half = 0; half < 2 * count; half++, floats += STEP / 2) {
-        const struct quant_step *step = &steps[half / 2];
-        const uint8_t *codes = step->codes + half % 2 * (STEP / 2);
-        float scale = step->scale * (float)step->subscale[half % 2];
-        float min = step->min * (float)step->submin;
-
-        if (f->coding == CODING_UINT)
-            for (size_t i = 0; i < STEP / 2; i++)
-                floats[i] = scale * (float)(codes[i] - (int)f->offset) + min;
-        else
-            for (size_t i = 0; i < STEP / 2; i++)
-                floats[i] = scale * worth[codes[i]];
-    }
-}
-
-void floats_narrow(enum storage type, const float *floats, size_t count, void *values)
-{
-    uint16_t *halves = values;
-
-    switch (type) {
-    case STORAGE_BF16: // NOLINT(bugprone-branch-clone): likewise
-#pragma omp simd
-        for (size_t i = 0; i < count; i++)
-            halves[i] = f32_to_bf16(floats[i]);
-        break;
-    case STORAGE_F16:
-#pragma omp simd
-        for (size_t i = 0; i < count; i++)
-            halves[i] = f32_to_f16(floats[i]);
-        break;
-    default:
-        assert(type == STORAGE_F32);
-        memcpy(values, floats, count * sizeof *floats);
-    }
+    for (size_t w = 0; w < STEP / 2; w++)
+        EACH_ROW (r)
+            step->words[w][r] = f32_to_bf16(floats->floats[2 * w][r]) |
+                                (uint32_t)f32_to_bf16(floats->floats[2 * w + 1][r]) << 16;
 }
 
 /* A value is not finite when a run of bits just below its sign is all ones, which is when adding
  * one to that run carries into the sign. A word's values are tested together. */
-bool floats_finite(enum storage type, const void *values, size_t count)
+PER_CPU bool floats_finite(enum format_id format, plane const *planes, size_t count)
 {
-    static const uint32_t runs[STORAGE_COUNT] = {
-        [STORAGE_F32] = 0x7f800000,
-        [STORAGE_F16] = 0x7c007c00,
-        [STORAGE_BF16] = 0x7f807f80,
-        [STORAGE_E4M3] = 0x7f7f7f7f,
+    static const uint32_t runs[FORMAT_COUNT] = {
+        [FORMAT_F32] = 0x7f800000,
+        [FORMAT_F16] = 0x7c007c00,
+        [FORMAT_BF16] = 0x7f807f80,
+        [FORMAT_FP8] = 0x7f7f7f7f,
     };
-    const uint32_t run = runs[type], one = run & ~(run << 1), sign = run + one;
-    const uint8_t *bytes = values;
-    size_t size = storage_bytes(type, count);
-    uint32_t last = 0;
+    const uint32_t run = runs[format], one = run & ~(run << 1), sign = run + one;
+    uint32_t carries = 0;
 
     if (!run)
         return true;
-    memcpy(&last, bytes + size / 4 * 4, size % 4);
-    uint32_t carries = (last & run) + one;
-#pragma omp simd reduction(| : carries)
-    for (size_t i = 0; i < size / 4; i++) {
-        uint32_t word;
-        memcpy(&word, bytes + 4 * i, sizeof word);
-        carries |= (word & run) + one;
-    }
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count * PANEL_ROWS; i++)
+        carries |= (((const uint32_t *)planes)[i] & run) + one;
     return !(carries & sign);
+}
+
+PER_CPU bool floats_finite_scales(const struct step *step)
+{
+    uint32_t faults = 0;
+
+    for (size_t r = 0; r < PANEL_ROWS; r++)
+        faults |= !isfinite(step->scale[r] + step->min[r]);
+    return !faults;
 }

@@ -1,24 +1,30 @@
-/* floats.h - rows of weights, to and from f32. */
+/* floats.h - steps of weights, to and from f32. */
 #pragma once
 
 #include "base/half.h"
-#include "experts/storage/stored.h"
+#include "experts/storage/step.h"
 
 /* 255 stands for NaN, and gives infinity. */
-static inline float e8m0_to_f32(uint8_t exponent)
+static inline float e8m0_to_f32(uint32_t exponent)
 {
-    return exponent ? f32_from_bits((uint32_t)exponent << 23) : 0x1p-127F;
+    return f32_from_bits(exponent ? exponent << 23 : f32_to_bits(0x1p-127F));
 }
 
-/* From a storage type that has no decoder. */
-void floats_widen(enum storage type, const void *values, size_t count, float *floats);
+/* The f16 in a word's low half. */
+static inline float low_f16(uint32_t word)
+{
+    return f16_to_f32(word & 0xffff);
+}
 
-/* From the steps of a format with no MIN_IN_SCALES. Writes STEP floats for each. */
-void floats_from_steps(enum format_id format, const struct quant_step *steps, size_t count,
-                       float *floats);
+/* What a step is worth, in a format with no MIN_IN_SCALES. */
+void floats_widen(enum format_id format, const struct step *step, struct step *floats);
 
-/* Rounds to F32, F16 or BF16. What is too large for the type becomes infinite. */
-void floats_narrow(enum storage type, const float *floats, size_t count, void *values);
+/* What is too large for bf16 becomes infinite. */
+void floats_to_bf16(const struct step *floats, struct step *step);
 
-/* Whether no value is NaN or infinite. True of types whose every code is a number. */
-bool floats_finite(enum storage type, const void *values, size_t count);
+/* Whether no value in so many planes is NaN or infinite. True if all of a format's codes are
+ * numbers. */
+bool floats_finite(enum format_id format, plane const *planes, size_t count);
+
+/* Whether no scale or min of a step is. */
+bool floats_finite_scales(const struct step *step);

@@ -1,4 +1,4 @@
-/* view.h - reading part of a tensor from its file, whatever its strides.
+/* view.h - a two-dimensional array in an open file, and reading part of it.
  *
  * Files are read, not mapped: they add nothing to the resident memory, and one that shrinks or
  * fails meanwhile gives an error instead of a signal. Any thread may read at any time.
@@ -6,18 +6,37 @@
 #pragma once
 
 #include "base/error.h"
-#include "experts/storage/stored.h"
+#include "experts/storage/cells.h"
+#include "experts/storage/types.h"
 
-/* The bytes that lie at this distance from element [0][0]. */
-MUST_CHECK enum status view_read_bytes(const struct view *view, uint64_t at, size_t bytes,
-                                       void *out, struct error *err);
+/* Whoever makes one has checked that it lies inside the file. */
+struct view {
+    const char *path, *name; /* of the file and the tensor; no name means no tensor */
+    int fd;
+    enum storage type;
+    uint64_t offset;      /* of element [0][0] */
+    uint64_t row_stride;  /* bytes from one row to the next */
+    uint64_t cell_stride; /* bytes from one column to the next; 0 if rows are contiguous */
+};
 
-/* The first cols values of some rows, which arrive back to back and in the view's own type. */
-MUST_CHECK enum status view_read_rows(const struct view *view, size_t first_row, size_t rows,
-                                      size_t cols, void *out, struct error *err);
+/* Some rows and columns. left is the start of a block. */
+struct area {
+    size_t top, rows, left, cols;
+};
 
-/* Whether columns lie together and rows do not, so that many rows are best read at once. */
+/* Whether columns lie together and rows do not. */
 static inline bool view_is_transposed(const struct view *view)
 {
     return view->cell_stride > view->row_stride;
 }
+
+/* The memory for reading an area of this size or less; a multiple of CACHE_LINE. */
+size_t view_room(const struct view *view, size_t rows, size_t cols);
+
+/* Reads an area into room, where it lies the same way round as in the file. */
+MUST_CHECK enum status view_read(const struct view *view, struct area area, uint8_t *room,
+                                 struct cells *cells, struct error *err);
+
+/* The bytes that lie at this distance from element [0][0]. */
+MUST_CHECK enum status view_read_bytes(const struct view *view, uint64_t at, size_t bytes,
+                                       void *out, struct error *err);

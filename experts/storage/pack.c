@@ -1,0 +1,91 @@
+#include "experts/storage/pack.h"
+
+#include "base/half.h"
+#include "experts/formats/bf12.h"
+
+static ALWAYS_INLINE void pack_f16(uint16_t *to, const float *floats)
+{
+    EACH_ROW (r)
+        to[r] = f32_to_f16(floats[r]);
+}
+
+static ALWAYS_INLINE void pack_header(const struct format *f, uint8_t *to, const struct step *step)
+{
+    uint16_t *halves = (void *)to;
+
+    if (f->scale == SCALE_F32) {
+        memcpy(to, step->scale, sizeof step->scale);
+    } else if (f->scale == SCALE_F16) {
+        pack_f16(halves, step->scale);
+    } else if (f->scale == SCALE_BF16) {
+        EACH_ROW (r)
+            halves[r] = f32_to_bf16(step->scale[r]);
+    } else {
+        EACH_ROW (r)
+            to[r] = (uint8_t)(f32_to_bits(step->scale[r]) >> 23);
+    }
+    if (f->min)
+        pack_f16((void *)(to + format_scale_bytes(f)), step->min);
+}
+
+/* Each word becomes two planes of halves. */
+static ALWAYS_INLINE void pack_halves(uint16_t (*to)[PANEL_ROWS], const struct step *step,
+                                      size_t words)
+{
+    for (size_t w = 0; w < words; w++) {
+        EACH_ROW (r) {
+            to[2 * w][r] = (uint16_t)step->words[w][r];
+            to[2 * w + 1][r] = (uint16_t)(step->words[w][r] >> 16);
+        }
+    }
+}
+
+/* So many bits of each code, from shift up, with as many quads to a word as fit. */
+static ALWAYS_INLINE void pack_bits(plane *to, const struct step *step, unsigned shift,
+                                    unsigned bits)
+{
+    const uint32_t mask = ((1U << bits) - 1) * 0x01010101;
+
+    EACH_ROW (r) {
+        EACH (w, bits) {
+            uint32_t word = 0;
+            EACH (i, 8 / bits)
+                word |= (step->words[w * 8 / bits + i][r] >> shift & mask) << i * bits;
+            to[w][r] = word;
+        }
+    }
+}
+
+static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const struct step *step)
+{
+    if (f->coding == CODING_F16 || f->coding == CODING_E4M3) {
+        pack_halves(to, step, f->bits);
+    } else if (f->bits >= 8) {
+        planes_copy(to, step->words, f->bits);
+    } else {
+        pack_bits(to, step, 0, 4);
+        if (f->bits == 5)
+            pack_bits((plane *)to + 4, step, 4, 1);
+        if (f->bits == 6)
+            pack_bits((plane *)to + 4, step, 4, 2);
+    }
+}
+
+PER_CPU bool pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step)
+{
+    const struct format *f = &formats[m->format];
+    uint8_t *to =
+        m->panels + top / PANEL_ROWS * m->panel_bytes + matrix_step_offset(m, left / STEP);
+
+    if (f->coding == CODING_BF12)
+        return bf12_pack(step->halves, to);
+    if (f->scale && (left & (m->group - 1)) == 0) {
+        pack_header(f, to, step);
+        to += format_header_bytes(f);
+    }
+    for (size_t k = 0; f->subscales && k < 2; k++, to += PANEL_ROWS)
+        EACH_ROW (r)
+            to[r] = (uint8_t)step->subscales[k][r];
+    pack_values(f, to, step);
+    return true;
+}

@@ -1,0 +1,12 @@
+/* pack.h - a step into its place in a matrix, as format.h draws it.
+ *
+ * This is matrix_pack for whole planes at once, and the tests hold it to the same bytes.
+ */
+#pragma once
+
+#include "experts/formats/matrix.h"
+#include "experts/storage/step.h"
+
+/* Packs the step whose first weight is [top][left], in the matrix's unpacked format. Threads may
+ * pack different steps at once. Fails only for want of memory. */
+MUST_CHECK bool pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step);

@@ -1,0 +1,42 @@
+/* types.h - the types in which files store weights: one table, with a decoder for each. */
+#pragma once
+
+#include "experts/storage/step.h"
+
+/* A row of the table. Only the types that other code singles out have a name here. */
+enum storage {
+    /* GGUF's types have the numbers that they have in its files. */
+    STORAGE_F32 = 0,
+    STORAGE_F16 = 1,
+    STORAGE_BF16 = 30,
+    GGUF_TYPES = 64,
+
+    /* Codes with their scales in another tensor, as in safetensors. Low nibble first. */
+    STORAGE_E4M3 = GGUF_TYPES,
+    STORAGE_E2M1,
+    STORAGE_INT4, /* worth code - 8, or code - zero point */
+    STORAGE_E8M0, /* a scale: 2^(byte - 127) */
+
+    STORAGE_COUNT,
+};
+
+/* Decodes step s of a run of whole blocks, whose words have been turned into planes. */
+typedef void storage_decoder(plane *run, size_t s, struct step *step);
+
+struct storage_type {
+    const char *name;                   /* as files spell it */
+    unsigned block_values, block_bytes; /* a row is whole blocks; 0 if moed does not read them */
+    enum format_id format;              /* the one with the same codes */
+    storage_decoder *decode;
+};
+
+extern const struct storage_type storage_types[STORAGE_COUNT];
+
+/* The type of this name whose tensors moed can read by themselves, or else STORAGE_COUNT. */
+enum storage storage_named(const char *name);
+
+/* The bytes that so many consecutive values take, with the last block counted whole. */
+static inline size_t storage_bytes(enum storage type, size_t values)
+{
+    return divide_up(values, storage_types[type].block_values) * storage_types[type].block_bytes;
+}
