@@ -23,6 +23,19 @@ def test_describes_every_route(demo):
     assert {(key, path) for path in paths for key in paths[path] if key != "parameters"} == routes
 
 
+def test_describes_every_query_parameter(demo):
+    table = (ROOT / "server/routes/routes.c").read_text()
+    document = fetch(demo, "/openapi.json")
+    shared = document["components"]["parameters"]
+    rows = re.findall(r'\{"(GET|POST)", "([^"*]+)",[^"]*"([^"]*)"', table)
+    assert len(rows) == len(document["paths"])
+    for method, path, names in rows:
+        operation = document["paths"][re.sub(r"\[.*\]", "", path)][method.lower()]
+        listed = operation.get("parameters", [])
+        parameters = [shared[p["$ref"].split("/")[-1]] if "$ref" in p else p for p in listed]
+        assert {p["name"] for p in parameters if p["in"] == "query"} == set(names.split())
+
+
 @pytest.mark.parametrize(
     ("path", "schema"), [("/v1/model", "Model"), ("/v1/layers/0", "Layer"), ("/v1/stats", "Stats")]
 )
