@@ -3,11 +3,14 @@
 import json
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from peers.engines import output_of
 from peers.workload import Shape
 
 from .case import Case, Row, Setup
+from .files import STORAGES
 
 TOKENS = 1, 5, 37, 700
 
@@ -26,6 +29,12 @@ FAMILIES = {
     "qwen3-next-80b-a3b": "512 experts",
 }
 ACTIVATIONS = "swiglu", "geglu", "geglu_tanh", "reglu", "glu", "bilinear", "gelu", "relu"
+# One storage type for each format in memory.
+FORMATS = [
+    *("f32", "f16", "bf16", "fp8", "mxfp4", "int4", "int4 with zeros"),
+    *(f"gguf q{name}" for name in ("4_0", "4_1", "5_0", "5_1", "8_0", "4_k", "5_k", "6_k")),
+]
+LESSER_ISAS = "avx2", "avxvnni", "avx512"
 OLMOE = Shape(2048, 1024, 64, 8)
 
 
@@ -48,6 +57,17 @@ def block(setup: Setup, shape: Shape, **keys: object) -> tuple[object, ...]:
 def family(preset: str, setup: Setup) -> Iterator[Row]:
     """In q4, where the work around the kernels weighs most."""
     return time_layer(setup, f"{preset} q4", f"preset:{preset}", "--weights", "q4")
+
+
+def stored(storage: str, setup: Setup) -> Iterator[Row]:
+    return time_layer(setup, "olmoe-1b-7b", STORAGES[storage](setup.scratch, OLMOE))
+
+
+def capped(isa: str, setup: Setup) -> Iterator[Row]:
+    for storage in "bf16", "fp8", "mxfp4", "gguf q4_k", "gguf q5_k", "gguf q6_k", "gguf q8_0":
+        with TemporaryDirectory(dir=setup.scratch) as folder:
+            model = STORAGES[storage](Path(folder), OLMOE)
+            yield from time_layer(setup, storage, model, "--isa", isa)
 
 
 def activations(setup: Setup) -> Iterator[Row]:
@@ -76,6 +96,8 @@ def dense(setup: Setup) -> Iterator[Row]:
 
 CASES = [
     *(Case(f"Family: {trait}", partial(family, preset)) for preset, trait in FAMILIES.items()),
+    *(Case(f"Kernel: {storage}", partial(stored, storage)) for storage in FORMATS),
+    *(Case(f"--isa {isa}", partial(capped, isa)) for isa in LESSER_ISAS),
     Case("Activations", activations),
     Case("Odd widths", odd_widths),
     Case("One hot expert", hot_expert),
