@@ -4,7 +4,7 @@
  *
  *     FLOAT_OPERAND, WORD_VALUES       the type of input, and how many are in a word
  *     FLOAT_DEPTH, FLOAT_TOKENS        the words, and the tokens, that its registers take at once
- *     float_weights(step, word, v)     the weights that meet a word
+ *     float_weights(step, word, v, i)  the weights that meet a word, in vector v + i; v is even
  *     E4M3_FACTOR                      what FP8 weights so decoded must be multiplied by
  *     float_dot(sums, weights, x), vector_fma(a, b, c)
  */
@@ -25,7 +25,7 @@ static ALWAYS_INLINE void float_decode(struct float_patch *patch, struct float_s
     UNROLL
     for (size_t i = 0; i < FLOAT_DEPTH * FLOAT_WIDTH; i++) {
         size_t v = i / FLOAT_DEPTH, word = i % FLOAT_DEPTH;
-        patch->weights[word][v] = float_weights(step, first_word + word, first_vector + v);
+        patch->weights[word][v] = float_weights(step, first_word + word, first_vector, v);
         OPAQUE(patch->weights[word][v]);
     }
 }
@@ -57,17 +57,48 @@ static ALWAYS_INLINE void float_multiply(const struct float_patch *patch, const 
     }
 }
 
+enum { PATCHES = FLOAT_WORDS / FLOAT_DEPTH };
+
+/* Prefetching is spread over a step. */
+static ALWAYS_INLINE void prefetch_patch(const struct format *f, const struct walk *at, size_t word)
+{
+    size_t share = divide_up(format_header_bytes(f) + format_step_bytes(f), PATCHES);
+    prefetch(at->ahead + word / FLOAT_DEPTH * share, share);
+}
+
+/* One token waits on its chains of sums, so those stay in registers, and not the weights. */
+static ALWAYS_INLINE void float_step_alone(struct float_step step, const struct walk *at,
+                                           float *out)
+{
+    vf32 sums[PANEL_VECTORS];
+
+    UNROLL
+    for (size_t v = 0; v < PANEL_VECTORS; v++)
+        sums[v] = load_floats(out + v * LANES);
+    UNROLL
+    for (size_t word = 0; word < FLOAT_WORDS; word++) {
+        if (word % FLOAT_DEPTH == 0)
+            prefetch_patch(step.format, at, word);
+        vu32 input = splat_word(at->x + word * 4);
+        UNROLL
+        for (size_t v = 0; v < PANEL_VECTORS; v++) {
+            sums[v] = float_dot(sums[v], float_weights(step, word, v - v % 2, v % 2), input);
+            OPAQUE(sums[v]);
+        }
+    }
+    UNROLL
+    for (size_t v = 0; v < PANEL_VECTORS; v++)
+        store_floats(out + v * LANES, sums[v]);
+}
+
 static ALWAYS_INLINE void float_step(struct float_step step, const struct walk *at, float *sums,
                                      size_t tokens)
 {
-    enum { PATCHES = FLOAT_WORDS / FLOAT_DEPTH };
-    size_t share =
-        divide_up(format_header_bytes(step.format) + format_step_bytes(step.format), PATCHES);
     const uint32_t *x = (const void *)at->x;
 
     UNROLL
     for (size_t word = 0; word < FLOAT_WORDS; word += FLOAT_DEPTH) {
-        prefetch(at->ahead + word / FLOAT_DEPTH * share, share);
+        prefetch_patch(step.format, at, word);
         for (size_t v = 0; v < PANEL_VECTORS; v += FLOAT_WIDTH) {
             struct float_patch patch;
             float *out = sums + v * LANES;
@@ -116,6 +147,8 @@ static ALWAYS_INLINE void float_tile(const struct tile tile, const struct format
             prefetch(spill + BF12_SPILL_BYTES, BF12_SPILL_BYTES);
             step.spill = spill;
             float_step(step, &at, sums, tile.tokens);
+        } else if (tile.tokens == 1) {
+            float_step_alone(step, &at, sums);
         } else {
             float_step(step, &at, sums, tile.tokens);
         }

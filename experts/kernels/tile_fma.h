@@ -10,24 +10,25 @@
 /* An E4M3's bits, moved into an f16, read as this much less than its value. */
 #define E4M3_FACTOR 256.0F
 
-static ALWAYS_INLINE vf32 widen_e4m3(const uint8_t *pairs, size_t which)
+/* Moves the bits of two vectors at once, which neighbouring calls share. */
+static ALWAYS_INLINE vf32 widen_e4m3(const uint8_t *planes, size_t word, size_t v, size_t i)
 {
-    typedef int16_t vsigned __attribute__((vector_size(sizeof(vhalves))));
-    vhalves bits = load_halves(pairs);
-    return widen_f16((vhalves)((vsigned)(which ? bits : bits << 8) >> 1) & 0xbf80);
+    vu16 pairs = (vu16)load_words(plane_at(planes, 2, word / 2, v));
+    vu16 both = (vu16)((vi16)(word % 2 ? pairs : pairs << 8) >> 1) & 0xbf80;
+    return widen_f16(load_halves((const vhalves *)&both + i));
 }
 
-static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v)
+static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v, size_t i)
 {
     if (step.format->coding == CODING_F32)
-        return load_words(plane_at(step.planes, 4, word, v));
+        return load_words(plane_at(step.planes, 4, word, v + i));
     if (step.format->coding == CODING_F16)
-        return (vu32)widen_f16(load_halves(plane_at(step.planes, 2, word, v)));
+        return (vu32)widen_f16(load_halves(plane_at(step.planes, 2, word, v + i)));
     if (step.format->coding == CODING_E4M3)
-        return (vu32)widen_e4m3(plane_at(step.planes, 2, word / 2, v), word % 2);
+        return (vu32)widen_e4m3(step.planes, word, v, i);
 
     /* A bf16 is the top half of an f32. */
-    vu32 pairs = load_bf16_pairs(step, word / 2, v);
+    vu32 pairs = load_bf16_pairs(step, word / 2, v + i);
     return word % 2 ? pairs & 0xffff0000 : pairs << 16;
 }
 

@@ -21,11 +21,11 @@ static ALWAYS_INLINE vu32 widen_e4m3(const uint8_t *pairs)
     return (vu32)(magnitude | (codes & 0x8000));
 }
 
-static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v)
+static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v, size_t i)
 {
     if (step.format->coding == CODING_E4M3)
-        return widen_e4m3(plane_at(step.planes, 2, word, v));
-    return load_bf16_pairs(step, word, v);
+        return widen_e4m3(plane_at(step.planes, 2, word, v + i));
+    return load_bf16_pairs(step, word, v + i);
 }
 
 static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
