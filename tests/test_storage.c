@@ -362,10 +362,10 @@ static void steps_pack_as_rows_do(void **state)
 
 static bool finite_in(enum format_id format, uint32_t bits, size_t at)
 {
-    plane planes[3] = {0};
+    plane planes[STEP] = {0};
 
-    planes[at % 3][at % PANEL_ROWS] = bits << at * formats[format].bits % 32;
-    return floats_finite(format, planes, 3);
+    planes[at % 31][at % PANEL_ROWS] = bits << at * formats[format].bits % 32;
+    return floats_finite(format, planes, STEP);
 }
 
 static void every_value_that_is_not_finite_is_seen(void **state)

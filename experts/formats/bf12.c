@@ -17,24 +17,29 @@ static void split(const uint16_t *restrict plain, uint16_t *restrict lows, uint1
     }
 }
 
-/* The quick way, for most steps: where the high bytes have magnitudes among eight in a row, the
- * table lists those with each sign, and an index is a sign and a difference. */
+/* The quick way, for most steps: where the high bytes have magnitudes among seven in a row and one
+ * below those, such as zero's, the table lists the eight with each sign. */
 static bool index_by_range(uint8_t highs[restrict VALUES], uint8_t *restrict table)
 {
     enum { SIGN = 0x80, RANGE = BF12_HEADER_BYTES / 2 };
-    uint8_t least = UINT8_MAX, most = 0;
+    uint8_t least = UINT8_MAX, most = RANGE - 1, strays = 0;
 
     for (size_t i = 0; i < VALUES; i++) {
         uint8_t magnitude = highs[i] % SIGN;
         least = magnitude < least ? magnitude : least;
         most = magnitude > most ? magnitude : most;
     }
-    if (most - least >= RANGE || SIGN + least + RANGE > BF12_SPILLS)
+    uint8_t below = most - (RANGE - 1);
+    for (size_t i = 0; i < VALUES; i++)
+        strays |= (highs[i] % SIGN <= below) & (highs[i] % SIGN != least);
+    if (strays || SIGN + most == BF12_SPILLS)
         return false;
     for (size_t i = 0; i < BF12_HEADER_BYTES; i++)
-        table[i] = (uint8_t)(i / RANGE * SIGN + least + i % RANGE);
-    for (size_t i = 0; i < VALUES; i++)
-        highs[i] = (uint8_t)((highs[i] & SIGN ? RANGE : 0) + highs[i] % SIGN - least);
+        table[i] = (uint8_t)(i / RANGE * SIGN + (i % RANGE ? below + i % RANGE : least));
+    for (size_t i = 0; i < VALUES; i++) {
+        uint8_t magnitude = highs[i] % SIGN, raised = magnitude > below ? magnitude : below;
+        highs[i] = (uint8_t)((highs[i] & SIGN ? RANGE : 0) + raised - below);
+    }
     return true;
 }
 

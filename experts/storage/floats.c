@@ -107,13 +107,20 @@ PER_CPU bool floats_finite(enum format_id format, plane const *planes, size_t co
         [FORMAT_FP8] = 0x7f7f7f7f,
     };
     const uint32_t run = runs[format], one = run & ~(run << 1), sign = run + one;
-    uint32_t carries = 0;
+    uint32_t lanes[PANEL_ROWS] = {0}, carries = 0;
 
     if (!run)
         return true;
-#pragma GCC unroll 4
-    for (size_t i = 0; i < count * PANEL_ROWS; i++)
-        carries |= (((const uint32_t *)planes)[i] & run) + one;
+    for (plane const *end = planes + count; planes < end; planes += QUADS) {
+        EACH_ROW (r) {
+            uint32_t some = 0;
+            EACH (q, QUADS)
+                some |= (planes[q][r] & run) + one;
+            lanes[r] |= some;
+        }
+    }
+    for (size_t r = 0; r < PANEL_ROWS; r++)
+        carries |= lanes[r];
     return !(carries & sign);
 }
 

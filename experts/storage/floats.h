@@ -22,8 +22,8 @@ void floats_widen(enum format_id format, const struct step *step, struct step *f
 /* What is too large for bf16 becomes infinite. */
 void floats_to_bf16(const struct step *floats, struct step *step);
 
-/* Whether no value in so many planes is NaN or infinite. True if all of a format's codes are
- * numbers. */
+/* Whether no value in some whole steps' planes is NaN or infinite. True if all of a format's
+ * codes are numbers. */
 bool floats_finite(enum format_id format, plane const *planes, size_t count);
 
 /* Whether no scale or min of a step is. */

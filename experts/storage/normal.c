@@ -56,8 +56,8 @@ static ALWAYS_INLINE void draw_batch(uint64_t row_seed, size_t first_word, float
     for (size_t w = 0; w < COUNT_OF(bits.words); w++)
         bits.words[w] = random_word(row_seed, first_word + w);
 #pragma GCC unroll 16
-    for (size_t i = 0; i < BATCH; i++)
-        values[i] = middles[bits.draws[i] % CELLS];
+    for (size_t i = 0; i < BATCH; i++) /* volatile, since gathering into vectors is slower */
+        values[i] = ((const volatile float *)middles)[bits.draws[i] % CELLS];
     for (size_t i = 0; i < BATCH; i++)
         ends |= at_an_end(bits.draws[i]);
     for (size_t i = 0; ends && i < BATCH; i++) {

@@ -5,7 +5,10 @@
 
 #include "base/half.h"
 
-enum { CHAINS = 4 }; /* of a sum or a maximum, so that no operation waits for the last */
+enum {
+    CHAINS = 4, /* of a sum or a maximum, so that no operation waits for the last */
+    MOST_TRIES = 3,
+};
 
 #define LEAST_SCALE 0x1p-24F
 #define WHOLE       0x1.8p23F /* floats of this size have no fraction */
@@ -21,14 +24,18 @@ static ALWAYS_INLINE float greater(float a, float b)
 }
 
 /* WHOLE plus the integer from -offset to offset - 1 that is nearest to value, whose magnitude is
- * known to be reach at the most. */
+ * known to be reach at the most. Such floats count as their bits do. */
 static ALWAYS_INLINE float nearest_level(float value, float reach, float offset)
 {
+    const int32_t lowest = (int32_t)f32_to_bits(WHOLE - offset);
+    const int32_t highest = (int32_t)f32_to_bits(WHOLE + offset - 1);
+    int32_t level = (int32_t)f32_to_bits(value + WHOLE);
+
     if (reach > offset + 0.49F)
-        value = greater(value, -offset);
+        level = level > lowest ? level : lowest;
     if (reach > offset - 0.51F)
-        value = lesser(value, offset - 1);
-    return value + WHOLE;
+        level = level < highest ? level : highest;
+    return f32_from_bits((uint32_t)level);
 }
 
 /* A row's weight of the largest magnitude, with its sign. */
@@ -45,32 +52,65 @@ static ALWAYS_INLINE float extreme_of(const struct step *x, size_t r)
     return copysignf(greater(highest, -lowest), highest + lowest);
 }
 
-struct fit {
-    float scale;
-    float explained; /* of the sum of squares; the rest is error */
+/* Where the extreme weight is tried: so far from zero, on the side that has one more level. */
+struct tries {
+    unsigned count;
+    float reach[MOST_TRIES];
 };
 
-/* Rounds a row so that its extreme is at -reach, on the side that has one more level. Then finds
- * the best scale for those levels by least squares, and keeps the better of that fit and best.
- *
- * Each error counts in proportion to its weight's magnitude: a plain fit shrinks the largest
- * weights, which matter the most, and cost one trained model a third more error than no fit. */
-static ALWAYS_INLINE struct fit try_fit(const struct step *x, size_t r, float extreme, float reach,
-                                        float offset, struct fit best)
+/* Each row's sums of weight * level and level * level, for each try. Each term counts in proportion
+ * to its weight's magnitude: a plain fit shrinks the largest weights, which matter the most, and
+ * cost one trained model a third more error than no fit at all. */
+struct sums {
+    float xq[MOST_TRIES][CHAINS][PANEL_ROWS], qq[MOST_TRIES][CHAINS][PANEL_ROWS];
+};
+
+static ALWAYS_INLINE void add_up(const struct step *x, const float *extremes, struct tries tries,
+                                 float offset, struct sums *sums)
 {
-    float inverse = -reach / extreme, xq[CHAINS] = {0}, qq[CHAINS] = {0};
+    float inverses[MOST_TRIES][PANEL_ROWS];
 
-    EACH (i, STEP) {
-        float weight = x->floats[i][r], q = nearest_level(weight * inverse, reach, offset) - WHOLE;
-        float counted = fabsf(weight) * q;
+    EACH_ROW (r)
+        EACH (t, tries.count)
+            inverses[t][r] = -tries.reach[t] / extremes[r];
+    for (size_t chain = 0; chain < CHAINS; chain++) {
+        EACH_ROW (r) {
+            EACH (t, tries.count) {
+                float xq = -0.0F, qq = -0.0F; /* adding to these takes no instruction */
 
-        xq[i % CHAINS] += counted * weight;
-        qq[i % CHAINS] += counted * q;
+                EACH (i, STEP / CHAINS) {
+                    float weight = x->floats[i * CHAINS + chain][r];
+                    float q =
+                        nearest_level(weight * inverses[t][r], tries.reach[t], offset) - WHOLE;
+                    float counted = fabsf(weight) * q;
+
+                    xq += counted * weight;
+                    qq += counted * q;
+                }
+                sums->xq[t][chain][r] = xq;
+                sums->qq[t][chain][r] = qq;
+            }
+        }
     }
-    float product = (xq[0] + xq[2]) + (xq[1] + xq[3]);
-    float scale = product / ((qq[0] + qq[2]) + (qq[1] + qq[3])), explained = scale * product;
-    return (struct fit){explained > best.explained ? scale : best.scale,
-                        greater(explained, best.explained)};
+}
+
+static ALWAYS_INLINE float total(float chains[CHAINS][PANEL_ROWS], size_t r)
+{
+    return (chains[0][r] + chains[2][r]) + (chains[1][r] + chains[3][r]);
+}
+
+/* By least squares, for the try that explains the most of the sum of squares. */
+static ALWAYS_INLINE float best_scale(struct sums *sums, unsigned tries, size_t r)
+{
+    float best = 0, most = 0;
+
+    EACH (t, tries) {
+        float product = total(sums->xq[t], r), scale = product / total(sums->qq[t], r);
+
+        best = scale * product > most ? scale : best;
+        most = greater(scale * product, most);
+    }
+    return best;
 }
 
 /* Among the subnormals, where rounding down would clip the weights, it rounds all but always up. */
@@ -80,27 +120,29 @@ static ALWAYS_INLINE float round_to_f16(float scale)
     return f16_to_f32(f32_to_f16(scale));
 }
 
-static ALWAYS_INLINE float choose_scale(enum format_id format, const struct step *x, size_t r)
+static ALWAYS_INLINE void choose_scales(const struct step *x, struct tries tries, float offset,
+                                        float *scales)
 {
-    const float offset = (float)formats[format].offset, extreme = extreme_of(x, r);
-    struct fit best =
-        try_fit(x, r, extreme, format == FORMAT_Q8_0 ? 127 : 8, offset, (struct fit){0});
+    float extremes[PANEL_ROWS];
+    struct sums sums;
 
-    if (format == FORMAT_Q4_0) {
-        best = try_fit(x, r, extreme, 7.4F, offset, best);
-        best = try_fit(x, r, extreme, 8.6F, offset, best);
+    EACH_ROW (r)
+        extremes[r] = extreme_of(x, r);
+    add_up(x, extremes, tries, offset, &sums);
+    EACH_ROW (r) {
+        float size = fabsf(extremes[r]), scale = round_to_f16(best_scale(&sums, tries.count, r));
+
+        scale = size > 0x1p24F ? INFINITY : scale;
+        scales[r] = size >= LEAST_SCALE ? scale : size != 0 ? LEAST_SCALE : 0;
     }
-    float scale = fabsf(extreme) > 0x1p24F ? INFINITY : round_to_f16(best.scale);
-    return fabsf(extreme) >= LEAST_SCALE ? scale : extreme != 0 ? LEAST_SCALE : 0;
 }
 
-static ALWAYS_INLINE void quantize_rows(enum format_id format, const struct step *x,
-                                        struct step *step)
+static ALWAYS_INLINE void quantize_rows(enum format_id format, struct tries tries,
+                                        const struct step *x, struct step *step)
 {
     const float offset = (float)formats[format].offset;
 
-    EACH_ROW (r)
-        step->scale[r] = choose_scale(format, x, r);
+    choose_scales(x, tries, offset, step->scale);
     EACH_ROW (r) {
         float inverse = step->scale[r] != 0 ? 1 / step->scale[r] : 0;
 
@@ -122,9 +164,9 @@ PER_CPU float quantize(enum format_id format, const struct step *restrict floats
 
     assert(format == FORMAT_Q8_0 || format == FORMAT_Q4_0);
     if (format == FORMAT_Q8_0)
-        quantize_rows(FORMAT_Q8_0, floats, step);
+        quantize_rows(FORMAT_Q8_0, (struct tries){1, {127}}, floats, step);
     else
-        quantize_rows(FORMAT_Q4_0, floats, step);
+        quantize_rows(FORMAT_Q4_0, (struct tries){3, {8, 7.4F, 8.6F}}, floats, step);
     for (size_t r = 0; r < PANEL_ROWS; r++) {
         uint32_t magnitude = f32_to_bits(fabsf(step->scale[r]));
         largest = magnitude > largest ? magnitude : largest;
