@@ -1,4 +1,4 @@
-# Installing and packaging. docs/deployment.md describes the files in this folder.
+# Installing and packaging. docs/deployment.md and docs/cluster.md describe the files in this folder.
 
 PREFIX  ?= /usr/local
 BINDIR  ?= $(PREFIX)/bin
