@@ -21,7 +21,7 @@ class Form(NamedTuple):
 
 
 def as_json(value: object) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    return bytes(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def json_request(dtype: str, x: Tokens, verb: str) -> bytes:

@@ -23,7 +23,7 @@ import simdjson
 from moed import Client
 from peers.daemon import serving
 
-from .bodies import FORMS, Form, Tokens, as_json, npy_request, safetensors_request
+from .bodies import FORMS, Form, Tokens, npy_request, safetensors_request
 from .case import Case, Row, Setup
 from .wire import Wire, message, milliseconds
 
@@ -79,7 +79,9 @@ def time_text(request: bytes, x: Tokens, verb: Verb, seconds: float) -> float:
     parser, body = simdjson.Parser(), request.partition(b"\r\n\r\n")[2]
     printed = x if verb.name == "forward" else x[:, :8].copy()
     reading = milliseconds(partial(parser.parse, body), seconds / 4)
-    printing = milliseconds(partial(as_json, printed), seconds / 4)
+    printing = milliseconds(
+        partial(orjson.dumps, printed, option=orjson.OPT_SERIALIZE_NUMPY), seconds / 4
+    )
     return (reading + printing) / min(len(x), len(os.sched_getaffinity(0)))
 
 

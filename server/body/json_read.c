@@ -105,22 +105,23 @@ static void cut_into_pieces(struct pieces *all, struct workers *workers)
 static bool guess_shape(struct pieces *all)
 {
     struct json_cursor text = all->whole;
-    size_t depth = all->shape.rank - 1, seen = 0, width = 0, inner = 1;
+    size_t *lengths = all->shape.lengths, last = all->shape.rank - 1;
 
-    while (depth > 0) {
+    for (size_t depth = last, rows = 1, inner_rows = 1; depth > 0; rows++) {
         const char *row_end = memchr(text.at, ']', cursor_left(&text));
         if (!row_end)
             return false;
-        width = width ? width : count_commas(text.at, (size_t)(row_end - text.at)) + 1;
-        seen += width;
-        text.at = row_end;
-        for (size_t closed = all->shape.rank - 1; closed > 0 && cursor_take(&text, "]"); closed--)
+        if (depth == last)
+            lengths[depth--] = count_commas(text.at, (size_t)(row_end - text.at)) + 1;
+        text.at = row_end + 1;
+        for (size_t closed = last - 1; closed > 0 && cursor_take(&text, "]"); closed--)
             if (closed == depth) {
-                all->shape.lengths[depth--] = seen / inner;
-                inner = seen;
+                lengths[depth--] = rows / inner_rows;
+                inner_rows = rows;
             }
     }
-    all->shape.lengths[0] = all->numbers / inner;
+    lengths[0] = 1; /* so that the product is of the others */
+    lengths[0] = all->numbers / shape_values(&all->shape);
     return shape_values(&all->shape) == all->numbers;
 }
 
@@ -257,7 +258,6 @@ enum status read_numbers(struct json_cursor *cursor, struct request *request, st
                          bool check_width, struct error *err)
 {
     struct shape *shape = &input->shape;
-    struct pieces all = {0};
 
     cursor_peek(cursor);
     shape->rank = 0;
@@ -266,10 +266,10 @@ enum status read_numbers(struct json_cursor *cursor, struct request *request, st
             return fail(err, ERR_INVALID, "%s has more than %d dimensions", input->name, MAX_RANK);
         shape->lengths[shape->rank++] = SIZE_MAX;
     }
-    if (shape->rank) {
-        all.whole = extent_of_lists(*cursor);
+    bool is_list = shape->rank > 0;
+    struct pieces all = {.whole = is_list ? extent_of_lists(*cursor) : *cursor};
+    if (is_list)
         cut_into_pieces(&all, request->workers);
-    }
 
     size_t most = max_size(all.numbers, 1);
     TRY(request_check_size(request, input, most - 1, err));
@@ -279,7 +279,7 @@ enum status read_numbers(struct json_cursor *cursor, struct request *request, st
 
     struct scan scan = {cursor, input, check_width ? request->layer : NULL,
                         (float *)input->buffer.bytes, .err = err};
-    if (shape->rank)
+    if (is_list)
         return read_in_pieces(&all, &scan, request->workers) ? OK : read_list(&scan, 0);
     enum decimal_result result = decimal_parse(&cursor->at, cursor->end, scan.next);
     return result == DECIMAL_OK ? OK : bad_number(&scan, result);
