@@ -1,4 +1,4 @@
-/* The model's memory is cut into equal stretches, and a task fills the panels that begin in one.
+/* The model's memory is cut into equal stretches, and a task fills the walks that begin in one.
  * So tasks are even whatever the matrices' sizes, and threads rarely meet in a huge page. */
 #include <inttypes.h>
 #include <math.h>
@@ -66,12 +66,14 @@ static enum status load_vector(struct load *load, const struct part *part, void 
     return report(load, round_up(part->from->cols, STEP) * sizeof(float), err);
 }
 
-/* How many of a matrix's panels begin before this offset in the model's memory. */
+/* How many of a matrix's panels are in walks that begin before this offset in the model's memory.
+ */
 static size_t panels_before(const struct part *part, size_t offset)
 {
     size_t bytes = max_size(offset, part->offset) - part->offset;
+    size_t panels = divide_up(bytes, part->matrix->panel_bytes);
 
-    return min_size(divide_up(bytes, part->matrix->panel_bytes), matrix_panels(part->matrix));
+    return min_size(round_up(panels, walk_panels(part->from)), matrix_panels(part->matrix));
 }
 
 static enum status load_panels(struct load *load, struct part *part, size_t first, size_t end,

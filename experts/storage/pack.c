@@ -71,11 +71,15 @@ static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const st
     }
 }
 
+static ALWAYS_INLINE uint8_t *place_of(const struct matrix *m, size_t top, size_t left)
+{
+    return m->panels + top / PANEL_ROWS * m->panel_bytes + matrix_step_offset(m, left / STEP);
+}
+
 PER_CPU bool pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step)
 {
     const struct format *f = &formats[m->format];
-    uint8_t *to =
-        m->panels + top / PANEL_ROWS * m->panel_bytes + matrix_step_offset(m, left / STEP);
+    uint8_t *to = place_of(m, top, left);
 
     if (f->coding == CODING_BF12)
         return bf12_pack(step->halves, to);
@@ -88,4 +92,13 @@ PER_CPU bool pack_step(const struct matrix *m, size_t top, size_t left, const st
             to[r] = (uint8_t)step->subscales[k][r];
     pack_values(f, to, step);
     return true;
+}
+
+void pack_prefetch(const struct matrix *m, size_t top, size_t left)
+{
+    if (top >= m->rows)
+        return;
+    const uint8_t *end = place_of(m, top, left + STEP);
+    for (const uint8_t *at = place_of(m, top, left); at < end; at += CACHE_LINE)
+        __builtin_prefetch(at, 1);
 }

@@ -6,6 +6,8 @@
 #include "experts/storage/pack.h"
 #include "experts/storage/quantize.h"
 
+enum { PREFETCH_PANELS = 2 };
+
 enum status transcode_misfit(const struct stored *from, const struct matrix *to, const char *too,
                              struct error *err)
 {
@@ -23,6 +25,8 @@ static enum status pack(void *context, size_t top, size_t left, const struct ste
 {
     const struct transcode *job = context;
 
+    if (view_is_transposed(&job->from->values)) /* its steps go down the panels */
+        pack_prefetch(job->to, top + PREFETCH_PANELS * PANEL_ROWS, left);
     if (!pack_step(job->to, top, left, step))
         return fail(err, ERR_MEMORY, "out of memory while packing the weights");
     return OK;

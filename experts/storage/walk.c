@@ -6,7 +6,7 @@
 
 enum {
     PATCH_BYTES = 256 << 10,
-    MOST_ROW_BYTES = 16 << 10, /* longer rows are read in pieces, so that a panel fits the cache */
+    MOST_LINE_BYTES = 16 << 10, /* longer rows and columns are read in pieces */
 
     /* A run is what is turned into planes at once: a whole group, unless it is of floats. */
     MOST_RUN_BYTES = 320,
@@ -28,19 +28,23 @@ struct walker {
 
 static size_t patch_cols(const struct stored *stored)
 {
-    size_t most_groups = MOST_ROW_BYTES / storage_bytes(stored->values.type, MAX_GROUP);
+    size_t most_groups = MOST_LINE_BYTES / storage_bytes(stored->values.type, MAX_GROUP);
 
-    if (view_is_transposed(&stored->values))
-        return STEP;
+    if (view_is_transposed(&stored->values)) /* few and long lines, for few system calls */
+        return min_size(round_up(CACHE_LINE / storage_bytes(stored->values.type, 1), STEP),
+                        stored->cols);
     return min_size(even_share(divide_up(stored->cols, MAX_GROUP), most_groups) * MAX_GROUP,
                     stored->cols);
 }
 
 size_t walk_panels(const struct stored *stored)
 {
-    size_t panel_bytes = PANEL_ROWS * storage_bytes(stored->values.type, patch_cols(stored));
+    const struct view *view = &stored->values;
+    size_t most_rows = view_is_transposed(view)
+                           ? MOST_LINE_BYTES / max_size(view->row_stride, 1)
+                           : PATCH_BYTES / storage_bytes(view->type, patch_cols(stored));
 
-    return min_size(max_size(PATCH_BYTES / panel_bytes, 1), divide_up(stored->rows, PANEL_ROWS));
+    return even_share(divide_up(stored->rows, PANEL_ROWS), max_size(most_rows / PANEL_ROWS, 1));
 }
 
 /* Drawn values lie as those of a file would that had just this patch. */
