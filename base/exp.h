@@ -30,11 +30,14 @@ static ALWAYS_INLINE float at_least(float value, float limit)
 /* Adding this to a float below 2^22 leaves the nearest integer in the low bits of the sum. */
 #define ROUNDER 0x1.8p23F
 
+/* Defined elsewhere: GCC makes a clamp between constants three times as long. */
+extern const float exp_lowest, exp_highest;
+
 /* Within 3e-7, relatively. It is 0 below about -87.7, and infinite above about 88.4. */
 static ALWAYS_INLINE float exp_f32(float x)
 {
     /* x = n ln 2 + r, with ln 2 in two parts, of which n times the first is exact. */
-    x = at_least(at_most(x, 89.0F), -88.0F);
+    x = at_least(at_most(x, exp_highest), exp_lowest);
     float rounded = multiply_add(x, 1.44269504F, ROUNDER), n = rounded - ROUNDER;
     float r = multiply_add(n, -0x1.7f7d1cp-20F, multiply_add(n, -0x1.62e4p-1F, x));
 

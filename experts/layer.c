@@ -1,5 +1,5 @@
 /* layer.c - a batch's phases. The whole team goes through them together: each `omp for` and
- * `omp single` ends in a barrier. */
+ * `omp single` ends in a barrier, unless it says nowait. */
 #include "experts/layer.h"
 
 #include <assert.h>
@@ -14,7 +14,6 @@ struct batch {
     const struct layer *layer;
     struct workspace *ws;
     size_t tokens, pairs;
-    unsigned operands;    /* a bit for each form in which the tokens are needed */
     size_t router_panels; /* 0 if no token needs the router */
     bool gates_shared;
 };
@@ -62,9 +61,6 @@ static struct batch open_batch(const struct layer *layer, struct workspace *ws, 
         }
     }
     batch.gates_shared = batch.pairs && has_matrix(&layer->shared_gate);
-    batch.operands = batch.pairs ? ws->operands : 0;
-    if (batch.router_panels || batch.gates_shared)
-        batch.operands |= 1U << OPERAND_F32;
     schedule_router(&batch);
     return batch;
 }
@@ -73,12 +69,12 @@ static void encode_token(const struct batch *batch, size_t token)
 {
     const struct workspace *ws = batch->ws;
     size_t d_model = batch->layer->d_model, whole = d_model / STEP;
-    const float *x = ws->places[token].span->x + ws->places[token].index * d_model;
+    const float *x = token_values(ws, token, d_model);
     float tail[STEP] = {0};
 
     memcpy(tail, x + whole * STEP, d_model % STEP * sizeof *x);
-    for (unsigned operand = 0; operand < OPERAND_COUNT; operand++) {
-        if (!(batch->operands >> operand & 1))
+    for (unsigned operand = OPERAND_F32 + 1; operand < OPERAND_COUNT; operand++) {
+        if (!(ws->operands >> operand & 1))
             continue;
         size_t block_bytes = operand_bytes(operand);
         uint8_t *blocks = ws->inputs[operand] + token * divide_up(d_model, STEP) * block_bytes;
@@ -228,10 +224,6 @@ static void route_batch(const struct batch *batch, const struct worker *worker)
 {
     const struct workspace *ws = batch->ws;
 
-#pragma omp for schedule(static)
-    for (size_t token = 0; token < batch->tokens; token++)
-        encode_token(batch, token);
-
 #pragma omp for schedule(dynamic)
     for (size_t i = 0; i < ws->router_tasks.count; i++)
         compute_logits(batch, worker, ws->router_tasks.tasks[i]);
@@ -247,8 +239,13 @@ static void run_experts(const struct batch *batch, const struct worker *worker)
 {
     const struct workspace *ws = batch->ws;
 
-#pragma omp single
+#pragma omp single nowait
     plan_experts(batch);
+
+    /* Planning is serial, so the other threads start on this meanwhile. */
+#pragma omp for schedule(guided)
+    for (size_t token = 0; token < batch->tokens; token++)
+        encode_token(batch, token);
 
 #pragma omp for schedule(dynamic)
     for (size_t i = 0; i < ws->up_tasks.count; i++)

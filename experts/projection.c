@@ -22,17 +22,34 @@ static struct matmul job_for(const struct worker *worker, const struct projectio
     };
 }
 
-static ALWAYS_INLINE void gather_blocks(uint8_t *to, const uint8_t *inputs, size_t steps,
+/* f32 needs no encoding, so it is read from where the caller has it. */
+static ALWAYS_INLINE const uint8_t *blocks_of(const struct workspace *ws, enum operand operand,
+                                              size_t token, size_t cols)
+{
+    if (operand == OPERAND_F32)
+        return (const uint8_t *)token_values(ws, token, cols);
+    return ws->inputs[operand] + token * divide_up(cols, STEP) * operand_bytes(operand);
+}
+
+static ALWAYS_INLINE void gather_blocks(const struct worker *worker, enum operand operand,
                                         const struct pair *pairs, size_t count, size_t block_bytes)
 {
+    size_t cols = worker->layer->d_model, tail = operand == OPERAND_F32 ? cols % STEP : 0;
+    size_t whole = divide_up(cols - tail, STEP);
+
     for (size_t t = 0; t < count; t++) {
-        const uint8_t *from = inputs + pairs[t].token * steps * block_bytes;
-        const uint8_t *next =
-            inputs + pairs[min_size(t + 1, count - 1)].token * steps * block_bytes;
-        for (size_t s = 0; s < steps; s++) {
-            __builtin_prefetch(next + s * block_bytes);
-            memcpy(to + (s * count + t) * block_bytes, from + s * block_bytes, block_bytes);
+        size_t following = pairs[min_size(t + 1, count - 1)].token;
+        const uint8_t *from = blocks_of(worker->ws, operand, pairs[t].token, cols);
+        const uint8_t *next = blocks_of(worker->ws, operand, following, cols);
+        uint8_t *to = worker->scratch->gathered + t * block_bytes;
+
+        for (size_t at = 0; at < whole * block_bytes;
+             at += block_bytes, to += count * block_bytes) {
+            __builtin_prefetch(next + at);
+            memcpy(to, from + at, block_bytes);
         }
+        if (tail)
+            memcpy(memset(to, 0, block_bytes), from + whole * block_bytes, tail * sizeof(float));
     }
 }
 
@@ -42,8 +59,6 @@ static const uint8_t *gather(const struct worker *worker, const struct matmul *j
 {
     struct scratch *scratch = worker->scratch;
     enum operand operand = job->kernel->operand;
-    const uint8_t *inputs = worker->ws->inputs[operand];
-    size_t steps = matrix_steps(job->matrix);
 
     if (scratch->gathered_pairs == pairs && scratch->gathered_operand == operand)
         return scratch->gathered;
@@ -51,15 +66,12 @@ static const uint8_t *gather(const struct worker *worker, const struct matmul *j
     scratch->gathered_operand = operand;
 
     /* A constant size turns each copy into a few moves. */
-    if (operand >= OPERAND_I8)
-        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens,
-                      operand_bytes(OPERAND_I8));
+    if (operand == OPERAND_F32)
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_F32));
     else if (operand == OPERAND_BF16)
-        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens,
-                      operand_bytes(OPERAND_BF16));
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_BF16));
     else
-        gather_blocks(scratch->gathered, inputs, steps, pairs, job->tokens,
-                      operand_bytes(OPERAND_F32));
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_I8));
     return scratch->gathered;
 }
 

@@ -87,8 +87,8 @@ static struct workspace lay_out(const struct workspace_options *options, void *m
 
     ws.places = carve(&carver, tokens, sizeof *ws.places);
     ws.in_order = carve(&carver, tokens, sizeof *ws.in_order);
-    for (unsigned operand = 0; operand < OPERAND_COUNT; operand++)
-        if (operand == OPERAND_F32 || most.operands >> operand & 1)
+    for (unsigned operand = OPERAND_F32 + 1; operand < OPERAND_COUNT; operand++)
+        if (most.operands >> operand & 1)
             ws.inputs[operand] = carve(&carver, tokens * most.steps, operand_bytes(operand));
     ws.logits = carve(&carver, tokens * router_panels, WORD_PLANE);
     ws.shared_logits = carve(&carver, tokens, WORD_PLANE);

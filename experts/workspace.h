@@ -32,7 +32,7 @@ struct workspace {
 
     struct place *places;           /* [token] */
     struct pair *in_order;          /* [token]: pairs that name each token once, for the router */
-    uint8_t *inputs[OPERAND_COUNT]; /* [token][step] blocks, of the operands that are in use */
+    uint8_t *inputs[OPERAND_COUNT]; /* [token][step] blocks, of those in use but f32 */
     float *logits;                  /* [token][experts, padded] */
     float *shared_logits;           /* [token][PANEL_ROWS], of which the first counts */
     struct pair *pairs;             /* by token, with those of the shared expert */
@@ -51,6 +51,11 @@ struct workspace {
 static inline bool workspace_spreads(size_t threads, size_t d_model)
 {
     return divide_up(d_model, PANEL_ROWS) < 4 * threads;
+}
+
+static inline const float *token_values(const struct workspace *ws, size_t token, size_t d_model)
+{
+    return ws->places[token].span->x + ws->places[token].index * d_model;
 }
 
 static inline bool has_matrix(const struct projection *projection)
