@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { BLOCK_CELLS = 2048 };
 
@@ -48,6 +49,14 @@ char *arena_printf(struct arena *arena, const char *format, ...)
         va_end(arguments);
     }
     return text;
+}
+
+char *arena_copy(struct arena *arena, const char *text)
+{
+    size_t size = strlen(text) + 1;
+    char *copy = arena_alloc(arena, size, 1);
+
+    return copy ? memcpy(copy, text, size) : NULL;
 }
 
 void arena_release(struct arena *arena)

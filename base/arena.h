@@ -13,4 +13,7 @@ void *arena_alloc(struct arena *arena, size_t count, size_t size);
 /* A formatted string, or NULL for want of memory. */
 PRINTF(2, 3) char *arena_printf(struct arena *arena, const char *format, ...);
 
+/* A copy of a string, or NULL for want of memory. */
+char *arena_copy(struct arena *arena, const char *text);
+
 void arena_release(struct arena *arena);

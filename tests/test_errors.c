@@ -14,7 +14,7 @@ static void bad_json_is_named(void **state)
         {"{}", "tokens is missing"},
         {"{\"tokens\": null}", "tokens is missing"},
         {"{tokens: []}", "at byte 1: expected a key in double quotes"},
-        {"{\"tokens\": [[1, 2", "in tokens[0], but the body ends"},
+        {"{\"tokens\": [[1, 2", "in tokens[0], but the text ends"},
         {"{\"tokens\": [" TOKEN ",]}", "expected a list for tokens[1]"},
         {"{\"tokens\": []} x", "expected the body's end"},
         {"{\"tokens\": 5}", "tokens has shape []; layer 0 takes [..., 8]"},

@@ -37,10 +37,10 @@ static enum status add_safetensor(void *context, const struct safetensor *t, str
 {
     const struct reading *r = context;
     struct tensor tensor = {
-        .name = arena_printf(r->arena, "%s", t->name),
+        .name = arena_copy(r->arena, t->name),
         .shard = r->shard,
-        .type_name = t->dtype == DTYPE_OTHER ? arena_printf(r->arena, "%s", t->dtype_name)
-                                             : dtypes[t->dtype].name,
+        .type_name =
+            t->dtype == DTYPE_OTHER ? arena_copy(r->arena, t->dtype_name) : dtypes[t->dtype].name,
         .storage = t->dtype == DTYPE_OTHER ? STORAGE_COUNT : storage_named(t->dtype_name),
         .rank = t->rank,
         .offset = t->offset,
@@ -55,7 +55,7 @@ static enum status add_gguf_tensor(void *context, const struct gguf_tensor *t, s
 {
     const struct reading *r = context;
     struct tensor tensor = {
-        .name = arena_printf(r->arena, "%s", t->name),
+        .name = arena_copy(r->arena, t->name),
         .shard = r->shard,
         .type_name = t->type_name,
         .storage = t->storage,
@@ -81,11 +81,22 @@ static int by_place(const void *left, const void *right)
     return (a->bytes > b->bytes) - (a->bytes < b->bytes);
 }
 
+/* Most lists come in order. */
+static void sort(struct tensor *tensors, size_t count, int (*compare)(const void *, const void *))
+{
+    for (size_t i = 1; i < count; i++) {
+        if (compare(&tensors[i - 1], &tensors[i]) > 0) {
+            qsort(tensors, count, sizeof *tensors, compare);
+            return;
+        }
+    }
+}
+
 static enum status refuse_overlap(struct tensor_list *list, size_t first, struct error *err)
 {
     if (list->count == first)
         return OK;
-    qsort(list->items + first, list->count - first, sizeof *list->items, by_place);
+    sort(list->items + first, list->count - first, by_place);
     for (const struct tensor *t = list->items + first + 1; t < list->items + list->count; t++)
         if (t->offset < t[-1].offset + t[-1].bytes)
             return fail(err, ERR_INVALID, "tensors %s and %s overlap", t[-1].name, t->name);
@@ -110,7 +121,7 @@ struct shard *catalog_add_shard(struct catalog *c, const char *path)
     struct shard *shard = path ? arena_alloc(c->arena, 1, sizeof *shard) : NULL;
 
     if (shard) {
-        *shard = (struct shard){.path = path, .fd = -1, .next = c->shards};
+        *shard = (struct shard){.path = path, .file = basename(path), .fd = -1, .next = c->shards};
         c->shards = shard;
     }
     return shard;
@@ -129,7 +140,7 @@ enum status catalog_sort(struct catalog *c, struct error *err)
 
     if (!t)
         return fail(err, ERR_INVALID, "%s: it has no tensors", c->path);
-    qsort(t, c->tensors.count, sizeof *t, by_name);
+    sort(t, c->tensors.count, by_name);
     for (size_t i = 1; i < c->tensors.count; i++)
         if (by_name(&t[i - 1], &t[i]) == 0)
             return fail(err, ERR_INVALID, "%s: tensor %s is also in %s; keep only one copy",
@@ -140,7 +151,7 @@ enum status catalog_sort(struct catalog *c, struct error *err)
 enum status catalog_promise(struct catalog *c, struct shard *shard, const char *name,
                             struct error *err)
 {
-    struct tensor tensor = {.name = arena_printf(c->arena, "%s", name), .shard = shard};
+    struct tensor tensor = {.name = arena_copy(c->arena, name), .shard = shard};
     return shard ? append(&c->tensors, tensor, err) : out_of_memory(err);
 }
 
@@ -158,17 +169,31 @@ static struct tensor *if_prefixed(const struct catalog *c, size_t i, const char 
     return found ? &c->tensors.items[i] : NULL;
 }
 
-struct tensor *catalog_first(const struct catalog *c, const char *prefix)
+static bool comes_before(const struct catalog *c, size_t i, const char *name)
 {
-    size_t low = 0, high = c->tensors.count;
+    return i < c->tensors.count && strcmp(c->tensors.items[i].name, name) < 0;
+}
 
+struct tensor *catalog_first(struct catalog *c, const char *prefix)
+{
+    size_t low = c->finger, high = low;
+
+    for (size_t stride = 1; comes_before(c, high, prefix); stride *= 2) {
+        low = high + 1;
+        high = min_size(high + stride, c->tensors.count);
+    }
+    for (size_t stride = 1; low > 0 && !comes_before(c, low - 1, prefix); stride *= 2) {
+        high = low - 1;
+        low -= min_size(stride, low);
+    }
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (strcmp(c->tensors.items[middle].name, prefix) < 0)
+        if (comes_before(c, middle, prefix))
             low = middle + 1;
         else
             high = middle;
     }
+    c->finger = low;
     return if_prefixed(c, low, prefix);
 }
 
@@ -177,13 +202,13 @@ struct tensor *catalog_next(const struct catalog *c, const char *prefix, struct 
     return if_prefixed(c, (size_t)(tensor - c->tensors.items) + 1, prefix);
 }
 
-static struct tensor *find(const struct catalog *c, const char *name)
+static struct tensor *find(struct catalog *c, const char *name)
 {
     struct tensor *tensor = catalog_first(c, name);
     return tensor && strcmp(tensor->name, name) == 0 ? tensor : NULL;
 }
 
-bool catalog_has(const struct catalog *c, const char *name)
+bool catalog_has(struct catalog *c, const char *name)
 {
     return find(c, name) != NULL;
 }

@@ -12,8 +12,8 @@
 enum { MAX_RANK = 4 };
 
 struct shard {
-    const char *path;
-    int fd; /* -1 until its header has been read */
+    const char *path, *file; /* file is the path's last part */
+    int fd;                  /* -1 until its header has been read */
     struct shard *next;
 };
 
@@ -38,6 +38,7 @@ struct catalog {
     const char *trouble; /* NULL, or why a part of a split GGUF could not be read */
     struct shard *shards;
     struct tensor_list tensors; /* sorted by name */
+    size_t finger; /* where the last search ended, since the next is mostly for a name nearby */
 };
 
 /* A catalog starts zeroed but for its arena. It is given files, or an index's promises of what
@@ -56,10 +57,10 @@ MUST_CHECK enum status catalog_sort(struct catalog *c, struct error *err);
 void catalog_close(struct catalog *c);
 
 /* The first tensor whose name starts with prefix, or NULL; then the next such. */
-struct tensor *catalog_first(const struct catalog *c, const char *prefix);
+struct tensor *catalog_first(struct catalog *c, const char *prefix);
 struct tensor *catalog_next(const struct catalog *c, const char *prefix, struct tensor *tensor);
 
-bool catalog_has(const struct catalog *c, const char *name);
+bool catalog_has(struct catalog *c, const char *name);
 
 /* Marks a tensor as used, and makes sure that its file is open and its fields are filled. */
 MUST_CHECK enum status catalog_use(struct catalog *c, const char *name,

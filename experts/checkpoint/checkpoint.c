@@ -111,7 +111,7 @@ static enum status open_config(struct open_checkpoint *o, const char *path, stru
 {
     bool with_weights = !o->checkpoint.random_weights;
     const char *file = last_component(path);
-    char *copy = arena_printf(&o->arena, "%s", path);
+    char *copy = arena_copy(&o->arena, path);
     if (!copy)
         return out_of_memory(err);
     const char *folder = dirname(copy);

@@ -2,68 +2,91 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <limits.h>
 #include <search.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/json_cursor.h"
 #include "base/text.h"
 #include "experts/checkpoint/model_file.h"
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE  "model.safetensors.index.json"
 
-static int by_path(const void *a, const void *b)
+enum { MAX_METADATA_BYTES = 1 << 20 };
+
+/* An index on its way into a catalog. It can list 200,000 tensors, so no tree is made of it. */
+struct index {
+    struct catalog *catalog;
+    const char *folder;
+    void *shards; /* a search tree of those named so far */
+    bool has_map;
+};
+
+static int by_file(const void *a, const void *b)
 {
-    return strcmp(((const struct shard *)a)->path, ((const struct shard *)b)->path);
+    return strcmp(((const struct shard *)a)->file, ((const struct shard *)b)->file);
 }
 
-/* known is a search tree of the shards so far. */
-static struct shard *shard_named(struct catalog *c, void **known, const char *folder,
-                                 const char *file)
+static void leave_to_arena(UNUSED void *shard)
 {
-    char path[PATH_MAX];
+}
 
-    snprintf(path, sizeof path, "%s/%s", folder, file);
-    struct shard **found = tfind(&(struct shard){.path = path}, known, by_path);
+static struct shard *shard_named(struct index *index, const char *file)
+{
+    struct catalog *c = index->catalog;
+    struct shard **found = tfind(&(struct shard){.file = file}, &index->shards, by_file);
+
     if (found)
         return *found;
-    struct shard *shard = catalog_add_shard(c, arena_printf(c->arena, "%s", path));
-    return shard && tsearch(shard, known, by_path) ? shard : NULL;
+    struct shard *shard =
+        catalog_add_shard(c, arena_printf(c->arena, "%s/%s", index->folder, file));
+    return shard && tsearch(shard, &index->shards, by_file) ? shard : NULL;
 }
 
-static void leave_to_arena(void *shard)
-{
-    (void)shard;
-}
-
-static enum status add_weight_map(struct catalog *c, void **known, const char *folder, json_t *map,
+static enum status read_placement(void *context, const char *tensor, struct json_cursor *cursor,
                                   struct error *err)
 {
-    if (!json_is_object(map))
-        return fail(err, ERR_INVALID, "%s: it has no weight_map; download it again", c->path);
-    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
-        const char *name = json_object_iter_key(at);
-        const char *file = json_string_value(json_object_iter_value(at));
-        if (!file || strchr(file, '/'))
-            return fail(err, ERR_INVALID, "%s: tensor %s must be in a file of the same folder",
-                        c->path, name);
-        TRY(catalog_promise(c, shard_named(c, known, folder, file), name, err));
+    struct index *index = context;
+    char file[MAX_KEY];
+
+    if (!cursor_string(cursor, file))
+        return cursor_expected(cursor, "a file's name", err);
+    if (strchr(file, '/'))
+        return fail(err, ERR_INVALID, "tensor %s must be in a file of the same folder", tensor);
+    return catalog_promise(index->catalog, shard_named(index, file), tensor, err);
+}
+
+static enum status read_index_member(void *context, const char *key, struct json_cursor *cursor,
+                                     struct error *err)
+{
+    struct index *index = context;
+
+    if (strcmp(key, "weight_map") == 0) {
+        index->has_map = true;
+        return cursor_object(cursor, read_placement, index, err);
     }
-    return OK;
+    json_auto_t *ignored = cursor_value(cursor, MAX_METADATA_BYTES);
+    return ignored ? OK : cursor_expected(cursor, "a value of at most 1 MiB", err);
+}
+
+static enum status parse_index(const void *bytes, size_t size, void *context, struct error *err)
+{
+    struct json_cursor cursor = cursor_over(bytes, size);
+    struct index *index = context;
+
+    TRY(cursor_object(&cursor, read_index_member, index, err));
+    if (cursor_peek(&cursor) >= 0)
+        return cursor_expected(&cursor, "the end", err);
+    return index->has_map ? OK : fail(err, ERR_INVALID, "it has no weight_map; download it again");
 }
 
 static enum status add_index(struct catalog *c, const char *folder, struct error *err)
 {
-    void *known = NULL;
-    json_t *index;
+    struct index index = {.catalog = c, .folder = folder};
+    enum status status = file_parse(c->path, parse_index, &index, NULL, err);
 
-    TRY(file_parse(c->path, file_parse_json, &index, NULL, err));
-    enum status status =
-        add_weight_map(c, &known, folder, json_object_get(index, "weight_map"), err);
-    tdestroy(known, leave_to_arena);
-    json_decref(index);
+    tdestroy(index.shards, leave_to_arena);
     return status;
 }
 

@@ -43,7 +43,7 @@ static enum status add_later_part(struct catalog *c, const char *path, struct er
     if (status == ERR_NOT_FOUND)
         error_set(err, "%s: " MISSING_SHARD, path);
     if (!c->trouble)
-        c->trouble = arena_printf(c->arena, "%s", err->message);
+        c->trouble = arena_copy(c->arena, err->message);
     return c->trouble ? OK : out_of_memory(err);
 }
 
@@ -57,7 +57,7 @@ enum status gguf_list(struct catalog *c, const char *path, json_t *metadata, str
 {
     unsigned parts = count_parts(path);
 
-    c->path = parts ? part_path(c, path, 1) : arena_printf(c->arena, "%s", path);
+    c->path = parts ? part_path(c, path, 1) : arena_copy(c->arena, path);
     TRY(catalog_add_file(c, c->path, metadata, err));
 
     double stated = json_number_value(json_object_get(metadata, "split.count"));

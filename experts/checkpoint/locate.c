@@ -115,19 +115,13 @@ static struct view view_of(const struct tensor *t, const struct wanted *w, enum 
 
 static bool has_companion(const struct search *s, const char *suffix)
 {
-    char name[2 * MAX_NAME];
-
-    snprintf(name, sizeof name, "%s%s", s->wanted.name, suffix);
-    return catalog_has(s->catalog, name);
+    return catalog_has(s->catalog, name_join(s->wanted.name, suffix).text);
 }
 
 static enum status use_companion(const struct search *s, const char *suffix,
                                  const struct tensor **t)
 {
-    char name[2 * MAX_NAME];
-
-    snprintf(name, sizeof name, "%s%s", s->wanted.name, suffix);
-    return catalog_use(s->catalog, name, t, s->err);
+    return catalog_use(s->catalog, name_join(s->wanted.name, suffix).text, t, s->err);
 }
 
 static struct shape tiled_shape(const struct wanted *w, struct tile tile)

@@ -10,7 +10,7 @@
 
 #include "base/text.h"
 
-enum { MAX_JSON_MIB = 64 }; /* the index of a trillion-parameter model takes about 25 */
+enum { MAX_JSON_MIB = 64 }; /* a config may list every tensor that is not quantized */
 
 #define PICKLE "it is a PyTorch pickle, which can run code; convert it to safetensors"
 #define PAGE   "it is a web page; download the file itself"

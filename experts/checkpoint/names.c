@@ -1,6 +1,5 @@
 #include "experts/checkpoint/names.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -98,36 +97,56 @@ static const struct {
 };
 // clang-format on
 
-static PRINTF(2, 3) void append(struct name *name, const char *format, ...)
+static void append_part(struct name *name, const char *text, size_t length)
 {
-    size_t length = strlen(name->text);
-    va_list arguments;
+    size_t used = strlen(name->text);
 
-    va_start(arguments, format);
-    vsnprintf(name->text + length, sizeof name->text - length, format, arguments);
-    va_end(arguments);
+    length = min_size(length, sizeof name->text - 1 - used);
+    *(char *)mempcpy(name->text + used, text, length) = '\0';
+}
+
+static void append(struct name *name, const char *text)
+{
+    append_part(name, text, strlen(text));
+}
+
+static void append_number(struct name *name, unsigned number)
+{
+    if (number >= 10)
+        append_number(name, number / 10);
+    append_part(name, &"0123456789"[number % 10], 1);
+}
+
+struct name name_join(const char *first, const char *second)
+{
+    struct name name = {""};
+
+    append(&name, first);
+    append(&name, second);
+    return name;
 }
 
 struct name scope_name(const struct scope *scope, const char *pattern, unsigned expert)
 {
-    struct name name = scope->layer;
     bool in_block = pattern[0] == '@';
+    struct name name = name_join(scope->layer.text, in_block ? scope->block : "");
     const char *rest = pattern + in_block, *number = strchrnul(rest, '#');
 
-    append(&name, "%s%.*s", in_block ? scope->block : "", (int)(number - rest), rest);
-    if (*number)
-        append(&name, "%u%s", expert, number + 1);
+    append_part(&name, rest, (size_t)(number - rest));
+    if (*number) {
+        append_number(&name, expert);
+        append(&name, number + 1);
+    }
     return name;
 }
 
 struct name bias_name(const char *matrix)
 {
     struct name name = {""};
+    bool is_weight = ends_with(matrix, ".weight");
 
-    if (ends_with(matrix, ".weight"))
-        append(&name, "%.*sbias", (int)(strlen(matrix) - strlen("weight")), matrix);
-    else
-        append(&name, "%s_bias", matrix);
+    append_part(&name, matrix, strlen(matrix) - (is_weight ? strlen(".weight") : 0));
+    append(&name, is_weight ? ".bias" : "_bias");
     return name;
 }
 
@@ -148,8 +167,8 @@ enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned la
     if (!stack->before)
         stack = first;
     *scope = (struct scope){.catalog = c};
-    append(&scope->layer, "%s%u%s", stack->before, decoder ? layer - b->encoder_layers : layer,
-           stack->after);
+    snprintf(scope->layer.text, sizeof scope->layer.text, "%s%u%s", stack->before,
+             decoder ? layer - b->encoder_layers : layer, stack->after);
     for (size_t i = 0; i < COUNT_OF(blocks); i++) {
         scope->block = blocks[i];
         if (has(scope, "@"))

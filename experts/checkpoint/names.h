@@ -46,5 +46,7 @@ MUST_CHECK enum status scope_refuse_leftovers(const struct scope *scope, struct 
 
 struct name scope_name(const struct scope *scope, const char *pattern, unsigned expert);
 
+struct name name_join(const char *first, const char *second);
+
 /* The name of a matrix's bias. */
 struct name bias_name(const char *matrix);

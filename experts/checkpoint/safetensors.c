@@ -1,13 +1,13 @@
 #include "experts/checkpoint/safetensors.h"
 
 #include <inttypes.h>
-#include <jansson.h>
-#include <stdbool.h>
 #include <string.h>
+
+#include "base/json_cursor.h"
 
 enum {
     MAX_HEADER = 100000000, /* the format's own limit */
-    MAX_ENTRY = 4096,       /* of JSON for one tensor: jansson's trees are up to 80 times that */
+    MAX_SKIPPED = 4096,     /* of JSON that is skipped: jansson's trees are up to 80 times that */
 };
 
 const struct dtype_info dtypes[DTYPE_OTHER] = {
@@ -17,98 +17,76 @@ const struct dtype_info dtypes[DTYPE_OTHER] = {
     [DTYPE_U8] = {"U8", 1},
 };
 
-struct parser {
-    const char *bytes;
-    size_t at, data, size; /* the header ends where the data begins */
+struct header {
+    size_t data, size; /* where the data begins, and where it ends */
     safetensors_visit *visit;
     void *context;
-    struct error *err;
 };
 
-/* Parses the value of the member called key. */
-typedef enum status member_parser(struct parser *p, const char *key);
+/* One tensor's members, as far as they have been read. */
+struct entry {
+    struct safetensor tensor;
+    char *dtype_name; /* [MAX_KEY] */
+    bool has_shape;
+    uint64_t offsets[2];
+    size_t offset_count;
+};
 
-/* The next byte that is not white space, or 0 at the header's end. */
-static char peek(struct parser *p)
+static bool take_whole(struct json_cursor *cursor, uint64_t *number)
 {
-    for (; p->at < p->data; p->at++) {
-        char c = p->bytes[p->at];
-        if (c != ' ' && c != '\t' && c != '\r' && c != '\n')
-            return c;
-    }
-    return '\0';
-}
+    int first = cursor_peek(cursor);
 
-static bool take(struct parser *p, char c)
-{
-    if (peek(p) != c)
-        return false;
-    p->at++;
-    return true;
-}
-
-static enum status expected(const struct parser *p, const char *what)
-{
-    return fail(p->err, ERR_INVALID, "the safetensors header is malformed: expected %s at byte %zu",
-                what, p->at);
-}
-
-/* One JSON value of at most limit bytes, or NULL. */
-static json_t *take_value(struct parser *p, size_t limit)
-{
-    json_error_t error;
-    json_t *value = json_loadb(p->bytes + p->at, min_size(limit, p->data - p->at),
-                               JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, &error);
-    if (value)
-        p->at += (size_t)error.position;
-    return value;
-}
-
-static json_t *take_string(struct parser *p)
-{
-    return peek(p) == '"' ? take_value(p, MAX_HEADER) : NULL;
-}
-
-static enum status parse_object(struct parser *p, member_parser *parse_member)
-{
-    if (!take(p, '{'))
-        return expected(p, "an object");
-    if (take(p, '}'))
-        return OK;
-    do {
-        json_t *key = take_string(p);
-        if (!key)
-            return expected(p, "a name");
-        enum status status =
-            take(p, ':') ? parse_member(p, json_string_value(key)) : expected(p, "a colon");
-        json_decref(key);
-        TRY(status);
-    } while (take(p, ','));
-    return take(p, '}') ? OK : expected(p, "a comma or a closing brace");
-}
-
-static enum status skip_metadatum(struct parser *p, const char *key)
-{
-    (void)key;
-    json_t *value = peek(p) == '"' ? take_string(p) : take_value(p, MAX_ENTRY);
-    if (!value)
-        return expected(p, "a string");
-    json_decref(value);
-    return OK;
-}
-
-static bool read_shape(const json_t *shape, struct safetensor *t)
-{
-    t->rank = json_array_size(shape);
-    if (!json_is_array(shape) || t->rank > SAFETENSORS_MAX_RANK)
-        return false;
-    for (size_t i = 0; i < t->rank; i++) {
-        const json_t *length = json_array_get(shape, i);
-        if (!json_is_integer(length) || json_integer_value(length) < 0)
+    for (*number = 0; cursor_left(cursor) && *cursor->at >= '0' && *cursor->at <= '9'; cursor->at++)
+        if (__builtin_mul_overflow(*number, 10, number) ||
+            __builtin_add_overflow(*number, *cursor->at - '0', number))
             return false;
-        t->shape[i] = (uint64_t)json_integer_value(length);
-    }
+    return first >= '0' && first <= '9' && *number <= INT64_MAX;
+}
+
+static bool take_list(struct json_cursor *cursor, uint64_t *numbers, size_t most, size_t *count)
+{
+    if (!cursor_take(cursor, "["))
+        return false;
+    for (*count = 0; !cursor_take(cursor, "]"); ++*count)
+        if (*count == most || (*count && !cursor_take(cursor, ",")) ||
+            !take_whole(cursor, &numbers[*count]))
+            return false;
     return true;
+}
+
+static enum status skip_member(UNUSED void *context, UNUSED const char *key,
+                               struct json_cursor *cursor, struct error *err)
+{
+    json_auto_t *value =
+        cursor_value(cursor, cursor_peek(cursor) == '"' ? MAX_HEADER : MAX_SKIPPED);
+
+    return value ? OK : cursor_expected(cursor, "a string", err);
+}
+
+static enum status incomplete(const char *name, struct error *err)
+{
+    return fail(err, ERR_INVALID,
+                "tensor %.200s needs a dtype, a shape and two ascending data_offsets", name);
+}
+
+static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
+                               struct error *err)
+{
+    struct entry *e = context;
+    struct safetensor *t = &e->tensor;
+
+    if (strcmp(key, "dtype") == 0)
+        return cursor_string(cursor, e->dtype_name) ? OK : incomplete(t->name, err);
+    if (strcmp(key, "data_offsets") == 0)
+        return take_list(cursor, e->offsets, 2, &e->offset_count) ? OK : incomplete(t->name, err);
+    if (strcmp(key, "shape") != 0)
+        return skip_member(NULL, key, cursor, err);
+    e->has_shape = take_list(cursor, t->shape, SAFETENSORS_MAX_RANK, &t->rank);
+    if (!e->has_shape)
+        return fail(err, ERR_INVALID,
+                    "the shape of tensor %.200s is not a list of at most %d lengths", t->name,
+                    SAFETENSORS_MAX_RANK);
+    return OK;
 }
 
 static bool length_fits_shape(const struct safetensor *t)
@@ -121,48 +99,43 @@ static bool length_fits_shape(const struct safetensor *t)
     return bytes == t->bytes;
 }
 
-static enum status visit_entry(struct parser *p, const char *name, json_t *entry)
+static enum status place_tensor(const struct header *h, struct entry *e, struct error *err)
 {
-    struct safetensor t = {.name = name};
-    json_int_t begin, end;
-    json_t *shape;
+    struct safetensor *t = &e->tensor;
+    const uint64_t begin = e->offsets[0], end = e->offsets[1];
 
-    if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &t.dtype_name, "shape", &shape,
-                    "data_offsets", &begin, &end) != 0 ||
-        begin < 0 || end < begin)
-        return fail(p->err, ERR_INVALID,
-                    "tensor %.200s needs a dtype, a shape and two ascending data_offsets", name);
-    if (!read_shape(shape, &t))
-        return fail(p->err, ERR_INVALID,
-                    "the shape of tensor %.200s is not a list of at most %d lengths", name,
-                    SAFETENSORS_MAX_RANK);
-    if ((uint64_t)end > p->size - p->data)
-        return fail(p->err, ERR_INVALID,
+    if (!*t->dtype_name || !e->has_shape || e->offset_count != 2 || end < begin)
+        return incomplete(t->name, err);
+    if (end > h->size - h->data)
+        return fail(err, ERR_INVALID,
                     "truncated: tensor %.200s ends at byte %" PRIu64 ", but there are only %zu",
-                    name, (uint64_t)end + p->data, p->size);
-    t.offset = p->data + (size_t)begin;
-    t.bytes = (size_t)(end - begin);
+                    t->name, end + h->data, h->size);
+    t->offset = h->data + begin;
+    t->bytes = end - begin;
 
-    while (t.dtype < DTYPE_OTHER && strcmp(dtypes[t.dtype].name, t.dtype_name) != 0)
-        t.dtype++;
-    if (t.dtype != DTYPE_OTHER && !length_fits_shape(&t))
-        return fail(p->err, ERR_INVALID,
-                    "tensor %.200s has %zu bytes, which disagrees with its shape in %s", name,
-                    t.bytes, t.dtype_name);
-    return p->visit(p->context, &t, p->err);
+    while (t->dtype < DTYPE_OTHER && strcmp(dtypes[t->dtype].name, t->dtype_name) != 0)
+        t->dtype++;
+    if (t->dtype != DTYPE_OTHER && !length_fits_shape(t))
+        return fail(err, ERR_INVALID,
+                    "tensor %.200s has %zu bytes, which disagrees with its shape in %s", t->name,
+                    t->bytes, t->dtype_name);
+    return OK;
 }
 
-static enum status parse_entry(struct parser *p, const char *name)
+static enum status read_entry(void *context, const char *name, struct json_cursor *cursor,
+                              struct error *err)
 {
-    if (strcmp(name, "__metadata__") == 0)
-        return peek(p) == '{' ? parse_object(p, skip_metadatum) : skip_metadatum(p, name);
+    const struct header *h = context;
+    char dtype_name[MAX_KEY];
+    struct entry entry = {.tensor = {name, dtype_name}, .dtype_name = dtype_name};
 
-    json_t *entry = peek(p) == '{' ? take_value(p, MAX_ENTRY) : NULL;
-    if (!entry)
-        return expected(p, "a tensor's dtype, shape and data_offsets");
-    enum status status = visit_entry(p, name, entry);
-    json_decref(entry);
-    return status;
+    if (strcmp(name, "__metadata__") == 0)
+        return cursor_peek(cursor) == '{' ? cursor_object(cursor, skip_member, NULL, err)
+                                          : skip_member(NULL, name, cursor, err);
+    *dtype_name = '\0';
+    TRY(cursor_object(cursor, read_member, &entry, err));
+    TRY(place_tensor(h, &entry, err));
+    return h->visit(h->context, &entry.tensor, err);
 }
 
 enum status safetensors_parse(const void *bytes, size_t size, safetensors_visit *visit,
@@ -182,7 +155,10 @@ enum status safetensors_parse(const void *bytes, size_t size, safetensors_visit 
                     " bytes, but there are only %zu",
                     header, size - sizeof header);
 
-    struct parser p = {bytes, sizeof header, sizeof header + header, size, visit, context, err};
-    TRY(parse_object(&p, parse_entry));
-    return !peek(&p) && p.at == p.data ? OK : expected(&p, "the header's end");
+    const char *text = (const char *)bytes + sizeof header;
+    struct json_cursor cursor = {bytes, text, text + header};
+    struct header h = {sizeof header + header, size, visit, context};
+
+    TRY(cursor_object(&cursor, read_entry, &h, err));
+    return cursor_peek(&cursor) < 0 ? OK : cursor_expected(&cursor, "the header's end", err);
 }

@@ -2,7 +2,7 @@
  * jansson would take longer than the experts, and ten times the memory. */
 #pragma once
 
-#include "server/body/json_cursor.h"
+#include "base/json_cursor.h"
 #include "server/body/request.h"
 
 /* Reads a number, or evenly nested lists of them, into one of the request's inputs. With

@@ -1,8 +1,8 @@
-#include "server/body/json_cursor.h"
+#include "base/json_cursor.h"
 
 #include "base/text.h"
 
-enum { MAX_KEY = 1024, EXCERPT = 16 };
+enum { EXCERPT = 16 };
 
 struct json_cursor cursor_over(const char *text, size_t size)
 {
@@ -38,7 +38,7 @@ int cursor_excerpt(const struct json_cursor *cursor)
 enum status cursor_expected(struct json_cursor *cursor, const char *what, struct error *err)
 {
     if (cursor_peek(cursor) < 0)
-        return fail(err, ERR_INVALID, "malformed JSON: expected %s, but the body ends", what);
+        return fail(err, ERR_INVALID, "malformed JSON: expected %s, but the text ends", what);
     return fail(err, ERR_INVALID, "malformed JSON at byte %td: expected %s, but found '%.*s'",
                 cursor->at - cursor->start, what, cursor_excerpt(cursor), cursor->at);
 }
@@ -55,6 +55,25 @@ json_t *cursor_value(struct json_cursor *cursor, size_t limit)
     return value;
 }
 
+bool cursor_string(struct json_cursor *cursor, char text[MAX_KEY])
+{
+    if (cursor_peek(cursor) != '"')
+        return false;
+
+    /* Plain ASCII stands for itself, and a model's files have 200,000 such names. */
+    const char *first = cursor->at + 1, *at = first;
+    const char *end = cursor->at + min_size(MAX_KEY, cursor_left(cursor));
+    while (at < end && (signed char)*at >= ' ' && *at != '"' && *at != '\\')
+        at++;
+    if (at < end && *at == '"') {
+        *(char *)mempcpy(text, first, (size_t)(at - first)) = '\0';
+        cursor->at = at + 1;
+        return true;
+    }
+    json_auto_t *string = cursor_value(cursor, MAX_KEY);
+    return string && memcpy(text, json_string_value(string), json_string_length(string) + 1);
+}
+
 enum status cursor_object(struct json_cursor *cursor, member_reader *read_member, void *context,
                           struct error *err)
 {
@@ -63,14 +82,13 @@ enum status cursor_object(struct json_cursor *cursor, member_reader *read_member
     if (cursor_take(cursor, "}"))
         return OK;
     do {
-        json_t *key = cursor_peek(cursor) == '"' ? cursor_value(cursor, MAX_KEY) : NULL;
-        if (!key)
+        char key[MAX_KEY];
+
+        if (!cursor_string(cursor, key))
             return cursor_expected(cursor, "a key in double quotes", err);
-        enum status status = cursor_take(cursor, ":")
-                                 ? read_member(context, json_string_value(key), cursor, err)
-                                 : cursor_expected(cursor, "a colon", err);
-        json_decref(key);
-        TRY(status);
+        if (!cursor_take(cursor, ":"))
+            return cursor_expected(cursor, "a colon", err);
+        TRY(read_member(context, key, cursor, err));
     } while (cursor_take(cursor, ","));
     return cursor_take(cursor, "}") ? OK : cursor_expected(cursor, "a comma or a }", err);
 }

@@ -1,10 +1,12 @@
-/* json_cursor.h - walks a JSON body without building a tree. */
+/* json_cursor.h - walks JSON text without building a tree. */
 #pragma once
 
 #include <jansson.h>
 #include <stdbool.h>
 
 #include "base/error.h"
+
+enum { MAX_KEY = 1024 };
 
 struct json_cursor {
     const char *start, *at, *end;
@@ -40,6 +42,9 @@ MUST_CHECK enum status cursor_expected(struct json_cursor *cursor, const char *w
 
 /* Has jansson read a value of at most limit bytes. NULL if there is none. */
 json_t *cursor_value(struct json_cursor *cursor, size_t limit);
+
+/* Takes a string that is shorter than MAX_KEY, if one comes next. */
+bool cursor_string(struct json_cursor *cursor, char text[MAX_KEY]);
 
 /* Reads the value of the member called key. */
 typedef enum status member_reader(void *context, const char *key, struct json_cursor *cursor,
