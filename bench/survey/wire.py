@@ -9,16 +9,20 @@ from statistics import median
 FEWEST_RUNS = 3
 
 
-def milliseconds(action: Callable[[], object], seconds: float) -> float:
-    """The median, after one run to warm up."""
+def timings(action: Callable[[], object], seconds: float) -> list[float]:
+    """In milliseconds, after one run to warm up."""
     action()
     times: list[float] = []
     end = time.perf_counter() + seconds
     while len(times) < FEWEST_RUNS or time.perf_counter() < end:
         start = time.perf_counter()
         action()
-        times.append(time.perf_counter() - start)
-    return median(times) * 1e3
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+def milliseconds(action: Callable[[], object], seconds: float) -> float:
+    return median(timings(action, seconds))
 
 
 def message(path: str, headers: str = "", body: bytes = b"") -> bytes:
@@ -55,7 +59,8 @@ class Wire:
         receive(self.socket, self.body[len(first) :])
 
     def bare_milliseconds(self, request: bytes, seconds: float) -> float:
-        """Times the last exchange again, with a process that only reads and writes the bytes."""
+        """The last exchange again, with a process that only reads and writes the bytes. It is the
+        best of three rounds, since a new connection's buffers have yet to grow."""
         reply = self.head + b"\r\n\r\n" + self.body
         with socket.create_server(("127.0.0.1", 0)) as listener:
             echo = multiprocessing.get_context("fork").Process(
@@ -64,10 +69,11 @@ class Wire:
             echo.start()
             wire = Wire(listener.getsockname()[1])
         with wire.socket:
-            ms = milliseconds(lambda: wire.exchange(request), seconds)
+            times = timings(lambda: wire.exchange(request), seconds)
             echo.kill()
             echo.join()
-        return ms
+        third = len(times) // 3
+        return min(median(times[i * third : (i + 1) * third]) for i in range(3))
 
 
 def answer(listener: socket.socket, request_size: int, reply: bytes) -> None:
