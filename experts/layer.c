@@ -24,22 +24,18 @@ static void note_overflow(struct place place)
     place.span->overflow = min_size(place.span->overflow, place.index);
 }
 
-static void start_schedule(struct schedule *schedule, size_t threads, size_t cost)
-{
-    *schedule = (struct schedule){.tasks = schedule->tasks, .threads = threads, .cost_left = cost};
-}
-
 /* Each run of ROUTER_TOKENS is two items: the router's, and then the shared gate's. */
 static void schedule_router(const struct batch *batch)
 {
     struct schedule *schedule = &batch->ws->router_tasks;
     size_t runs = divide_up(batch->tokens, ROUTER_TOKENS);
+    size_t cost = schedule_panel_cost(divide_up(batch->layer->d_model, STEP), ROUTER_TOKENS);
 
-    start_schedule(schedule, batch->ws->threads,
-                   runs * (batch->router_panels + batch->gates_shared));
+    schedule_start(schedule, batch->ws->threads,
+                   runs * (batch->router_panels + batch->gates_shared) * cost);
     for (size_t run = 0; run < runs; run++) {
-        schedule_add(schedule, 2 * run, batch->router_panels, 1);
-        schedule_add(schedule, 2 * run + 1, batch->gates_shared, 1);
+        schedule_add(schedule, 2 * run, batch->router_panels, cost);
+        schedule_add(schedule, 2 * run + 1, batch->gates_shared, cost);
     }
 }
 
@@ -135,24 +131,33 @@ static void list_pairs(const struct batch *batch, uint32_t token)
     }
 }
 
-/* Reading a panel from memory takes about as long as multiplying it by this many tokens. */
-enum { READ_COST = 12 };
+/* A bundle's down, or its gate and up together: how many panels, and what each costs. */
+struct work {
+    size_t panels, panel_cost;
+};
+
+static struct work work_of(const struct layer *layer, const struct bundle *bundle, bool down)
+{
+    const struct expert *expert = layer_expert(layer, bundle->expert);
+    const struct matrix *m = down ? &expert->down.matrix : &expert->up.matrix;
+    size_t steps = matrix_steps(m) * (!down && has_matrix(&expert->gate) ? 2 : 1);
+
+    return (struct work){matrix_panels(m), schedule_panel_cost(steps, bundle->count)};
+}
 
 static void schedule_bundles(const struct batch *batch, struct schedule *schedule, bool down)
 {
     const struct plan *plan = &batch->ws->plan;
+    size_t cost = 0;
 
-    start_schedule(schedule, batch->ws->threads, 0);
-    for (int adding = 0; adding <= 1; adding++) {
-        for (size_t b = 0; b < plan->bundle_count; b++) {
-            const struct expert *expert = layer_expert(batch->layer, plan->bundles[b].expert);
-            const struct matrix *m = down ? &expert->down.matrix : &expert->up.matrix;
-            size_t panel_cost = matrix_steps(m) * max_size(plan->bundles[b].count, READ_COST);
-            if (adding)
-                schedule_add(schedule, b, matrix_panels(m), panel_cost);
-            else
-                schedule->cost_left += matrix_panels(m) * panel_cost;
-        }
+    for (size_t b = 0; b < plan->bundle_count; b++) {
+        struct work work = work_of(batch->layer, &plan->bundles[b], down);
+        cost += work.panels * work.panel_cost;
+    }
+    schedule_start(schedule, batch->ws->threads, cost);
+    for (size_t b = 0; b < plan->bundle_count; b++) {
+        struct work work = work_of(batch->layer, &plan->bundles[b], down);
+        schedule_add(schedule, b, work.panels, work.panel_cost);
     }
 }
 

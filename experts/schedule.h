@@ -19,8 +19,15 @@ struct schedule {
     struct task *tasks; /* room for one task a panel */
     size_t count;
     size_t threads;
-    size_t cost_left; /* of all that has yet to be added, in any unit */
+    size_t cost_left;  /* of all that has yet to be added */
+    size_t least_cost; /* that a task should have */
 };
+
+/* What one panel costs, in steps of one token. */
+size_t schedule_panel_cost(size_t steps, size_t tokens);
+
+/* Empties a schedule, for items whose panels will cost this much in all. */
+void schedule_start(struct schedule *schedule, size_t threads, size_t cost);
 
 /* Replaces the tasks by the fewest equal ones that every thread gets as many of. For work in which
  * a narrow task costs far more than its share, as when it visits every expert. */
