@@ -1,5 +1,6 @@
 #include "experts/timing.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/arena.h"
@@ -54,23 +55,38 @@ static void count_work(const struct layer *layer, const struct plan *plan, doubl
     }
 }
 
+struct rates {
+    double bandwidth, peak;
+};
+
+static struct rates measure_rates(const struct timing_setup *setup, const struct layer *layer)
+{
+    const struct workspace *ws = setup->workspace;
+    double peak = hardware_peak(isa_kernel(ws->isa, layer->experts->up.matrix.format), ws->threads);
+
+    return (struct rates){sweep_read(setup->sweep), peak};
+}
+
 static size_t collect(const struct timing_setup *setup, struct span span, float *x,
                       double figures[FIGURES][MOST_RUNS])
 {
     const struct model *model = setup->model;
     struct workspace *ws = setup->workspace;
     bool fits_cache = model->bytes < hardware_cache_bound(ws->threads);
-    double began = clock_now(), measured = 0, bandwidth = 0, peak = 0;
+    struct rates latest = measure_rates(setup, model->layers), best = latest;
+    double began = clock_now(), measured = 0;
     size_t run = 0;
 
     for (; run < FEWEST_RUNS || (run < MOST_RUNS && clock_now() - began < setup->seconds); run++) {
         const struct layer *layer = &model->layers[run % model->layer_count];
         double bytes, operations;
 
+        /* The better of two, since an interruption can only lower a rate. */
         if (run == 0 || fits_cache || clock_now() - measured > LIMIT_INTERVAL) {
-            peak =
-                hardware_peak(isa_kernel(ws->isa, layer->experts->up.matrix.format), ws->threads);
-            bandwidth = sweep_read(setup->sweep);
+            struct rates before = latest;
+            latest = measure_rates(setup, layer);
+            best = (struct rates){fmax(before.bandwidth, latest.bandwidth),
+                                  fmax(before.peak, latest.peak)};
             measured = clock_now();
         }
         draw_tokens(setup, run, span.tokens, layer->d_model, x);
@@ -80,10 +96,10 @@ static size_t collect(const struct timing_setup *setup, struct span span, float 
         figures[SECONDS][run] = clock_now() - start;
 
         count_work(layer, &ws->plan, &bytes, &operations);
-        figures[MEMORY][run] = bytes / bandwidth;
-        figures[ARITHMETIC][run] = operations / peak;
-        figures[BANDWIDTH][run] = bandwidth;
-        figures[PEAK][run] = peak;
+        figures[MEMORY][run] = bytes / best.bandwidth;
+        figures[ARITHMETIC][run] = operations / best.peak;
+        figures[BANDWIDTH][run] = best.bandwidth;
+        figures[PEAK][run] = best.peak;
     }
     return run;
 }
