@@ -465,6 +465,23 @@ static void random_weights_are_normal_from_zero_to_the_tails(void **state)
     assert_true(fmax(fabs(sum), fmax(fabs(across), fabs(along))) < 4 * sqrt(count));
 }
 
+/* Rows this long are drawn in pieces. */
+static void drawn_matrices_have_their_rows_values(void **state)
+{
+    enum { ROWS = 35, COLS = 9001 };
+    static float row[COLS];
+    struct stored drawn = {ROWS, COLS, .values.type = STORAGE_BF16, .deviation = 0.5F, .seed = 3};
+    float *values = walk_whole(&drawn, true);
+
+    (void)state;
+    for (size_t r = 0; r < ROWS; r++) {
+        normal_row(3, r, 0.5F, COLS, row);
+        for (size_t c = 0; c < COLS; c++)
+            assert_true(values[r * COLS + c] == bf16_to_f32(f32_to_bf16(row[c])));
+    }
+    free(values);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -478,6 +495,7 @@ int main(void)
         cmocka_unit_test(quantizers_are_no_worse_than_ggmls),
         cmocka_unit_test(quantizers_are_right_or_refuse_at_any_size),
         cmocka_unit_test(random_weights_are_normal_from_zero_to_the_tails),
+        cmocka_unit_test(drawn_matrices_have_their_rows_values),
     };
     return cmocka_run_group_tests(tests, open_references, NULL);
 }

@@ -163,13 +163,13 @@ def inspect_tensors(setup: Setup) -> Iterator[Row]:
 
 
 def inspect_tokenizer(setup: Setup) -> Iterator[Row]:
-    path, command = setup.scratch / "layer.gguf", [setup.build / "moed", "inspect"]
+    path, moed = setup.scratch / "layer.gguf", setup.build / "moed"
     write_gguf(path, Shape(32, 32, 8, 2), "q8_0", "q8_0", vocabulary=262_144)
     yield race(
         "262,144 tokens and merges",
-        partial(time_call, output_of, *command, path),
-        lambda: time_call(output_of, "true") + time_call(path.read_bytes),
-        "starting a program, and reading",
+        partial(time_call, output_of, moed, "inspect", path),
+        lambda: time_call(output_of, moed, "--version") + time_call(path.read_bytes),
+        "starting, and reading the file",
     )
 
 

@@ -8,6 +8,7 @@
 #include "experts/checkpoint/gguf.h"
 #include "experts/checkpoint/model_file.h"
 #include "experts/checkpoint/safetensors.h"
+#include "experts/checkpoint/unfilled.h"
 
 /* One file's header, on its way into a list. */
 struct reading {
@@ -33,39 +34,43 @@ static enum status append(struct tensor_list *list, struct tensor tensor, struct
     return OK;
 }
 
+/* Keeps a tensor whose name lasts only as long as its visit. */
+static enum status add_tensor(const struct reading *r, struct tensor tensor, const uint64_t *shape,
+                              struct error *err)
+{
+    tensor.name = arena_copy(r->arena, tensor.name);
+    tensor.shard = r->shard;
+    for (size_t i = 0; i < MAX_RANK; i++)
+        tensor.shape[i] = shape[i];
+    return tensor.type_name ? append(r->list, tensor, err) : out_of_memory(err);
+}
+
 static enum status add_safetensor(void *context, const struct safetensor *t, struct error *err)
 {
     const struct reading *r = context;
+    bool known = t->dtype != DTYPE_OTHER;
     struct tensor tensor = {
-        .name = arena_copy(r->arena, t->name),
-        .shard = r->shard,
-        .type_name =
-            t->dtype == DTYPE_OTHER ? arena_copy(r->arena, t->dtype_name) : dtypes[t->dtype].name,
-        .storage = t->dtype == DTYPE_OTHER ? STORAGE_COUNT : storage_named(t->dtype_name),
+        .name = t->name,
+        .type_name = known ? dtypes[t->dtype].name : arena_copy(r->arena, t->dtype_name),
+        .storage = known ? storage_named(t->dtype_name) : STORAGE_COUNT,
         .rank = t->rank,
         .offset = t->offset,
         .bytes = t->bytes,
     };
-    for (size_t i = 0; i < MAX_RANK; i++)
-        tensor.shape[i] = t->shape[i];
-    return tensor.type_name ? append(r->list, tensor, err) : out_of_memory(err);
+    return add_tensor(r, tensor, t->shape, err);
 }
 
 static enum status add_gguf_tensor(void *context, const struct gguf_tensor *t, struct error *err)
 {
-    const struct reading *r = context;
     struct tensor tensor = {
-        .name = arena_copy(r->arena, t->name),
-        .shard = r->shard,
+        .name = t->name,
         .type_name = t->type_name,
         .storage = t->storage,
         .rank = t->rank,
         .offset = t->offset,
         .bytes = t->bytes,
     };
-    for (size_t i = 0; i < MAX_RANK; i++)
-        tensor.shape[i] = t->shape[i];
-    return append(r->list, tensor, err);
+    return add_tensor(context, tensor, t->shape, err);
 }
 
 static int by_name(const void *a, const void *b)
@@ -92,15 +97,14 @@ static void sort(struct tensor *tensors, size_t count, int (*compare)(const void
     }
 }
 
-static enum status refuse_overlap(struct tensor_list *list, size_t first, struct error *err)
+static enum status check_places(const void *bytes, size_t size, struct tensor *tensors,
+                                size_t count, struct error *err)
 {
-    if (list->count == first)
-        return OK;
-    sort(list->items + first, list->count - first, by_place);
-    for (const struct tensor *t = list->items + first + 1; t < list->items + list->count; t++)
+    sort(tensors, count, by_place);
+    for (const struct tensor *t = tensors + 1; t < tensors + count; t++)
         if (t->offset < t[-1].offset + t[-1].bytes)
             return fail(err, ERR_INVALID, "tensors %s and %s overlap", t[-1].name, t->name);
-    return OK;
+    return refuse_unfilled(bytes, size, tensors, count, err);
 }
 
 static enum status parse_header(const void *bytes, size_t size, void *context, struct error *err)
@@ -109,8 +113,8 @@ static enum status parse_header(const void *bytes, size_t size, void *context, s
     size_t first = r->list->count;
     enum status status = r->metadata ? gguf_parse(bytes, size, r->metadata, add_gguf_tensor, r, err)
                                      : safetensors_parse(bytes, size, add_safetensor, r, err);
-    if (status == OK)
-        status = refuse_overlap(r->list, first, err);
+    if (status == OK && r->list->count > first)
+        status = check_places(bytes, size, r->list->items + first, r->list->count - first, err);
     if (status == ERR_INVALID)
         return fail(err, status, "%s; download the file again", err->message);
     return status;

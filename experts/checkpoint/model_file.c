@@ -65,11 +65,13 @@ enum status file_parse(const char *path, file_parser *parse, void *context, int 
         enum status status = errno == ENOENT ? ERR_NOT_FOUND : ERR_SYSTEM;
         return fail(err, status, "%s: %s", path, strerror(errno));
     }
-    enum status status = parse_open_file(file, parse, context, err);
-    if (status == OK && fd)
+    if (fd)
         *fd = file;
-    else
+    enum status status = parse_open_file(file, parse, context, err);
+    if (status != OK || !fd)
         close(file);
+    if (status != OK && fd)
+        *fd = -1;
     return status == OK ? OK : fail(err, status, "%s: %s", path, err->message);
 }
 

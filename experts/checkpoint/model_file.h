@@ -8,8 +8,8 @@
 typedef enum status file_parser(const void *bytes, size_t size, void *context, struct error *err);
 
 /* Shows a regular file's bytes to parse; only the pages that it touches are read. Errors begin
- * with the path, and an absent file is ERR_NOT_FOUND. If fd is not NULL, the file stays open
- * after a success. */
+ * with the path, and an absent file is ERR_NOT_FOUND. If fd is not NULL, it is set while parse
+ * runs, and the file stays open after a success. */
 MUST_CHECK enum status file_parse(const char *path, file_parser *parse, void *context, int *fd,
                                   struct error *err);
 

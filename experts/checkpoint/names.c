@@ -192,7 +192,7 @@ const struct spelling *scope_spelling(const struct scope *scope, enum expert_kin
     return best;
 }
 
-enum status scope_part(const struct scope *scope, enum part part, struct name *name,
+enum status scope_part(const struct scope *scope, enum block_part part, struct name *name,
                        struct error *err)
 {
     struct error tried = {""};

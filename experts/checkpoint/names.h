@@ -30,7 +30,7 @@ struct spelling {
 };
 
 enum expert_kind { EXPERT_ROUTED, EXPERT_SHARED, EXPERT_DENSE };
-enum part { PART_ROUTER, PART_SELECTION_BIAS, PART_SHARED_GATE };
+enum block_part { PART_ROUTER, PART_SELECTION_BIAS, PART_SHARED_GATE };
 
 MUST_CHECK enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned layer,
                                   struct scope *scope, struct error *err);
@@ -38,8 +38,8 @@ MUST_CHECK enum status scope_find(struct catalog *c, const struct blueprint *b, 
 /* The spelling that the scope has most of, so that what is missing gets its proper name. */
 const struct spelling *scope_spelling(const struct scope *scope, enum expert_kind kind, bool gated);
 
-MUST_CHECK enum status scope_part(const struct scope *scope, enum part part, struct name *name,
-                                  struct error *err);
+MUST_CHECK enum status scope_part(const struct scope *scope, enum block_part part,
+                                  struct name *name, struct error *err);
 
 /* Fails if the block has a tensor that has not been used, and that could matter. */
 MUST_CHECK enum status scope_refuse_leftovers(const struct scope *scope, struct error *err);

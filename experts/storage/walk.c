@@ -1,5 +1,7 @@
 #include "experts/storage/walk.h"
 
+#include <assert.h>
+
 #include "experts/storage/floats.h"
 #include "experts/storage/normal.h"
 #include "experts/storage/tiles.h"
@@ -9,7 +11,7 @@ enum {
     MOST_LINE_BYTES = 16 << 10, /* longer rows and columns are read in pieces */
 
     /* A run is what is turned into planes at once: a whole group, unless it is of floats. */
-    MOST_RUN_BYTES = 320,
+    MOST_RUN_BYTES = 5 * 4 * TURNED_WORDS,
     RUN_PLANES = MOST_RUN_BYTES / 4 + 1, /* and one that a decoder may look at */
 };
 
@@ -160,6 +162,7 @@ static enum status visit_run(struct walker *w, struct area run, struct cells cel
     const struct view *view = &w->walk.stored->values;
     const size_t words = divide_up(storage_bytes(view->type, round_up(run.cols, STEP)), 4);
 
+    assert(words <= MOST_RUN_BYTES / 4);
     if (view->cell_stride)
         cells_weave(&cells, w->type->block_bytes, words, w->run);
     else
