@@ -8,10 +8,12 @@
 #include "base/per_cpu.h"
 #include "experts/formats/format.h"
 
+// NOLINTBEGIN(bugprone-macro-parentheses): they declare their first argument
 #define EACH_ROW(r) _Pragma("omp simd") for (size_t r = 0; r < PANEL_ROWS; r++)
 
 /* A loop inside EACH_ROW must be unrolled, or that is not widened. */
 #define EACH(i, count) _Pragma("GCC unroll 32") for (unsigned i = 0; i < (count); i++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 enum { QUADS = STEP / 4 };
 
