@@ -8,6 +8,13 @@
 #define UNUSED              __attribute__((unused))
 #define PRINTF(format_, at) __attribute__((format(printf, format_, at)))
 
+/* Unrolls a loop whole, once inlining has made its count a constant. */
+#if defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 enum { CACHE_LINE = 64 };

@@ -85,7 +85,7 @@ static double step_value(enum format_id format, const struct step *header, const
         value = (exponent ? ldexp(8 + code % 8, exponent - 10) : ldexp(code % 8, -9)) *
                 (code & 128 ? -1 : 1);
     if (f->subscales)
-        value *= step->subscales[i * f->subscales / STEP][r];
+        value *= step->subscales[f->subscales == 2 && i >= STEP / 2][r];
     value *= header->scale[r];
     if (f->min == MIN_IN_SCALES)
         return value + (double)header->min[r] * header->scale[r];

@@ -127,7 +127,8 @@ static enum status read_entry(void *context, const char *name, struct json_curso
 {
     const struct header *h = context;
     char dtype_name[MAX_KEY];
-    struct entry entry = {.tensor = {name, dtype_name}, .dtype_name = dtype_name};
+    struct entry entry = {.tensor = {.name = name, .dtype_name = dtype_name},
+                          .dtype_name = dtype_name};
 
     if (strcmp(name, "__metadata__") == 0)
         return cursor_peek(cursor) == '{' ? cursor_object(cursor, skip_member, NULL, err)

@@ -21,13 +21,6 @@ enum { LANES = VECTOR_BYTES / 4, PANEL_VECTORS = PANEL_ROWS / LANES };
 /* Enough independent sums to keep any CPU's multipliers busy, and few enough for its registers. */
 enum { PEAK_CHAINS = VECTOR_BYTES == 64 ? 24 : 12 };
 
-/* Unrolls a loop whole, once inlining has made its count a constant. */
-#if defined(__clang__)
-#define UNROLL _Pragma("clang loop unroll(full)")
-#else
-#define UNROLL _Pragma("GCC unroll 32")
-#endif
-
 /* Keeps a vector in a register, and the compiler from knowing its value. */
 #if defined(__x86_64__)
 #define OPAQUE(vector) __asm__ volatile("" : "+v"(vector))

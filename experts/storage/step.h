@@ -8,11 +8,18 @@
 #include "base/per_cpu.h"
 #include "experts/formats/format.h"
 
-// NOLINTBEGIN(bugprone-macro-parentheses): they declare their first argument
-#define EACH_ROW(r) _Pragma("omp simd") for (size_t r = 0; r < PANEL_ROWS; r++)
+#if defined(__clang__)
+#define INDEPENDENT /* it finds that out, and would warn of each loop that it cannot widen */
+#else
+#define INDEPENDENT _Pragma("omp simd")
+#endif
 
-/* A loop inside EACH_ROW must be unrolled, or that is not widened. */
-#define EACH(i, count) _Pragma("GCC unroll 32") for (unsigned i = 0; i < (count); i++)
+/* A loop inside EACH_ROW must be an EACH, which is unrolled, or the rows are not widened. */
+// NOLINTBEGIN(bugprone-macro-parentheses): they declare their first argument
+#define EACH_ROW(r) INDEPENDENT for (size_t r = 0; r < PANEL_ROWS; r++)
+#define EACH(i, count) \
+    UNROLL             \
+    for (unsigned i = 0; i < (count); i++)
 // NOLINTEND(bugprone-macro-parentheses)
 
 enum { QUADS = STEP / 4 };
