@@ -59,8 +59,8 @@ class Wire:
         receive(self.socket, self.body[len(first) :])
 
     def bare_milliseconds(self, request: bytes, seconds: float) -> float:
-        """The last exchange again, with a process that only reads and writes the bytes. It is the
-        best of three rounds, since a new connection's buffers have yet to grow."""
+        """The last exchange again, with a process that only reads and writes the bytes. Only
+        the last third of the runs count, since a new connection's buffers have yet to grow."""
         reply = self.head + b"\r\n\r\n" + self.body
         with socket.create_server(("127.0.0.1", 0)) as listener:
             echo = multiprocessing.get_context("fork").Process(
@@ -72,8 +72,7 @@ class Wire:
             times = timings(lambda: wire.exchange(request), seconds)
             echo.kill()
             echo.join()
-        third = len(times) // 3
-        return min(median(times[i * third : (i + 1) * third]) for i in range(3))
+        return median(times[-(len(times) // 3) :])
 
 
 def answer(listener: socket.socket, request_size: int, reply: bytes) -> None:
