@@ -44,13 +44,13 @@ static ALWAYS_INLINE void pack_halves(uint16_t (*to)[PANEL_ROWS], const struct s
 static ALWAYS_INLINE void pack_bits(plane *to, const struct step *step, unsigned shift,
                                     unsigned bits)
 {
-    const uint32_t mask = ((1U << bits) - 1) * 0x01010101;
+    const uint32_t mask = ((1U << bits) - 1) * 0x01010101, per_word = 8 / bits;
 
     EACH_ROW (r) {
         EACH (w, bits) {
             uint32_t word = 0;
-            EACH (i, 8 / bits)
-                word |= (step->words[w * 8 / bits + i][r] >> shift & mask) << i * bits;
+            EACH (i, per_word)
+                word |= (step->words[w * per_word + i][r] >> shift & mask) << i * bits;
             to[w][r] = word;
         }
     }
