@@ -260,7 +260,7 @@ enum status blueprint_from_config(const char *path, json_t *config, bool with_we
     *b = (struct blueprint){.model_type = reader_text(&r, "model_type", "custom")};
     if (!reader_get(&r, "model_type d_model"))
         reader_refuse(&r, "it has neither a model_type nor, as a hand-written description "
-                          "would, a d_model; see docs/models.md");
+                          "would, a d_model; see docs/blocks.md");
     if (strcmp(b->model_type, "custom") == 0)
         read_description(&r, b);
     else

@@ -47,5 +47,5 @@ void read_activation_name(struct reader *r, const char *name, struct blueprint *
 /* Numbers a decoder's layers after b's, as many as count_key says, or else equally many. */
 void add_decoder(struct reader *r, const char *count_key, struct blueprint *b);
 
-/* Reads the hand-written description of docs/models.md. */
+/* Reads the hand-written description of docs/blocks.md. */
 void read_description(struct reader *r, struct blueprint *b);

@@ -91,7 +91,7 @@ static enum status refuse_type(const struct tensor *t, struct error *err)
 {
     return fail(err, ERR_INVALID,
                 "%s: tensor %s is stored as %s, which moed does not read; use a release in one of "
-                "the storage types that docs/models.md lists",
+                "the storage types that docs/formats.md lists",
                 t->shard->path, t->name, t->type_name);
 }
 
