@@ -66,8 +66,7 @@ static enum status load_vector(struct load *load, const struct part *part, void 
     return report(load, round_up(part->from->cols, STEP) * sizeof(float), err);
 }
 
-/* How many of a matrix's panels are in walks that begin before this offset in the model's memory.
- */
+/* How many of a matrix's panels are in walks that begin before this offset in memory. */
 static size_t panels_before(const struct part *part, size_t offset)
 {
     size_t bytes = max_size(offset, part->offset) - part->offset;

@@ -147,10 +147,10 @@ static ALWAYS_INLINE void quantize_rows(enum format_id format, struct tries trie
         float inverse = step->scale[r] != 0 ? 1 / step->scale[r] : 0;
 
         EACH (q, QUADS) {
-            uint32_t quad = 0;
+            uint32_t quad = -f32_to_bits(WHOLE - offset) * 0x01010101; /* it all wraps around */
             EACH (i, 4) {
                 float level = nearest_level(x->floats[4 * q + i][r] * inverse, INFINITY, offset);
-                quad += (f32_to_bits(level) - f32_to_bits(WHOLE - offset)) << 8 * i;
+                quad += f32_to_bits(level) << 8 * i;
             }
             step->words[q][r] = quad;
         }

@@ -1,6 +1,7 @@
 /* walk.h - some panels of a stored matrix, a step at a time: read or drawn, decoded and checked.
  *
  * Files are read in patches that fit a core's cache, and whose shape suits the way that they lie.
+ * A patch is turned into planes a run of steps at a time.
  */
 #pragma once
 
@@ -13,8 +14,7 @@ typedef enum status step_visitor(void *context, size_t top, size_t left, const s
 struct stored_walk {
     const struct stored *stored;
     size_t first_panel, panels; /* up to walk_panels of them */
-    bool as_floats;             /* else in the format of stored_shape, which only a group's first
-                                   step has the scales of */
+    bool as_floats; /* else in stored_shape's format, with scales only where a group begins */
     step_visitor *visit;
     void *context;
 };
