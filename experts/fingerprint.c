@@ -23,8 +23,8 @@ static enum status add_sample(uint64_t *hash, const struct stored *matrix, struc
     if (!matrix->rows)
         return OK;
     bytes = min_size(bytes, sizeof sample);
-    if (matrix->deviation != 0)
-        normal_row(matrix->seed, 0, matrix->deviation, COUNT_OF(sample), sample);
+    if (matrix->deviation != 0) /* it follows from the seed and the width */
+        normal_row(matrix->seed, matrix->cols, COUNT_OF(sample), sample);
     else
         TRY(view_read_bytes(&matrix->values, 0, bytes, sample, err));
     fnv1a(hash, sample, bytes);

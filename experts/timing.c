@@ -31,7 +31,7 @@ static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tok
 {
 #pragma omp parallel for num_threads(setup->workspace->threads)
     for (size_t token = 0; token < tokens; token++)
-        normal_row(tokens * MOST_RUNS + run, setup->same_experts ? 0 : token, 1, d_model,
+        normal_row(tokens * MOST_RUNS + run, setup->same_experts ? 0 : token, d_model,
                    x + token * d_model);
 }
 

@@ -102,24 +102,23 @@ static void assert_refused(enum weights weights, const char *message)
     model_destroy(model);
 }
 
-static void assert_holds(const struct matrix *loaded, const char *name, enum format_id format)
+/* Reads each weight from where format.h says that it lies. */
+static void assert_holds(const struct matrix *m, const char *name, enum format_id format)
 {
-    static float floats[PANEL_ROWS * D_MODEL];
-    static uint16_t halves[PANEL_ROWS * D_MODEL];
-    struct matrix m = matrix_shape(format, loaded->rows, loaded->cols, 0);
+    size_t size = formats[format].bits / 8, per_word = 4 / size;
 
-    assert_int_equal(loaded->format, format);
-    m.panels = memset(aligned_alloc(CACHE_LINE, matrix_bytes(&m)), 0, matrix_bytes(&m));
-    for (size_t panel = 0; panel < matrix_panels(&m); panel++) {
-        for (size_t i = 0; i < PANEL_ROWS * m.cols; i++) {
-            floats[i] = weight(name, panel * PANEL_ROWS + i / m.cols, i % m.cols);
-            halves[i] = f32_to_bf16(floats[i]);
+    assert_int_equal(m->format, format);
+    for (size_t r = 0; r < round_up(m->rows, PANEL_ROWS); r++) {
+        for (size_t c = 0; c < round_up(m->cols, STEP); c++) {
+            const uint8_t *words =
+                m->panels + r / PANEL_ROWS * m->panel_bytes + c / per_word * WORD_PLANE;
+            float value = 0; /* a bf16 is its upper half */
+
+            memcpy((char *)(&value + 1) - size, words + r % PANEL_ROWS * 4 + c % per_word * size,
+                   size);
+            assert_true(value == (r < m->rows && c < m->cols ? weight(name, r, c) : 0));
         }
-        assert_true(matrix_pack(&m, panel, format == FORMAT_F32 ? (void *)floats : halves));
     }
-    assert_memory_equal(loaded->panels, m.panels, matrix_bytes(&m));
-    matrix_release(&m);
-    free(m.panels);
 }
 
 static void every_tensor_reaches_its_place(void **state)

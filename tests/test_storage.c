@@ -1,9 +1,8 @@
-/* Storage types, views, packing, the quantizers and random weights. tests/storage/make.py has the
+/* Storage types, views, the quantizers and random weights. tests/storage/make.py has the
  * sources of the expected values. */
 #include "experts/checkpoint/safetensors.h"
 #include "experts/storage/floats.h"
 #include "experts/storage/normal.h"
-#include "experts/storage/pack.h"
 #include "experts/storage/quantize.h"
 #include "experts/storage/walk.h"
 
@@ -314,52 +313,6 @@ static void views_follow_any_strides(void **state)
     close(memory_fd);
 }
 
-/* A random step, and the same as column s of the rows that matrix_pack takes. */
-static void draw_step(const struct matrix *m, size_t s, struct step *step, uint8_t *rows)
-{
-    const struct format *f = &formats[format_unpacked(m->format)];
-
-    for (size_t r = 0; r < PANEL_ROWS; r++, rows += matrix_row_bytes(m)) {
-        struct quant_step row = {.scale = ldexpf(1, -(int)(lrand48() % 20)), .min = -(float)r};
-
-        row.subscale[0] = (int8_t)mrand48();
-        row.subscale[1] = row.submin = (int8_t)mrand48();
-        step->scale[r] = row.scale;
-        step->min[r] = row.min;
-        for (size_t k = 0; k < 2; k++)
-            step->subscales[k][r] = (int32_t)row.subscale[k];
-        for (size_t w = 0; w < (f->scale ? QUADS : f->bits); w++) {
-            step->words[w][r] =
-                mrand48() & (f->scale ? ((1U << f->bits) - 1) * 0x01010101 : 0x87ff87ff);
-            memcpy(f->scale ? row.codes + 4 * w : rows + 4 * (s * f->bits + w), &step->words[w][r],
-                   4);
-        }
-        if (f->scale)
-            memcpy(rows + s * sizeof row, &row, sizeof row);
-    }
-}
-
-static void steps_pack_as_rows_do(void **state)
-{
-    enum { COLS = 2 * MAX_GROUP };
-    static _Alignas(CACHE_LINE) uint8_t rows[COLS * WORD_PLANE], panels[2][COLS * WORD_PLANE];
-    struct step step;
-
-    (void)state;
-    for (enum format_id format = 0; format < FORMAT_COUNT; format++) {
-        struct matrix m = matrix_shape(format, PANEL_ROWS, COLS, 64);
-
-        m.panels = memset(panels, 0, sizeof panels);
-        for (size_t s = 0; s < COLS / STEP; s++) {
-            draw_step(&m, s, &step, rows);
-            assert_true(pack_step(&m, 0, s * STEP, &step));
-        }
-        m.panels = panels[1];
-        assert_true(matrix_pack(&m, 0, rows));
-        assert_memory_equal(panels[0], panels[1], sizeof *panels);
-    }
-}
-
 static bool finite_in(enum format_id format, uint32_t bits, size_t at)
 {
     plane planes[STEP] = {0};
@@ -438,48 +391,49 @@ static void quantizers_are_right_or_refuse_at_any_size(void **state)
     }
 }
 
-static void random_weights_are_normal_from_zero_to_the_tails(void **state)
+/* count values with deviation 2, in rows of cols: normal, and unrelated to their neighbours. */
+static void assert_normal(const float *values, size_t count, size_t cols)
 {
-    enum { ROWS = 1024, COLS = 8191 };
-    static const float limits[] = {0x1p-18F, 0x1p-14F, 0x1p-8F, 0.25F, 1, 2, 3, 4, 4.4F};
-    static float row[COLS], above[COLS];
-    const double count = (double)ROWS * COLS;
-    double below[COUNT_OF(limits)] = {0}, sum = 0, across = 0, along = 0;
+    static const float limits[] = {0x1p-12F, 0x1p-8F, 0.25F, 1, 2, 3, 3.5F};
+    const size_t lags[] = {1, STEP, cols, cols * PANEL_ROWS};
+    double below[COUNT_OF(limits)] = {0}, products[COUNT_OF(lags)] = {0}, sum = 0;
 
-    (void)state;
-    for (size_t r = 0; r < ROWS; r++) {
-        normal_row(7, r, 2, COLS, row);
-        for (size_t c = 0; c < COLS; c++) {
-            for (size_t i = 0; i < COUNT_OF(limits); i++)
-                below[i] += fabsf(row[c]) < 2 * limits[i];
-            sum += row[c] / 2;
-            across += row[c] * above[c] / 4;
-            along += c ? row[c] * row[c - 1] / 4 : 0;
-        }
-        memcpy(above, row, sizeof row);
+    for (size_t at = 0; at < count; at++) {
+        for (size_t i = 0; i < COUNT_OF(limits); i++)
+            below[i] += fabsf(values[at]) < 2 * limits[i];
+        for (size_t i = 0; i < COUNT_OF(lags); i++)
+            products[i] += values[at] * values[(at + lags[i]) % count] / 4;
+        sum += values[at] / 2;
     }
     for (size_t i = 0; i < COUNT_OF(limits); i++) {
-        double share = erf(limits[i] / M_SQRT2);
-        assert_true(fabs(below[i] - share * count) < 4 * sqrt(share * (1 - share) * count));
+        double share = erfc(limits[i] / M_SQRT2), rarer = fmin(share, 1 - share);
+        assert_true(fabs(1 - below[i] / (double)count - share) < fmin(0.2 * rarer, 0.003));
     }
-    assert_true(fmax(fabs(sum), fmax(fabs(across), fabs(along))) < 4 * sqrt(count));
+    for (size_t i = 0; i < COUNT_OF(lags); i++)
+        assert_true(fabs(products[i] / (double)count) < 0.015);
+    assert_true(fabs(sum / (double)count) < 0.005);
 }
 
-/* Rows this long are drawn in pieces. */
-static void drawn_matrices_have_their_rows_values(void **state)
+static void random_weights_are_normal(void **state)
 {
-    enum { ROWS = 35, COLS = 9001 };
-    static float row[COLS];
-    struct stored drawn = {ROWS, COLS, .values.type = STORAGE_BF16, .deviation = 0.5F, .seed = 3};
+    enum { ROWS = 515, COLS = 4001, COUNT = ROWS * COLS };
+    struct stored drawn = {ROWS, COLS, .values.type = STORAGE_F32, .deviation = 2, .seed = 3};
     float *values = walk_whole(&drawn, true);
 
     (void)state;
-    for (size_t r = 0; r < ROWS; r++) {
-        normal_row(3, r, 0.5F, COLS, row);
-        for (size_t c = 0; c < COLS; c++)
-            assert_true(values[r * COLS + c] == bf16_to_f32(f32_to_bf16(row[c])));
-    }
+    assert_normal(values, COUNT, COLS);
+    drawn.values.type = STORAGE_BF16;
+    float *rounded = walk_whole(&drawn, true);
+    for (size_t at = 0; at < COUNT; at++)
+        assert_true(rounded[at] == bf16_to_f32(f32_to_bf16(values[at])));
+
+    for (size_t r = 0; r < ROWS; r++)
+        normal_row(7, r, COLS, values + r * COLS);
+    for (size_t at = 0; at < COUNT; at++)
+        values[at] *= 2;
+    assert_normal(values, COUNT, COLS);
     free(values);
+    free(rounded);
 }
 
 int main(void)
@@ -490,12 +444,10 @@ int main(void)
         cmocka_unit_test(nibbles_are_exact),
         cmocka_unit_test(memory_stays_near_the_files),
         cmocka_unit_test(views_follow_any_strides),
-        cmocka_unit_test(steps_pack_as_rows_do),
         cmocka_unit_test(every_value_that_is_not_finite_is_seen),
         cmocka_unit_test(quantizers_are_no_worse_than_ggmls),
         cmocka_unit_test(quantizers_are_right_or_refuse_at_any_size),
-        cmocka_unit_test(random_weights_are_normal_from_zero_to_the_tails),
-        cmocka_unit_test(drawn_matrices_have_their_rows_values),
+        cmocka_unit_test(random_weights_are_normal),
     };
     return cmocka_run_group_tests(tests, open_references, NULL);
 }

@@ -119,7 +119,7 @@ static void draw_tokens(struct traffic *traffic)
             memcpy(token, traffic->replayed + nth % traffic->replayed_tokens * d_model,
                    d_model * sizeof *token);
         else
-            normal_row(traffic->token_seed, nth, 1, d_model, token);
+            normal_row(traffic->token_seed, nth, d_model, token);
     }
 }
 

@@ -119,14 +119,6 @@ static inline const char *format_name(enum format_id format)
     return formats[format_unpacked(format)].name;
 }
 
-/* One row's step in any format that has a scale: the form in which such weights get packed.
- * scale and min repeat through a group, and must fit the format's types exactly. */
-struct quant_step {
-    uint8_t codes[STEP];
-    float scale, min;
-    int8_t subscale[2], submin;
-};
-
 static ALWAYS_INLINE size_t format_scale_bytes(const struct format *f)
 {
     static const size_t bytes[] = {

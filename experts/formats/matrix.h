@@ -37,14 +37,5 @@ static inline size_t matrix_step_offset(const struct matrix *m, size_t steps)
            steps * format_step_bytes(f);
 }
 
-/* The size of one row as matrix_pack takes it. A format with no scale takes cols values of its
- * own type. The others take matrix_steps() of struct quant_step, padded with any finite codes. */
-size_t matrix_row_bytes(const struct matrix *m);
-
-/* Fills one panel from its rows, which lie back to back: PANEL_ROWS of them, or as many as the
- * matrix has left. Threads may pack different panels at once. Fails only for want of memory.
- * Loading uses storage/pack.c, which must give the same bytes: change a layout in both. */
-MUST_CHECK bool matrix_pack(const struct matrix *m, size_t panel, const void *rows);
-
-/* Frees whatever matrix_pack allocated, which is not the panels. */
+/* Frees whatever packing allocated, which is not the panels. */
 void matrix_release(const struct matrix *m);

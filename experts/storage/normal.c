@@ -1,94 +1,64 @@
-/* Sixteen random bits choose a sign and one of 32,768 equally likely cells of magnitude, and a
- * table gives the cell's middle. That is finer than bf16 except at both ends, near zero and in
- * the tail. There a value is placed within its cell by more random bits. */
+/* A deck holds the middles of the distribution's equally likely cells, shuffled once. Values are
+ * dealt in runs, each from a cut of its own, so drawing is no slower than copying. */
 #include "experts/storage/normal.h"
 
 #include <math.h>
 #include <pthread.h>
+#include <string.h>
 
-#include "base/compiler.h"
-#include "base/half.h"
-#include "base/per_cpu.h"
 #include "base/random.h"
 
-enum { CELLS = 1 << 15, END_CELLS = 8, DRAWS_PER_WORD = 4, BATCH = 128 };
+enum { CELLS = 1 << 16, LONGEST_RUN = STEP * PANEL_ROWS };
 
-static float middles[CELLS];
+static float deck[CELLS + LONGEST_RUN]; /* its start comes again after its end */
 
-/* The magnitude below which this share of a standard normal lies, by Newton's method. */
-static float magnitude_at(double share)
+/* The t whose erf is share, by Newton's method from one that is near. */
+static double inverse_erf(double share, double t)
 {
-    double t = 0, step;
+    double step;
 
     do {
         step = (share - erf(t)) * exp(t * t) / M_2_SQRTPI;
         t += step;
-    } while (step > 1e-5);
-    return (float)(t * M_SQRT2);
+    } while (step > 1e-4);
+    return t;
 }
 
-static void tabulate_middles(void)
+static void shuffle_deck(void)
 {
-    for (int cell = 0; cell < CELLS; cell++)
-        middles[cell] = magnitude_at((cell + 0.5) / CELLS);
-}
+    double t = 0;
 
-static ALWAYS_INLINE uint32_t at_an_end(uint32_t bits)
-{
-    return (bits + END_CELLS) % CELLS < 2 * END_CELLS;
-}
+    for (size_t i = 0; i < CELLS; i++) {
+        size_t place = random_word(0, i) % (i + 1);
 
-static ALWAYS_INLINE float with_sign(float magnitude, uint32_t bits)
-{
-    return f32_from_bits(f32_to_bits(magnitude) | bits / CELLS << 31);
-}
-
-/* Standard normals from the words of a row, beginning with one of them. */
-static ALWAYS_INLINE void draw_batch(uint64_t row_seed, size_t first_word, float values[BATCH])
-{
-    union {
-        uint64_t words[BATCH / DRAWS_PER_WORD];
-        uint16_t draws[BATCH];
-    } bits;
-    uint32_t ends = 0;
-
-#pragma omp simd
-    for (size_t w = 0; w < COUNT_OF(bits.words); w++)
-        bits.words[w] = random_word(row_seed, first_word + w);
-#pragma GCC unroll 16
-    for (size_t i = 0; i < BATCH; i++) /* volatile, since gathering into vectors is slower */
-        values[i] = ((const volatile float *)middles)[bits.draws[i] % CELLS];
-    for (size_t i = 0; i < BATCH; i++)
-        ends |= at_an_end(bits.draws[i]);
-    for (size_t i = 0; ends && i < BATCH; i++) {
-        if (at_an_end(bits.draws[i])) {
-            uint16_t more =
-                (uint16_t)random_word(bits.words[i / DRAWS_PER_WORD], i % DRAWS_PER_WORD);
-            values[i] = magnitude_at((bits.draws[i] % CELLS + (more + 0.5) / 65536) / CELLS);
-        }
+        if (i % 2 == 0)
+            t = inverse_erf((double)(i + 1) / CELLS, t);
+        deck[i] = deck[place];
+        deck[place] = (float)(i % 2 ? -t * M_SQRT2 : t * M_SQRT2);
     }
-    for (size_t i = 0; i < BATCH; i++)
-        values[i] = with_sign(values[i], bits.draws[i]);
+    for (size_t i = 0; i < LONGEST_RUN; i++)
+        deck[CELLS + i] = deck[i];
 }
 
-PER_CPU void normal_values(uint64_t seed, size_t row, size_t first, size_t count, float deviation,
-                           bool as_bf16, void *values)
+static const float *cut(uint64_t seed, size_t row, size_t col)
 {
-    static pthread_once_t tabulated = PTHREAD_ONCE_INIT;
-    const uint64_t row_seed = random_word(random_word(seed, 0), row);
-    uint16_t *halves = values;
-    float *floats = values, batch[BATCH];
+    static pthread_once_t shuffled = PTHREAD_ONCE_INIT;
 
-    pthread_once(&tabulated, tabulate_middles);
-    for (size_t at = 0; at < count; at += BATCH) {
-        size_t wanted = min_size(BATCH, count - at);
+    pthread_once(&shuffled, shuffle_deck);
+    return deck + random_word(random_word(random_word(seed, 0), row), col) % CELLS;
+}
 
-        draw_batch(row_seed, (first + at) / DRAWS_PER_WORD, batch);
-#pragma omp simd
-        for (size_t i = 0; i < (as_bf16 ? wanted : 0); i++)
-            halves[at + i] = f32_to_bf16(deviation * batch[i]);
-#pragma omp simd
-        for (size_t i = 0; i < (as_bf16 ? 0 : wanted); i++)
-            floats[at + i] = deviation * batch[i];
-    }
+PER_CPU void normal_step(uint64_t seed, size_t top, size_t left, float deviation, struct step *step)
+{
+    const float *run = cut(seed, top, left);
+
+    for (size_t c = 0; c < STEP; c++, run += PANEL_ROWS)
+        EACH_ROW (r)
+            step->floats[c][r] = deviation * run[r];
+}
+
+void normal_row(uint64_t seed, size_t nth, size_t count, float *values)
+{
+    for (size_t at = 0; at < count; at += STEP)
+        memcpy(values + at, cut(seed, nth, at), min_size(STEP, count - at) * sizeof *values);
 }

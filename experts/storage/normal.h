@@ -1,17 +1,10 @@
-/* normal.h - seeded weights from a normal distribution, for models that have no files. */
+/* normal.h - seeded values from a normal distribution, for models that have no files. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "experts/storage/step.h"
 
-/* Some of a row's values as f32 or bf16, from a column that is a multiple of 4. Each depends on the
- * seed, its row and its column alone. */
-void normal_values(uint64_t seed, size_t row, size_t first, size_t count, float deviation,
-                   bool as_bf16, void *values);
+/* A step of f32 weights, which depends on the seed and on the place of its first weight alone. */
+void normal_step(uint64_t seed, size_t top, size_t left, float deviation, struct step *step);
 
-static inline void normal_row(uint64_t seed, size_t row, float deviation, size_t count,
-                              float *values)
-{
-    normal_values(seed, row, 0, count, deviation, false, values);
-}
+/* The nth of a seed's rows, with deviation 1. */
+void normal_row(uint64_t seed, size_t nth, size_t count, float *values);

@@ -1,7 +1,4 @@
-/* pack.h - a step into its place in a matrix, as format.h draws it.
- *
- * This is matrix_pack for whole planes at once, and the tests hold it to the same bytes.
- */
+/* pack.h - a step into its place in a matrix, as format.h draws it. */
 #pragma once
 
 #include "experts/formats/matrix.h"

@@ -49,37 +49,17 @@ size_t walk_panels(const struct stored *stored)
     return even_share(divide_up(stored->rows, PANEL_ROWS), max_size(most_rows / PANEL_ROWS, 1));
 }
 
-/* Drawn values lie as those of a file would that had just this patch. */
-static struct view values_view(const struct stored *stored)
-{
-    struct view view = stored->values;
-
-    if (stored->deviation != 0)
-        view.row_stride = storage_bytes(view.type, patch_cols(stored));
-    return view;
-}
-
 static size_t values_room(const struct stored *stored)
 {
-    struct view view = values_view(stored);
-
-    return view_room(&view, walk_panels(stored) * PANEL_ROWS, patch_cols(stored));
+    if (stored->deviation != 0)
+        return 0;
+    return view_room(&stored->values, walk_panels(stored) * PANEL_ROWS, patch_cols(stored));
 }
 
 size_t walk_room(const struct stored *stored)
 {
     return sizeof(struct walker) + values_room(stored) +
            tiles_room(stored, walk_panels(stored) * PANEL_ROWS, patch_cols(stored));
-}
-
-static struct cells draw_patch(const struct stored *stored, struct area area, uint8_t *room)
-{
-    struct view view = values_view(stored);
-
-    for (size_t r = 0; r < area.rows; r++)
-        normal_values(stored->seed, area.top + r, area.left, area.cols, stored->deviation,
-                      view.type == STORAGE_BF16, room + r * view.row_stride);
-    return (struct cells){room, view.row_stride, storage_bytes(view.type, 1)};
 }
 
 /* Steps -------------------------------------------------------------------------------------- */
@@ -191,6 +171,24 @@ static enum status visit_patch(struct walker *w, struct area patch, struct cells
     return OK;
 }
 
+static enum status visit_drawn(struct walker *w, struct area area)
+{
+    const struct stored *stored = w->walk.stored;
+    struct step *drawn = stored->values.type == STORAGE_BF16 ? &w->floats : &w->step;
+
+    for (size_t top = area.top; top < area.top + area.rows; top += PANEL_ROWS) {
+        for (size_t left = 0; left < stored->cols; left += STEP) {
+            normal_step(stored->seed, top, left, stored->deviation, drawn);
+            trim(drawn->words, STEP, min_size(PANEL_ROWS, stored->rows - top),
+                 (stored->cols - left) * sizeof(float));
+            if (drawn != &w->step)
+                floats_to_bf16(drawn, &w->step);
+            TRY(visit_step(w, top, left));
+        }
+    }
+    return OK;
+}
+
 enum status walk_steps(const struct stored_walk *walk, void *room, struct error *err)
 {
     const struct stored *stored = walk->stored;
@@ -204,12 +202,11 @@ enum status walk_steps(const struct stored_walk *walk, void *room, struct error 
     w->group = stored_shape(stored).group;
     w->err = err;
     area.rows = min_size(walk->panels * PANEL_ROWS, stored->rows - area.top);
+    if (stored->deviation != 0)
+        return visit_drawn(w, area);
     for (; area.left < stored->cols; area.left += area.cols) {
         area.cols = min_size(patch_cols(stored), stored->cols - area.left);
-        if (stored->deviation != 0)
-            cells = draw_patch(stored, area, values);
-        else
-            TRY(view_read(&stored->values, area, values, &cells, err));
+        TRY(view_read(&stored->values, area, values, &cells, err));
         if (stored->scales.name)
             TRY(tiles_read(&w->tiles, stored, area, tiles, err));
         TRY(visit_patch(w, area, cells));

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/half.h"
+#include "experts/storage/pack.h"
 
 double random_unit(void)
 {
@@ -33,22 +34,26 @@ static double minifloat(unsigned bits, int exponent_bits, int fraction_bits)
     return bits >> (exponent_bits + fraction_bits) ? -size : size;
 }
 
-/* Every third row ranges over many more exponents than trained weights do. */
-static void draw_floats(const struct matrix *m, size_t row, void *stored, double *values)
+/* Stores the ith of a row's values in a step, and returns what it is worth. */
+static double put_float(const struct format *f, struct step *step, size_t r, size_t i, float value)
 {
-    enum coding coding = formats[m->format].coding;
+    if (f->coding == CODING_F32)
+        return step->floats[i][r] = value;
 
-    for (size_t c = 0; c < m->cols; c++) {
+    uint32_t half = f->coding == CODING_F16 ? f32_to_f16(value) : f32_to_bf16(value);
+    step->words[i / 2][r] |= half << i % 2 * 16;
+    return f->coding == CODING_F16 ? minifloat(half, 5, 10) : minifloat(half, 8, 7);
+}
+
+/* Every third row ranges over many more exponents than trained weights do. */
+static void draw_floats(const struct matrix *m, size_t r, size_t left, struct step *step,
+                        double *values)
+{
+    for (size_t c = left; c < min_size(left + STEP, m->cols); c++) {
         float value = random_bell() / sqrtf((float)m->cols);
-        if (row % 3 == 2 && c / STEP % 3 == 1)
+        if (r % 3 == 2 && c / STEP % 3 == 1)
             value = ldexpf(value, -(int)random_below(40));
-        if (coding == CODING_F32) {
-            values[c] = ((float *)stored)[c] = value;
-        } else if (coding == CODING_F16) {
-            values[c] = minifloat(((uint16_t *)stored)[c] = f32_to_f16(value), 5, 10);
-        } else {
-            values[c] = minifloat(((uint16_t *)stored)[c] = f32_to_bf16(value), 8, 7);
-        }
+        values[c] = put_float(&formats[m->format], step, r, c - left, value);
     }
 }
 
@@ -76,61 +81,66 @@ static double code_value(const struct format *f, uint8_t code)
     return f->coding == CODING_E2M1 ? minifloat(code, 2, 1) : (double)code - f->offset;
 }
 
-static double step_value(const struct format *f, const struct quant_step *step, size_t i)
+static double code_worth(const struct format *f, const struct step *step, size_t r, size_t i,
+                         uint8_t code)
 {
-    double subscale = f->subscales ? step->subscale[i * f->subscales / STEP] : 1;
-    double min = f->min == MIN_IN_SCALES ? step->min * step->scale : step->min;
+    double subscale = f->subscales ? step->subscales[i * f->subscales / STEP][r] : 1;
+    double min = f->min == MIN_IN_SCALES ? step->min[r] * step->scale[r] : step->min[r];
 
-    return step->scale * subscale * code_value(f, step->codes[i]) +
-           min * (f->subscales == 1 ? step->submin : 1);
+    return step->scale[r] * subscale * code_value(f, code) +
+           min * (f->subscales == 1 ? step->subscales[1][r] : 1);
 }
 
-static void draw_steps(const struct matrix *m, bool extreme, struct quant_step *steps,
-                       double *values)
+/* Padding gets codes too, which a kernel must ignore. */
+static void draw_codes(const struct matrix *m, bool extreme, size_t r, size_t left,
+                       struct step *step, double *values)
 {
     const struct format *f = &formats[m->format];
-    struct quant_step step = {0};
+    uint8_t end = (uint8_t)(random_below(2) * ((1U << f->bits) - 1));
 
-    for (size_t s = 0; s < matrix_steps(m); s++) {
-        if (s * STEP % m->group == 0) {
-            step.scale = draw_scale(f, m->cols);
-            step.min = f->min ? -(float)random_below(1U << f->bits) : 0;
-            step.min *= f->min == MIN_PLAIN ? step.scale : 1;
+    if (left % m->group == 0) {
+        step->scale[r] = draw_scale(f, m->cols);
+        step->min[r] = f->min ? -(float)random_below(1U << f->bits) : 0;
+        step->min[r] *= f->min == MIN_PLAIN ? step->scale[r] : 1;
+    }
+    step->subscales[0][r] = (int)random_below(64);
+    step->subscales[1][r] =
+        f->subscales == 2 ? (int)random_below(256) - 128 : (int)random_below(64);
+    for (size_t i = 0; i < STEP; i++) {
+        uint8_t code = extreme && f->coding != CODING_E4M3 ? end : draw_code(f);
+        step->words[i / 4][r] |= (uint32_t)code << i % 4 * 8;
+        if (left + i < m->cols)
+            values[left + i] = code_worth(f, step, r, i, code);
+    }
+}
+
+static void draw_panel(const struct matrix *m, bool extreme, size_t top, double *values)
+{
+    struct step step = {0};
+
+    for (size_t left = 0; left < m->cols; left += STEP) {
+        memset(step.words, 0, sizeof step.words);
+        for (size_t r = 0; r < min_size(PANEL_ROWS, m->rows - top); r++) {
+            if (formats[m->format].scale)
+                draw_codes(m, extreme, r, left, &step, values + (top + r) * m->cols);
+            else
+                draw_floats(m, r, left, &step, values + (top + r) * m->cols);
         }
-        step.subscale[0] = (int8_t)random_below(64);
-        step.subscale[1] = (int8_t)((int)random_below(256) - 128);
-        step.submin = (int8_t)random_below(64);
-        uint8_t end = (uint8_t)(random_below(2) * ((1U << f->bits) - 1));
-        for (size_t i = 0; i < STEP; i++) {
-            step.codes[i] = extreme && f->coding != CODING_E4M3 ? end : draw_code(f);
-            if (s * STEP + i < m->cols)
-                values[s * STEP + i] = step_value(f, &step, i);
-        }
-        steps[s] = step;
+        if (!pack_step(m, top, left, &step))
+            abort();
     }
 }
 
 static struct synthetic create(struct matrix m, bool extreme)
 {
-    size_t rows = m.rows, cols = m.cols;
-    size_t row_bytes = matrix_row_bytes(&m);
-    uint8_t *stored = malloc(rows * row_bytes);
-    double *values = malloc(rows * cols * sizeof *values);
+    double *values = malloc(m.rows * m.cols * sizeof *values);
 
     m.panels = aligned_alloc(CACHE_LINE, matrix_bytes(&m));
-    if (!stored || !values || !m.panels)
+    if (!values || !m.panels)
         abort();
     memset(m.panels, 0, matrix_bytes(&m));
-    for (size_t row = 0; row < rows; row++) {
-        if (formats[m.format].scale)
-            draw_steps(&m, extreme, (void *)(stored + row * row_bytes), values + row * cols);
-        else
-            draw_floats(&m, row, stored + row * row_bytes, values + row * cols);
-    }
-    for (size_t panel = 0; panel < matrix_panels(&m); panel++)
-        if (!matrix_pack(&m, panel, stored + panel * PANEL_ROWS * row_bytes))
-            abort();
-    free(stored);
+    for (size_t top = 0; top < m.rows; top += PANEL_ROWS)
+        draw_panel(&m, extreme, top, values);
     return (struct synthetic){m, values};
 }
 
