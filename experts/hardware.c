@@ -9,7 +9,7 @@ enum { PIECE_BYTES = 2 << 20, PEAK_ROUNDS = 200000 };
 
 size_t hardware_cache_bound(unsigned threads)
 {
-    return max_size(128 << 20, (size_t)threads * (12 << 20));
+    return min_size(max_size(threads, 4), 40) * (32 << 20);
 }
 
 enum status sweep_create(unsigned threads, struct sweep *sweep, struct error *err)

@@ -10,7 +10,7 @@ struct sweep {
     unsigned threads;
 };
 
-/* No CPU has more cache than this for so many threads. */
+/* More cache than so many threads reach, on any but a few CPUs with stacked cache. */
 size_t hardware_cache_bound(unsigned threads);
 
 MUST_CHECK enum status sweep_create(unsigned threads, struct sweep *sweep, struct error *err);

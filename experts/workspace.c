@@ -2,6 +2,16 @@
 
 #include "base/pages.h"
 
+/* The workspace is one mapping, in which AddressSanitizer would see no overrun without gaps. */
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+enum { GAP = CACHE_LINE };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)   (void)0
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) (void)0
+enum { GAP = 0 };
+#endif
+
 /* The largest of each dimension, over all the layers. */
 struct extents {
     size_t steps, experts, top_k, hidden_panels, routed_hidden, shared_hidden;
@@ -48,7 +58,9 @@ static void *carve(struct carver *carver, size_t count, size_t size)
 {
     void *piece = carver->memory ? carver->memory + carver->used : NULL;
 
-    carver->used += round_up(count * size, CACHE_LINE);
+    carver->used += round_up(count * size, CACHE_LINE) + GAP;
+    if (piece)
+        ASAN_POISON_MEMORY_REGION((uint8_t *)piece + count * size, GAP);
     return piece;
 }
 
@@ -132,8 +144,10 @@ enum status workspace_create(const struct workspace_options *options, struct wor
 
 void workspace_destroy(struct workspace *workspace)
 {
-    if (workspace)
-        pages_free(workspace, workspace->bytes);
+    if (!workspace)
+        return;
+    ASAN_UNPOISON_MEMORY_REGION(workspace, workspace->bytes);
+    pages_free(workspace, workspace->bytes);
 }
 
 struct batch_limit workspace_limit(const struct workspace *workspace)

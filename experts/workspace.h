@@ -45,9 +45,9 @@ struct workspace {
     struct scratch *scratch; /* [thread] */
 };
 
-/* A thread that merges some columns normally computes them too, expert by expert. When the columns
- * are too few to go round, the experts are spread over the threads first, and leave their parts
- * in memory. The sums and their order are the same either way. */
+/* While columns are plenty, a thread that merges some computes them too, expert by expert. With
+ * more threads (from 17, at a width of 2,048), the experts are spread over them first, and leave
+ * their parts in memory. The sums and their order are the same either way. */
 static inline bool workspace_spreads(size_t threads, size_t d_model)
 {
     return divide_up(d_model, PANEL_ROWS) < 4 * threads;

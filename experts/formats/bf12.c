@@ -100,5 +100,6 @@ PER_CPU bool bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header)
 void bf12_release(const uint8_t *header, size_t steps)
 {
     for (size_t s = 0; s < steps; s++)
-        free(bf12_spill(header + s * (BF12_HEADER_BYTES + BF12_LOW_BYTES + BF12_SPILL_BYTES)));
+        free(bf12_spill(header +
+                        s * (BF12_HEADER_BYTES + format_step_bytes(&formats[FORMAT_BF12]))));
 }

@@ -107,7 +107,23 @@ enum format_id { FLOAT_FORMATS(FORMAT_ID) INT_FORMATS(FORMAT_ID) FORMAT_COUNT };
 static const struct format formats[FORMAT_COUNT] = {FLOAT_FORMATS(FORMAT_ROW) INT_FORMATS(FORMAT_ROW)};
 // clang-format on
 
-/* The format whose rows this one is packed from. */
+/* What the packer and the tile loops can do. A row beyond that needs code in both. */
+#define CHECK_FLOAT(id, name, coding, bits, scale, min, subscales, group)                \
+    _Static_assert(((scale) == SCALE_NONE || (scale) == SCALE_F32) && (min) == MIN_NONE, \
+                   #name ": floats take only an f32 scale");
+#define CHECK_INT(id, name, coding, bits, scale, min, subscales, group)                            \
+    _Static_assert((bits) == 4 || (bits) == 5 || (bits) == 8 || ((bits) == 6 && (subscales) == 2), \
+                   #name ": codes have 4, 5 or 8 bits, or 6 in two parts");                        \
+    _Static_assert((subscales) < 2 || (min) == MIN_NONE, #name ": a submin has no room");
+#define CHECK_NIBBLE(id, name, coding, bits, scale, min, subscales, group)    \
+    _Static_assert((coding) == CODING_UINT && (bits) == 4 && (subscales) < 2, \
+                   #name ": it belongs in BYTE_FORMATS");
+
+FLOAT_FORMATS(CHECK_FLOAT)
+INT_FORMATS(CHECK_INT)
+NIBBLE_FORMATS(CHECK_NIBBLE)
+
+/* The format whose steps this one is packed from. */
 static inline enum format_id format_unpacked(enum format_id format)
 {
     return format == FORMAT_BF12 ? FORMAT_BF16 : format;

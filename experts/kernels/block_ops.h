@@ -5,7 +5,7 @@
 #include "experts/kernels/kernel.h"
 #include "router/plan.h"
 
-/* The normal distribution's integral, within 1e-7: Abramowitz and Stegun, formula 26.2.17. */
+/* The normal distribution's integral, within 4e-7: Abramowitz and Stegun, formula 26.2.17. */
 static ALWAYS_INLINE float normal_cdf(float x)
 {
     float t = 1 / multiply_add(fabsf(x), 0.2316419F, 1);

@@ -12,7 +12,13 @@
 
 #include <cpuid.h>
 
-/* Compilers that can target it have not all learnt to ask for it. */
+/* __builtin_cpu_supports knows these two only in the newest compilers. */
+static bool has_f16c(void)
+{
+    unsigned ecx, unused;
+    return __get_cpuid(1, &unused, &unused, &ecx, &unused) && ecx & bit_F16C;
+}
+
 static bool has_avxvnni(void)
 {
     unsigned eax, unused;
@@ -22,13 +28,13 @@ static bool has_avxvnni(void)
 #define HAS(feature) __builtin_cpu_supports(#feature)
 #define ISAS(X) \
     X(portable,   true) \
-    X(avx2,       HAS(avx2) && HAS(fma)) /* and so F16C */ \
+    X(avx2,       HAS(avx2) && HAS(fma) && has_f16c()) \
     X(avxvnni,    runs_avx2() && has_avxvnni()) \
     X(avx512,     HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl) && HAS(avx512vnni)) \
     X(avx512bf16, runs_avx512() && HAS(avx512bf16)) \
     X(zen4,       runs_avx512bf16() && __builtin_cpu_is("amd"))
 
-#elif defined(__aarch64__)
+#else
 
 #include <sys/auxv.h>
 
@@ -36,8 +42,6 @@ static bool has_avxvnni(void)
     X(portable, true) \
     X(neon,     getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
 
-#else
-#define ISAS(X) X(portable, true)
 #endif
 // clang-format on
 

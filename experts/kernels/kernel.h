@@ -93,7 +93,7 @@ struct block_ops {
 struct isa {
     const char *name;
     const struct isa *base; /* a lesser set, with the kernels that this one leaves out */
-    struct kernel kernels[FORMAT_COUNT];
+    struct kernel kernels[FORMAT_COUNT]; /* its own: look one up with isa_kernel */
     const struct block_ops *ops;
 };
 

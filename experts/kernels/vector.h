@@ -24,10 +24,8 @@ enum { PEAK_CHAINS = VECTOR_BYTES == 64 ? 24 : 12 };
 /* Keeps a vector in a register, and the compiler from knowing its value. */
 #if defined(__x86_64__)
 #define OPAQUE(vector) __asm__ volatile("" : "+v"(vector))
-#elif defined(__aarch64__)
-#define OPAQUE(vector) __asm__ volatile("" : "+w"(vector))
 #else
-#define OPAQUE(vector) __asm__ volatile("" : "+m"(vector))
+#define OPAQUE(vector) __asm__ volatile("" : "+w"(vector))
 #endif
 
 /* Unsigned weights as they reach a dot product: below 2^bits, and offset above their value.
