@@ -11,11 +11,7 @@ import argparse
 import http.client
 import io
 import json
-import socket
-import subprocess
-import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -23,11 +19,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from peers.daemon import serving
 
 Array = NDArray[Any]
 
 BLOCK_NAMES = {"mlp", "block_sparse_moe", "feed_forward", "DenseReluDense"}
-LOAD_SECONDS = 600
 
 
 def widen_while_running(module: Any) -> None:
@@ -89,28 +85,6 @@ def fetch(port: int, path: str, body: bytes | None = None) -> bytes:
         return reply.read()
 
 
-@contextmanager
-def daemon(command: list[str]) -> Iterator[int]:
-    """Yields its port once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*command, "--host=127.0.0.1", f"--port={port}"]
-    deadline = time.monotonic() + LOAD_SECONDS
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while process.poll() is None and time.monotonic() < deadline:
-                with suppress(ConnectionError):
-                    fetch(port, "/readyz")
-                    break
-                time.sleep(0.01)
-            else:
-                process.terminate()
-                raise SystemExit(f"{' '.join(command)}:\n{process.communicate()[1]}")
-            yield port
-        finally:
-            process.terminate()
-
-
 @dataclass
 class Result:
     error: float  # relative L2, over the tokens that route alike
@@ -138,10 +112,10 @@ def compare(args: argparse.Namespace) -> None:
     print("| weights | isa | median layer | worst layer | tokens routed otherwise |")
     print("|---|---|--:|--:|--:|")
     for weights, isa in product(args.weights, args.isa):
-        serve = [args.moed, "serve", args.model, f"--weights={weights}", f"--isa={isa}"]
+        serve = [args.moed, args.model, f"--weights={weights}", f"--isa={isa}"]
         results = []
         for layer in layers:  # one at a time, so that any model fits in memory
-            with daemon([*serve, f"--layers={layer}"]) as port:
+            with serving(*serve, f"--layers={layer}") as port:
                 results.append(measure(port, layer, states))
         errors = [result.error for result in results]
         rerouted = sum(result.rerouted for result in results)

@@ -19,7 +19,8 @@ from typing import Any
 
 import gguf
 import numpy as np
-from accuracy import Array, daemon, fetch
+from accuracy import Array, fetch
+from peers.daemon import serving
 
 # From one matrix's stored rows, their type and some tokens, to the product.
 Multiply = Callable[[Array, Any, Array], Array]
@@ -96,9 +97,9 @@ def layer_errors(args: argparse.Namespace, layer: Any, block: list[Any]) -> list
     index, body, results = layer["index"], io.BytesIO(), []
     x = np.load(args.states)[f"{index}.tokens"]
     np.save(body, x)
-    serve = [args.moed, "serve", args.model, f"--layers={index}", f"--isa={args.isa}"]
+    serve = [args.moed, args.model, f"--layers={index}", f"--isa={args.isa}"]
     for weights in ("f32", "stored"):
-        with daemon([*serve, f"--weights={weights}"]) as port:
+        with serving(*serve, f"--weights={weights}") as port:
             route = json.loads(fetch(port, f"/v1/layers/{index}/route", body.getvalue()))
             reply = fetch(port, f"/v1/layers/{index}/forward", body.getvalue())
         results.append(np.load(io.BytesIO(reply)))

@@ -17,7 +17,7 @@ from statistics import median
 from typing import Any
 
 import moed
-from accuracy import daemon
+from peers.daemon import serving
 
 QUESTION = "Why is the sky blue?"
 
@@ -100,8 +100,8 @@ def main() -> None:
         for weights in args.weights:
             url = None
             if weights != "plain":
-                serve = [args.moed, "serve", args.model, f"--weights={weights}"]
-                url = f"http://127.0.0.1:{stack.enter_context(daemon(serve))}"
+                serve = [args.moed, args.model, f"--weights={weights}"]
+                url = f"http://127.0.0.1:{stack.enter_context(serving(*serve))}"
             process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             rows.append((stack.enter_context(process), url))
         rounds = [

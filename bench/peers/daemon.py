@@ -7,6 +7,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 
 def free_port() -> int:
@@ -24,18 +25,16 @@ def is_ready(port: int) -> bool:
 
 
 @contextmanager
-def serving(build: Path, scratch: Path, *arguments: str) -> Iterator[int]:
+def serving(moed: Path | str, *arguments: str) -> Iterator[int]:
     """Yields its port once it is ready."""
-    port, log = free_port(), scratch / "moed.log"
-    command = [str(build / "moed"), "serve", *arguments, "--port", str(port)]
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(command, stdout=errors, stderr=errors) as daemon,
-    ):
+    port = free_port()
+    command = [str(moed), "serve", *arguments, "--host=127.0.0.1", f"--port={port}"]
+    with TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as daemon:
         try:
             while not is_ready(port):
                 if daemon.poll() is not None:
-                    raise SystemExit(log.read_text())
+                    log.seek(0)
+                    raise SystemExit(log.read())
                 time.sleep(0.02)
             yield port
         finally:

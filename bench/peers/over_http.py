@@ -85,7 +85,7 @@ def measure(workloads: list[Workload], settings: Settings) -> str:
     requests, speedups, clients = [], [], []
     for workload in workloads:
         model = workload.write_model(settings.scratch)
-        with serving(settings.build, settings.scratch, *model, *moed_options(settings)) as port:
+        with serving(settings.build / "moed", *model, *moed_options(settings)) as port:
             rows, ratios = time_requests(model, port, workload, settings)
             requests += rows
             speedups += ratios

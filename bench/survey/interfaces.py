@@ -50,7 +50,7 @@ def daemon(setup: Setup, preset: str, changes: dict[str, int], layers: str = "0"
     config = setup.scratch / "config.json"
     config.write_text(json.dumps(json.loads((PRESETS / f"{preset}.json").read_text()) | changes))
     options = "--random-weights", "--weights", "q4", "--layers", layers
-    with serving(setup.build, setup.scratch, str(config), *options) as port:
+    with serving(setup.build / "moed", str(config), *options) as port:
         yield port
 
 
