@@ -20,9 +20,10 @@
  *
  *     f32, f16    one value
  *     bf16, fp8   two values
- *     8 bits      a quad: four codes in a word
- *     4 bits      two quads, the first in the low nibbles
- *     5, 6 bits   likewise, and then planes of the upper bits of eight or four quads
+ *     integers    a quad: four codes, each in the low bits of a byte
+ *
+ * Codes of n bits get n planes. The step's other quads follow one another through the bits that
+ * those leave free, so most quads take a single mask to read.
  */
 #pragma once
 
@@ -158,4 +159,22 @@ static ALWAYS_INLINE size_t format_subscale_bytes(const struct format *f)
 static ALWAYS_INLINE size_t format_step_bytes(const struct format *f)
 {
     return format_subscale_bytes(f) + (size_t)f->bits * WORD_PLANE;
+}
+
+/* The bits of a quad that a plane holds: word >> shift & mask. */
+struct quad_piece {
+    unsigned shift;
+    uint32_t mask;
+};
+
+static ALWAYS_INLINE struct quad_piece format_quad_piece(unsigned bits, size_t quad, size_t plane)
+{
+    const uint32_t code = (1U << bits) - 1, each_byte = 0x01010101;
+    size_t shift = bits + (quad - bits) * bits - plane * (8 - bits);
+
+    if (quad < bits)
+        return (struct quad_piece){0, quad == plane ? code * each_byte : 0};
+    if (shift >= 8) /* or wrapped below zero */
+        return (struct quad_piece){0, 0};
+    return (struct quad_piece){(unsigned)shift, ((0xff & ~code) >> shift & code) * each_byte};
 }

@@ -10,6 +10,12 @@ struct float_step {
     const uint8_t *header, *planes, *spill;
 };
 
+/* Planes of nibbles hold two in one, the first in the low halves of their bytes. */
+static ALWAYS_INLINE vu32 load_nibbles(const uint8_t *planes, size_t plane, size_t v)
+{
+    return load_words(plane_at(planes, 4, plane / 2, v)) >> plane % 2 * 4 & 0x0f0f0f0f;
+}
+
 static ALWAYS_INLINE vu32 load_bf16_pairs(struct float_step step, size_t pair, size_t v)
 {
     if (step.format->coding == CODING_BF16)

@@ -30,17 +30,14 @@ static ALWAYS_INLINE struct codes codes_of(const struct format *f)
 static ALWAYS_INLINE vu32 load_quad(const struct format *f, const uint8_t *planes, size_t quad,
                                     size_t v)
 {
-    if (f->bits == 8)
-        return load_words(plane_at(planes, 4, quad, v));
+    vu32 codes = {0};
 
-    vu32 nibbles = load_nibbles(planes, quad, v);
-    if (f->bits == 4)
-        return f->coding == CODING_E2M1 ? lookup(e2m1_codes, nibbles) : nibbles;
-
-    size_t bit = quad * (f->bits - 4), shift = bit % 8;
-    vu32 upper = load_words(plane_at(planes, 4, 4 + bit / 8, v));
-    upper = shift < 4 ? upper << (4 - shift) : upper >> (shift - 4);
-    return nibbles | (upper & (f->bits == 5 ? 0x10101010 : 0x30303030));
+    UNROLL
+    for (size_t plane = 0; plane < f->bits; plane++) {
+        struct quad_piece piece = format_quad_piece(f->bits, quad, plane);
+        codes |= load_words(plane_at(planes, 4, plane, v)) >> piece.shift & piece.mask;
+    }
+    return f->coding == CODING_E2M1 ? lookup(e2m1_codes, codes) : codes;
 }
 
 static ALWAYS_INLINE vf32 load_scale(const struct format *f, const uint8_t *header, size_t v)

@@ -77,12 +77,6 @@ static ALWAYS_INLINE const uint8_t *plane_at(const uint8_t *planes, size_t size,
     return planes + (plane * PANEL_ROWS + v * LANES) * size;
 }
 
-/* Planes of nibbles hold two in one, the first in the low halves of their bytes. */
-static ALWAYS_INLINE vu32 load_nibbles(const uint8_t *planes, size_t plane, size_t v)
-{
-    return load_words(plane_at(planes, 4, plane / 2, v)) >> plane % 2 * 4 & 0x0f0f0f0f;
-}
-
 /* The loop must stay a loop: unrolled, it reads memory up to a fifth more slowly on Zen 5. */
 static ALWAYS_INLINE void prefetch(const uint8_t *from, size_t bytes)
 {

@@ -40,17 +40,15 @@ static ALWAYS_INLINE void pack_halves(uint16_t (*to)[PANEL_ROWS], const struct s
     }
 }
 
-/* So many bits of each code, from shift up, with as many quads to a word as fit. */
-static ALWAYS_INLINE void pack_bits(plane *to, const struct step *step, unsigned shift,
-                                    unsigned bits)
+static ALWAYS_INLINE void pack_codes(plane *to, const struct step *step, unsigned bits)
 {
-    const uint32_t mask = ((1U << bits) - 1) * 0x01010101, per_word = 8 / bits;
-
     EACH_ROW (r) {
         EACH (w, bits) {
             uint32_t word = 0;
-            EACH (i, per_word)
-                word |= (step->words[w * per_word + i][r] >> shift & mask) << i * bits;
+            EACH (q, QUADS) {
+                struct quad_piece piece = format_quad_piece(bits, q, w);
+                word |= (step->words[q][r] & piece.mask) << piece.shift;
+            }
             to[w][r] = word;
         }
     }
@@ -58,17 +56,16 @@ static ALWAYS_INLINE void pack_bits(plane *to, const struct step *step, unsigned
 
 static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const struct step *step)
 {
-    if (f->coding == CODING_F16 || f->coding == CODING_E4M3) {
+    if (f->coding == CODING_F16 || f->coding == CODING_E4M3)
         pack_halves(to, step, f->bits);
-    } else if (f->bits >= 8) {
+    else if (f->bits == 4)
+        pack_codes(to, step, 4);
+    else if (f->bits == 5)
+        pack_codes(to, step, 5);
+    else if (f->bits == 6)
+        pack_codes(to, step, 6);
+    else
         planes_copy(to, step->words, f->bits);
-    } else {
-        pack_bits(to, step, 0, 4);
-        if (f->bits == 5)
-            pack_bits((plane *)to + 4, step, 4, 1);
-        if (f->bits == 6)
-            pack_bits((plane *)to + 4, step, 4, 2);
-    }
 }
 
 static ALWAYS_INLINE uint8_t *place_of(const struct matrix *m, size_t top, size_t left)
