@@ -106,18 +106,26 @@ static void the_largest_products_do_not_saturate(UNUSED void **state)
     check_shape(MOST_ROWS, 512, 13, true);
 }
 
-static double function_of(enum activation_function function, double beta, double x)
+/* A token that is a single 1 reads out a column. A tolerance would hide a wrong subnormal. */
+static void every_finite_e4m3_code_is_exact(UNUSED void **state)
 {
-    const double values[] = {
-        [ACTIVATION_SWISH] = x / (1 + exp(-beta * x)),
-        [ACTIVATION_GELU] = x * erfc(-x / sqrt(2)) / 2,
-        [ACTIVATION_GELU_TANH] = x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2,
-        [ACTIVATION_RELU] = fmax(x, 0),
-        [ACTIVATION_RELU_SQUARED] = pow(fmax(x, 0), 2),
-        [ACTIVATION_SIGMOID] = 1 / (1 + exp(-x)),
-        [ACTIVATION_IDENTITY] = x,
-    };
-    return values[function];
+    struct synthetic w = synthetic_create_every_e4m3();
+    float column[PANEL_ROWS];
+
+    for (size_t t = 0; t < STEP; t++)
+        for (size_t c = 0; c < STEP; c++)
+            inputs[t][c] = c == t ? 1 : 0;
+    for (size_t i = 0; isa_available(i); i++) {
+        multiply(isa_available(i), &w.matrix, 0, STEP);
+        for (size_t c = 0; c < STEP; c++) {
+            read_sums(PANEL_ROWS, c, STEP, column);
+            for (size_t r = 0; r < PANEL_ROWS; r++)
+                if (column[r] != w.values[r * STEP + c])
+                    fail_msg("%s reads %g as %g", isa_kernel_name(isa_available(i), FORMAT_FP8),
+                             w.values[r * STEP + c], column[r]);
+        }
+    }
+    synthetic_destroy(&w);
 }
 
 static void check_activation(const struct isa *isa, struct activation a, bool gated)
@@ -133,7 +141,7 @@ static void check_activation(const struct isa *isa, struct activation a, bool ga
     isa->ops->activate(&a, gated ? gate : NULL, hidden, BLOCKS);
     for (size_t i = 0; i < VALUES; i++) {
         double factor = gated ? fmax(fmin(up[i], limit), -limit) + a.up_offset : 1;
-        double value = function_of(a.function, a.beta, fmin(gated ? gate[i] : up[i], limit));
+        double value = activation_value(a, fmin(gated ? gate[i] : up[i], limit));
         assert_true(fabs(hidden[i] - value * factor) <= 1e-6 * fmax(1, fabs(value)) * fabs(factor));
     }
 
@@ -208,6 +216,7 @@ int main(void)
         cmocka_unit_test(every_tile_size_on_ragged_shapes),
         cmocka_unit_test(long_rows_are_cut_without_changing_a_bit),
         cmocka_unit_test(the_largest_products_do_not_saturate),
+        cmocka_unit_test(every_finite_e4m3_code_is_exact),
         cmocka_unit_test(activations_match_their_definitions),
         cmocka_unit_test(inputs_round_to_nearest_and_keep_an_overflow),
         cmocka_unit_test(a_cap_chooses_its_own_set),

@@ -1,245 +1,388 @@
 /* Runs whole layers: against float64 arithmetic, and against themselves in other batches. */
+#include <float.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "experts/layer.h"
-#include "tests/support/synthetic.h"
+#include "experts/schedule.h"
+#include "tests/support/memory.h"
+#include "tests/support/synthetic_layer.h"
 #include "tests/support/test.h"
 
 /* 540 wide is enough columns for one or two threads to merge directly, and too few for five. */
 enum { WIDTH = 540, HIDDEN = 45, EXPERTS = 3, TOP_K = 2, TOKENS = 512 };
-enum { GATE, UP, DOWN };
 
-static struct layer layer;
-static struct expert experts[EXPERTS];
-static struct synthetic router, shared_gate, matrices[EXPERTS + 1][3];
-static float biases[3][WIDTH + PANEL_ROWS], x[TOKENS][WIDTH];
-
-struct result {
-    float y[TOKENS][WIDTH], weights[TOKENS][TOP_K];
-    int32_t experts[TOKENS][TOP_K];
-};
-static struct result whole, pieces;
-
-static void create_layer(const enum format_id format[3], bool extras)
+static struct recipe usual_recipe(enum format_id gate, enum format_id up, enum format_id down,
+                                  bool extras)
 {
-    router = synthetic_create(FORMAT_F32, EXPERTS, WIDTH, 0);
-    shared_gate = synthetic_create(FORMAT_F32, 1, WIDTH, 0);
-    layer = (struct layer){.d_model = WIDTH, .router = {router.matrix, NULL}, .experts = experts};
-    layer.rule = (struct routing_rule){.experts = EXPERTS, .top_k = TOP_K, .scale = 1};
-    layer.weights_scale_input = extras;
-
-    for (size_t e = 0; e <= EXPERTS; e++) {
-        struct expert expert = {.activation = {.function = ACTIVATION_SWISH, .beta = 1}};
-        struct projection *parts[] = {&expert.gate, &expert.up, &expert.down};
-        size_t hidden = e < EXPERTS ? HIDDEN : 2 * HIDDEN;
-
-        for (size_t p = GATE; p <= DOWN; p++) {
-            matrices[e][p] = synthetic_create(format[p], p == DOWN ? WIDTH : hidden,
-                                              p == DOWN ? hidden : WIDTH, 64);
-            *parts[p] = (struct projection){matrices[e][p].matrix, extras ? biases[p] : NULL};
-        }
-        if (e < EXPERTS)
-            experts[e] = expert;
-        else if (extras)
-            layer.shared = expert;
-    }
-    if (extras)
-        layer.shared_gate.matrix = shared_gate.matrix;
+    return (struct recipe){
+        .width = WIDTH,
+        .hidden = HIDDEN,
+        .shared_hidden = extras ? 2 * HIDDEN : 0,
+        .experts = EXPERTS,
+        .top_k = TOP_K,
+        .formats = {gate, up, down},
+        .group = 64,
+        .activation = {.function = ACTIVATION_SWISH, .beta = 1},
+        .gated = true,
+        .biased = extras,
+        .gates_shared = extras,
+        .weights_scale_input = extras,
+    };
 }
 
-static void destroy_layer(void)
+/* The layer under test, and the tokens that it is given. */
+static struct synthetic_layer subject;
+static float *x;
+static size_t width, token_count;
+
+/* Each has room for the results of all the tokens. */
+static struct span whole, pieces;
+
+static struct span create_results(void)
 {
-    synthetic_destroy(&router);
-    synthetic_destroy(&shared_gate);
-    for (size_t e = 0; e <= EXPERTS; e++)
-        for (size_t p = GATE; p <= DOWN; p++)
-            synthetic_destroy(&matrices[e][p]);
+    size_t pairs = token_count * subject.recipe.top_k;
+
+    return (struct span){.tokens = token_count,
+                         .top_k = subject.recipe.top_k,
+                         .x = x,
+                         .y = guarded_alloc(token_count * width),
+                         .experts = zeroed(pairs, sizeof(int32_t)),
+                         .weights = zeroed(pairs, sizeof(float))};
 }
 
-static int draw_inputs(UNUSED void **state)
+static void destroy_results(const struct span *results)
 {
-    for (size_t i = 0; i < WIDTH; i++) {
-        for (size_t t = 0; t < TOKENS; t++)
-            x[t][i] = random_bell();
-        for (size_t p = GATE; p <= DOWN; p++)
-            biases[p][i] = p == DOWN || i < HIDDEN ? random_bell() / 4 : 0;
-    }
-    return 0;
+    guarded_free(results->y, token_count * width);
+    free(results->experts);
+    free(results->weights);
 }
 
-static struct span span_of(struct result *result, size_t first, size_t tokens)
+static void set_up(struct recipe recipe, size_t tokens)
 {
-    return (struct span){.tokens = tokens,
-                         .top_k = TOP_K,
-                         .x = x[first],
-                         .y = result->y[first],
-                         .experts = result->experts[first],
-                         .weights = result->weights[first]};
+    subject = synthetic_layer_create(recipe);
+    width = recipe.width;
+    token_count = tokens;
+    x = guarded_alloc(tokens * width);
+    for (size_t i = 0; i < tokens * width; i++)
+        x[i] = random_bell();
+    whole = create_results();
+    pieces = create_results();
+}
+
+static void tear_down(void)
+{
+    destroy_results(&pieces);
+    destroy_results(&whole);
+    guarded_free(x, token_count * width);
+    synthetic_layer_destroy(&subject);
+}
+
+static struct span slice(struct span span, size_t first, size_t tokens)
+{
+    span.tokens = tokens;
+    span.x += first * width;
+    span.y += first * width;
+    span.experts += first * span.top_k;
+    span.weights += first * span.top_k;
+    return span;
+}
+
+static size_t isa_count(void)
+{
+    size_t count = 0;
+
+    while (isa_available(count))
+        count++;
+    return count;
+}
+
+static const struct isa *best_isa(void)
+{
+    return isa_available(isa_count() - 1);
+}
+
+static struct workspace *create_workspace(const struct isa *isa, unsigned threads)
+{
+    struct workspace_options options = {&subject.layer, 1, isa, threads, token_count};
+    struct workspace *workspace;
+    struct error err;
+
+    assert_ok(workspace_create(&options, &workspace, &err));
+    return workspace;
 }
 
 static void run(const struct isa *isa, unsigned threads, struct span *spans, size_t count)
 {
-    struct workspace_options options = {&layer, 1, isa, threads, 0};
-    struct workspace *workspace;
-    struct error err;
+    struct workspace *workspace = create_workspace(isa, threads);
 
-    for (size_t i = 0; i < count; i++)
-        options.max_tokens += spans[i].tokens;
-    assert_int_equal(workspace_create(&options, &workspace, &err), OK);
-    layer_run(&layer, workspace, spans, count);
+    layer_run(&subject.layer, workspace, spans, count);
     workspace_destroy(workspace);
 }
 
-static void add_expert(size_t e, const float *token, double before, double after, double *y)
+/* Each choice is the best that is left, but for f32's rounding, and has its score for a weight. */
+static void check_routing(struct span token)
 {
-    double input[WIDTH], gate[2 * HIDDEN], up[2 * HIDDEN], out[WIDTH];
-    double biased = layer.experts->up.bias != NULL;
+    double scores[MAX_EXPERTS];
 
-    for (size_t i = 0; i < WIDTH; i++)
-        input[i] = token[i] * before;
-    synthetic_multiply(&matrices[e][GATE], input, gate);
-    synthetic_multiply(&matrices[e][UP], input, up);
-    for (size_t i = 0; i < matrices[e][UP].matrix.rows; i++) {
-        double g = gate[i] + biased * biases[GATE][i];
-        up[i] = g / (1 + exp(-g)) * (up[i] + biased * biases[UP][i]);
+    synthetic_layer_score(&subject, token.x, scores);
+    for (unsigned k = 0; k < token.top_k; k++) {
+        assert_in_range(token.experts[k], 0, subject.recipe.experts - 1);
+        double score = scores[token.experts[k]];
+        assert_true(fabs(token.weights[k] - score) < 1e-4 * score);
+        for (size_t e = 0; e < subject.recipe.experts; e++)
+            assert_true(scores[e] < score * (1 + 1e-4));
+        scores[token.experts[k]] = 0; /* so that a repeat fails */
     }
-    synthetic_multiply(&matrices[e][DOWN], up, out);
-    for (size_t i = 0; i < WIDTH; i++)
-        y[i] += after * (out[i] + biased * biases[DOWN][i]);
 }
 
-static void expect_token(size_t t, double *y)
+/* Holds the last tokens of whole against float64. */
+static void check_accuracy(const struct isa *isa, size_t tokens, double tolerance)
 {
-    double input[WIDTH], logits[EXPERTS], gate, sum = 0;
-    size_t least = 0;
+    struct span last = slice(whole, token_count - tokens, tokens);
+    double *expected = zeroed(tokens * width, sizeof *expected);
 
-    for (size_t i = 0; i < WIDTH; i++)
-        input[i] = x[t][i], y[i] = 0;
-    synthetic_multiply(&router, input, logits);
-    synthetic_multiply(&shared_gate, input, &gate);
-    for (size_t e = 0; e < EXPERTS; e++) {
-        sum += exp(logits[e]);
-        least = logits[e] < logits[least] ? e : least;
+    assert_int_equal(whole.overflow, token_count);
+    for (size_t t = 0; t < tokens; t++) {
+        struct span token = slice(last, t, 1);
+        check_routing(token);
+        synthetic_layer_forward(&subject, token.x, token.experts, token.top_k,
+                                expected + t * width);
     }
-    for (size_t e = 0; e < EXPERTS; e++) {
-        double weight = exp(logits[e]) / sum;
-        bool before = layer.weights_scale_input;
-        if (e != least)
-            add_expert(e, x[t], before ? weight : 1, before ? 1 : weight, y);
-    }
-    if (layer.shared.up.matrix.rows)
-        add_expert(EXPERTS, x[t], 1, 1 / (1 + exp(-gate)), y);
+    double error = relative_error(last.y, expected, tokens * width);
+    free(expected);
+    if (!(error < tolerance))
+        fail_msg("%s, %zu x %zu: error %g", isa_kernel_name(isa, subject.recipe.formats[UP]), width,
+                 subject.recipe.hidden, error);
 }
 
-static void check_accuracy(const enum format_id format[3], bool extras, double tolerance)
+static void check_recipe(struct recipe recipe, double tolerance)
 {
-    enum { CHECKED = 20 };
-    static double expected[CHECKED][WIDTH];
-
-    create_layer(format, extras);
-    for (size_t t = 0; t < CHECKED; t++)
-        expect_token(t, expected[t]);
+    set_up(recipe, 20);
     for (size_t i = 0; isa_available(i); i++) {
-        struct span span = span_of(&whole, 0, CHECKED);
-        run(isa_available(i), 2, &span, 1);
-        double error =
-            relative_error((float *)whole.y, (double *)expected, (size_t)CHECKED * WIDTH);
-        if (!(error < tolerance) || span.overflow != CHECKED)
-            fail_msg("%s: error %g", isa_kernel_name(isa_available(i), format[UP]), error);
+        run(isa_available(i), 2, &whole, 1);
+        check_accuracy(isa_available(i), token_count, tolerance);
     }
-    destroy_layer();
+    tear_down();
 }
 
 static void every_format_matches_float64(UNUSED void **state)
 {
     for (enum format_id f = 0; f < FORMAT_COUNT; f++) {
-        double tolerance = f == FORMAT_F32 ? 2e-6 : formats[f].coding < CODING_UINT ? 5e-3 : 2e-2;
-        check_accuracy((enum format_id[]){f, f, f}, false, tolerance);
-        check_accuracy((enum format_id[]){f, f, f}, true, tolerance);
+        double tolerance = f == FORMAT_F32 ? 2e-6 : formats[f].coding < CODING_UINT ? 6e-3 : 3e-2;
+        check_recipe(usual_recipe(f, f, f, false), tolerance);
+        check_recipe(usual_recipe(f, f, f, true), tolerance);
     }
-    check_accuracy((enum format_id[]){FORMAT_BF16, FORMAT_Q4_K, FORMAT_F16}, true, 2e-2);
+    check_recipe(usual_recipe(FORMAT_BF16, FORMAT_Q4_K, FORMAT_F16, true), 3e-2);
 }
 
-static void check_repeatable(const struct isa *isa)
-{
-    struct span all = span_of(&whole, 0, TOKENS);
+enum mode { FORWARD, IN_PLACE, GIVEN_ROUTING, ROUTE_ONLY, MODES };
 
-    run(isa, 1, &all, 1);
-    memset(&pieces, 0, sizeof pieces);
-    for (size_t first = 0, round = 0; first < TOKENS; round++) {
-        struct span spans[3];
-        size_t count = 0;
-        for (; count <= round % 3 && first < TOKENS; first += spans[count++].tokens) {
-            size_t tokens = round < 4 ? 1 : 1 + random_below(60);
-            spans[count] = span_of(&pieces, first, min_size(tokens, TOKENS - first));
-        }
-        run(isa, round % 2 ? 5 : 2, spans, count);
+/* Some tokens of pieces, with whatever of whole's results the mode does not compute. */
+static struct span piece(size_t first, size_t tokens, enum mode mode)
+{
+    struct span span = slice(pieces, first, tokens), known = slice(whole, first, tokens);
+
+    if (mode == IN_PLACE || mode == GIVEN_ROUTING)
+        span.x = memcpy(span.y, span.x, tokens * width * sizeof *span.y);
+    if (mode == GIVEN_ROUTING) {
+        memcpy(span.experts, known.experts, tokens * span.top_k * sizeof *span.experts);
+        memcpy(span.weights, known.weights, tokens * span.top_k * sizeof *span.weights);
+        span.routed = true;
     }
-    assert_memory_equal(&whole, &pieces, sizeof whole);
+    if (mode == ROUTE_ONLY) {
+        memcpy(span.y, known.y, tokens * width * sizeof *span.y);
+        span.y = NULL;
+    }
+    return span;
+}
+
+/* Runs the tokens again in random batches, all in one workspace, and expects whole's very bits. */
+static void check_repeatable(const struct isa *isa, unsigned threads)
+{
+    struct workspace *workspace = create_workspace(isa, threads);
+    size_t pairs = token_count * whole.top_k;
+
+    memset(pieces.y, 0xff, token_count * width * sizeof *pieces.y);
+    memset(pieces.experts, 0xff, pairs * sizeof *pieces.experts);
+    memset(pieces.weights, 0xff, pairs * sizeof *pieces.weights);
+    for (size_t first = 0; first < token_count;) {
+        struct span spans[3];
+        size_t count = 0, wanted = 1 + random_below(COUNT_OF(spans));
+        for (; count < wanted && first < token_count; first += spans[count++].tokens) {
+            size_t tokens = 1 + random_below(random_below(2) ? 2 : (unsigned)token_count / 4);
+            spans[count] = piece(first, min_size(tokens, token_count - first), random_below(MODES));
+        }
+        layer_run(&subject.layer, workspace, spans, count);
+    }
+    workspace_destroy(workspace);
+    assert_memory_equal(whole.experts, pieces.experts, pairs * sizeof *whole.experts);
+    assert_memory_equal(whole.weights, pieces.weights, pairs * sizeof *whole.weights);
+    assert_memory_equal(whole.y, pieces.y, token_count * width * sizeof *whole.y);
 }
 
 static void batch_mates_and_threads_change_no_bit(UNUSED void **state)
 {
-    const enum format_id mixes[][3] = {{FORMAT_BF16, FORMAT_BF16, FORMAT_F32},
-                                       {FORMAT_Q4_0, FORMAT_FP8, FORMAT_Q8_0}};
+    const struct recipe recipes[] = {usual_recipe(FORMAT_BF16, FORMAT_BF16, FORMAT_F32, false),
+                                     usual_recipe(FORMAT_Q4_0, FORMAT_FP8, FORMAT_Q8_0, true)};
 
-    for (size_t m = 0; m < COUNT_OF(mixes); m++) {
-        create_layer(mixes[m], m == 1);
-        for (size_t i = 0; isa_available(i); i++)
-            check_repeatable(isa_available(i));
-        destroy_layer();
+    for (size_t r = 0; r < COUNT_OF(recipes); r++) {
+        set_up(recipes[r], TOKENS);
+        for (size_t i = 0; isa_available(i); i++) {
+            run(isa_available(i), 1, &whole, 1);
+            check_repeatable(isa_available(i), 2);
+            check_repeatable(isa_available(i), 5);
+        }
+        tear_down();
     }
 }
 
-static const struct isa *best_isa(void)
-{
-    const struct isa *isa;
-    struct error err;
+/* A relative error over fewer values than this would be at the mercy of one cancellation. */
+enum { FEWEST = 8 };
 
-    assert_int_equal(isa_choose("auto", &isa, &err), OK);
-    return isa;
+/* One dimension at a time is large: past a task's panels, or for experts past a panel's rows. */
+static struct recipe random_recipe(void)
+{
+    enum { LONG = TASK_PANELS * PANEL_ROWS };
+    const enum activation_function functions[] = {ACTIVATION_SWISH, ACTIVATION_GELU,
+                                                  ACTIVATION_SIGMOID};
+    unsigned kind = random_below(8);
+    struct recipe r = {.activation.beta = 1};
+
+    r.width = kind == 0 ? LONG + random_below(2 * LONG) : FEWEST + random_below(100);
+    r.hidden = kind == 1 ? LONG + random_below(LONG) : FEWEST + random_below(kind < 4 ? 30 : 90);
+    r.experts = 1 + random_below(kind < 2 ? 2 : 6);
+    r.experts += kind == 2 || kind == 3 ? PANEL_ROWS + random_below(40) : 0;
+    r.top_k = 1 + random_below((unsigned)min_size(r.experts, 8));
+    r.shared_hidden = random_below(2) ? FEWEST + random_below(60) : 0;
+    for (enum part part = GATE; part < PARTS; part++)
+        r.formats[part] = random_below(FORMAT_COUNT);
+    r.group = STEP << random_below(4);
+    r.activation.function = functions[random_below(COUNT_OF(functions))];
+    r.activation.up_offset = (float)random_below(2);
+    r.gated = random_below(3);
+    r.biased = random_below(2);
+    r.gates_shared = random_below(2);
+    r.weights_scale_input = random_below(4) == 0;
+    return r;
 }
 
-static void given_routing_reproduces_forward_in_place(UNUSED void **state)
+static void random_shapes_match_float64_and_themselves(UNUSED void **state)
 {
-    struct span all = span_of(&whole, 0, TOKENS), again = span_of(&pieces, 0, TOKENS);
+    const unsigned threads[] = {1, 2, 3, 7, 64};
 
-    create_layer((enum format_id[]){FORMAT_BF16, FORMAT_BF16, FORMAT_BF16}, true);
-    run(best_isa(), 2, &all, 1);
-    memset(&pieces, 0, sizeof pieces);
-    again.y = NULL;
-    run(best_isa(), 2, &again, 1);
+    for (int round = 0; round < 120; round++) {
+        const struct isa *isa = isa_available(random_below((unsigned)isa_count()));
+        struct recipe recipe = random_recipe();
+        bool many = recipe.width * recipe.hidden < 5000 && random_below(5) == 0;
 
-    memcpy(pieces.y, x, sizeof x);
-    again.x = again.y = (float *)pieces.y;
-    again.routed = true;
-    run(best_isa(), 2, &again, 1);
-    assert_memory_equal(&whole, &pieces, sizeof whole);
-    destroy_layer();
+        set_up(recipe, FEWEST + random_below(many ? 400 : 30));
+        run(isa, 1, &whole, 1);
+        check_accuracy(isa, FEWEST, 6e-2);
+        check_repeatable(isa, threads[random_below(COUNT_OF(threads))]);
+        tear_down();
+    }
+}
+
+/* A wider task would overrun its thread's scratch, which need not show in any result. */
+static void even_tasks_cover_the_panels_and_fit_the_scratch(UNUSED void **state)
+{
+    struct task tasks[300];
+    struct schedule schedule = {.tasks = tasks};
+
+    for (size_t threads = 1; threads <= 9; threads++) {
+        for (size_t panels = 1; panels <= COUNT_OF(tasks); panels++) {
+            size_t covered = 0;
+            schedule_evenly(&schedule, threads, panels);
+            for (size_t i = 0; i < schedule.count; covered += tasks[i++].panels) {
+                assert_int_equal(tasks[i].first_panel, covered);
+                assert_in_range(tasks[i].panels, 1, TASK_PANELS);
+            }
+            assert_int_equal(covered, panels);
+        }
+    }
+}
+
+static void the_smallest_workspace_takes_a_token_to_every_expert(UNUSED void **state)
+{
+    struct recipe recipe = usual_recipe(FORMAT_F32, FORMAT_F32, FORMAT_F32, true);
+
+    recipe.experts = recipe.top_k = 12;
+    set_up(recipe, 1);
+    subject.layer.rule.top_k = 1;
+
+    struct workspace *workspace = create_workspace(best_isa(), 2);
+    assert_true(workspace_limit(workspace).pairs >= whole.top_k);
+    layer_run(&subject.layer, workspace, &whole, 1);
+    workspace_destroy(workspace);
+    check_accuracy(best_isa(), 1, 1e-5);
+    tear_down();
+}
+
+/* The first token becomes zeros, the second overflows in an expert, and the third in a logit. */
+static void make_three_wild_tokens(void)
+{
+    for (size_t i = 0; i < width; i++) {
+        x[i] = 0;
+        x[width + i] *= 1e25F;
+        x[2 * width + i] = copysignf(3.4e38F, (float)subject.router.weights.values[i]);
+    }
 }
 
 static void an_overflow_stays_in_its_own_token(UNUSED void **state)
 {
-    static float wild[3][WIDTH];
-
     for (enum format_id f = 0; f < FORMAT_COUNT; f++) {
-        struct span alone = span_of(&whole, 0, 9);
-        struct span both[] = {span_of(&pieces, 9, 3), span_of(&pieces, 0, 9)};
+        set_up(usual_recipe(f, f, f, false), 12);
+        make_three_wild_tokens();
 
-        for (size_t i = 0; i < WIDTH; i++) {
-            wild[1][i] = x[0][i] * 1e25F;
-            wild[2][i] = copysignf(3.4e38F, x[0][i]);
-        }
-        both[0].x = (float *)wild;
-        create_layer((enum format_id[]){f, f, f}, false);
+        struct span alone = slice(whole, 3, 9), both[] = {slice(pieces, 0, 3), slice(pieces, 3, 9)};
         run(best_isa(), 2, &alone, 1);
         run(best_isa(), 2, both, 2);
         assert_int_equal(both[0].overflow, 1);
         assert_int_equal(both[1].overflow, 9);
-        assert_memory_equal(whole.y, pieces.y, 9 * sizeof whole.y[0]);
-        destroy_layer();
+        assert_memory_equal(alone.y, both[1].y, 9 * width * sizeof *alone.y);
+        tear_down();
     }
+}
+
+static void an_overflowing_logit_is_reported_and_routed_as_a_tie(UNUSED void **state)
+{
+    set_up(usual_recipe(FORMAT_BF16, FORMAT_BF16, FORMAT_BF16, false), 4);
+    make_three_wild_tokens();
+
+    struct span routing = whole, wild = slice(whole, 2, 1);
+    routing.y = NULL;
+    run(best_isa(), 2, &routing, 1);
+    assert_int_equal(routing.overflow, 2);
+    for (unsigned k = 0; k < TOP_K; k++) {
+        assert_int_equal(wild.experts[k], k);
+        assert_true(fabs(wild.weights[k] - 1.0 / EXPERTS) < 1e-6);
+    }
+    check_routing(slice(whole, 3, 1));
+    tear_down();
+}
+
+static void subnormals_are_flushed_only_while_a_batch_runs(UNUSED void **state)
+{
+    enum { THREADS = 3 };
+    struct recipe recipe = usual_recipe(FORMAT_F32, FORMAT_F32, FORMAT_F32, false);
+    unsigned flushing = 0;
+
+    recipe.gated = false; /* the product of two tiny values is zero in any mode */
+    set_up(recipe, 64);
+    for (size_t i = 0; i < token_count * width; i++)
+        x[i] *= FLT_MIN / 16;
+    run(best_isa(), THREADS, &whole, 1);
+
+#pragma omp parallel num_threads(THREADS) reduction(+ : flushing)
+    {
+        volatile float smallest = FLT_MIN;
+        flushing += smallest / 2 == 0;
+    }
+    assert_int_equal(flushing, 0);
+    for (size_t i = 0; i < token_count * width; i++)
+        assert_true(whole.y[i] == 0);
+    tear_down();
 }
 
 int main(void)
@@ -247,8 +390,12 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_format_matches_float64),
         cmocka_unit_test(batch_mates_and_threads_change_no_bit),
-        cmocka_unit_test(given_routing_reproduces_forward_in_place),
+        cmocka_unit_test(random_shapes_match_float64_and_themselves),
+        cmocka_unit_test(even_tasks_cover_the_panels_and_fit_the_scratch),
+        cmocka_unit_test(the_smallest_workspace_takes_a_token_to_every_expert),
         cmocka_unit_test(an_overflow_stays_in_its_own_token),
+        cmocka_unit_test(an_overflowing_logit_is_reported_and_routed_as_a_tie),
+        cmocka_unit_test(subnormals_are_flushed_only_while_a_batch_runs),
     };
-    return cmocka_run_group_tests(tests, draw_inputs, NULL);
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -52,7 +52,7 @@ static void reference(const struct routing_rule *rule, const float *bias, const 
         chosen += weights[e];
     }
     for (unsigned e = 0; e < rule->experts; e++)
-        weights[e] *= rule->scale / (rule->normalize ? chosen : 1);
+        weights[e] *= rule->scale / (rule->normalize ? chosen + rule->epsilon : 1);
 }
 
 static struct routing_rule random_rule(void)
@@ -61,6 +61,7 @@ static struct routing_rule random_rule(void)
 
     rule.score = random_below(2) ? SCORE_SOFTMAX : SCORE_SIGMOID;
     rule.normalize = random_below(2);
+    rule.epsilon = random_below(2) ? 0 : 1e-3F;
     rule.groups = 1U << random_below(4);
     rule.top_groups = 1 + random_below(rule.groups);
     rule.group_best = 1 + random_below(2);

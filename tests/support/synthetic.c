@@ -131,7 +131,7 @@ static void draw_panel(const struct matrix *m, bool extreme, size_t top, double 
     }
 }
 
-static struct synthetic create(struct matrix m, bool extreme)
+static struct synthetic allocate(struct matrix m)
 {
     double *values = malloc(m.rows * m.cols * sizeof *values);
 
@@ -139,9 +139,16 @@ static struct synthetic create(struct matrix m, bool extreme)
     if (!values || !m.panels)
         abort();
     memset(m.panels, 0, matrix_bytes(&m));
-    for (size_t top = 0; top < m.rows; top += PANEL_ROWS)
-        draw_panel(&m, extreme, top, values);
     return (struct synthetic){m, values};
+}
+
+static struct synthetic create(struct matrix m, bool extreme)
+{
+    struct synthetic s = allocate(m);
+
+    for (size_t top = 0; top < m.rows; top += PANEL_ROWS)
+        draw_panel(&s.matrix, extreme, top, s.values);
+    return s;
 }
 
 struct synthetic synthetic_create(enum format_id format, size_t rows, size_t cols, unsigned group)
@@ -153,6 +160,24 @@ struct synthetic synthetic_create_extreme(enum format_id format, size_t rows, si
                                           unsigned group)
 {
     return create(matrix_shape(format, rows, cols, group), true);
+}
+
+struct synthetic synthetic_create_every_e4m3(void)
+{
+    struct synthetic s = allocate(matrix_shape(FORMAT_FP8, PANEL_ROWS, STEP, STEP));
+    struct step step = {0};
+
+    for (size_t r = 0; r < PANEL_ROWS; r++) {
+        step.scale[r] = 1;
+        for (size_t i = 0; i < STEP; i++) {
+            uint8_t code = (uint8_t)((r * STEP + i) % 127 | r % 8 / 4 << 7); /* 127 is NaN */
+            step.words[i / 4][r] |= (uint32_t)code << i % 4 * 8;
+            s.values[r * STEP + i] = minifloat(code, 4, 3);
+        }
+    }
+    if (!pack_step(&s.matrix, 0, 0, &step))
+        abort();
+    return s;
 }
 
 void synthetic_destroy(struct synthetic *synthetic)
@@ -172,6 +197,20 @@ void synthetic_multiply(const struct synthetic *synthetic, const double *x, doub
         for (size_t c = 0; c < m->cols; c++)
             y[row] += synthetic->values[row * m->cols + c] * x[c];
     }
+}
+
+double activation_value(struct activation a, double x)
+{
+    const double values[] = {
+        [ACTIVATION_SWISH] = x / (1 + exp(-a.beta * x)),
+        [ACTIVATION_GELU] = x * erfc(-x / sqrt(2)) / 2,
+        [ACTIVATION_GELU_TANH] = x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2,
+        [ACTIVATION_RELU] = fmax(x, 0),
+        [ACTIVATION_RELU_SQUARED] = pow(fmax(x, 0), 2),
+        [ACTIVATION_SIGMOID] = 1 / (1 + exp(-x)),
+        [ACTIVATION_IDENTITY] = x,
+    };
+    return values[a.function];
 }
 
 double relative_error(const float *actual, const double *expected, size_t count)

@@ -1,6 +1,7 @@
 /* synthetic.h - seeded random matrices in any format, beside the values that they stand for. */
 #pragma once
 
+#include "experts/activation.h"
 #include "experts/formats/matrix.h"
 
 /* Uniform in [0, 1), from a fixed seed. */
@@ -22,10 +23,16 @@ struct synthetic synthetic_create(enum format_id format, size_t rows, size_t col
 struct synthetic synthetic_create_extreme(enum format_id format, size_t rows, size_t cols,
                                           unsigned group);
 
+/* One step of one panel of fp8, with scales of 1, that holds every finite code. */
+struct synthetic synthetic_create_every_e4m3(void);
+
 void synthetic_destroy(struct synthetic *synthetic);
 
 /* y[rows] = values * x[cols] */
 void synthetic_multiply(const struct synthetic *synthetic, const double *x, double *y);
+
+/* The activation's function alone, by its definition. */
+double activation_value(struct activation a, double x);
 
 /* The L2 norm of the difference, over that of expected. */
 double relative_error(const float *actual, const double *expected, size_t count);
