@@ -24,7 +24,7 @@ static ALWAYS_INLINE struct codes codes_of(const struct format *f)
     unsigned bits = f->coding == CODING_E2M1 ? 5 : f->bits;
     bool small = INT_OPERAND == OPERAND_I8_PAIRED || (INT_OPERAND == OPERAND_I8_NARROW && bits > 4);
 
-    return (struct codes){bits, f->min && !small ? 0 : 1U << (bits - 1)};
+    return (struct codes){bits, f->min && !small ? 0 : (1U << bits) / 2};
 }
 
 static ALWAYS_INLINE vu32 load_quad(const struct format *f, const uint8_t *planes, size_t quad,
