@@ -14,7 +14,7 @@
 
 /* A square of 2^k rows is turned by zipping its upper half with its lower half k times. */
 #define DEFINE_TURN(name, side)                                                                \
-    void name(struct cells cells, size_t words, plane *planes)                                 \
+    static void name(struct cells cells, size_t words, plane *planes)                          \
     {                                                                                          \
         uint32_t __attribute__((vector_size(4 * (side)))) rows[side], zipped[side];            \
                                                                                                \
@@ -37,13 +37,14 @@
         }                                                                                      \
     }
 
-static DEFINE_TURN(turn_by_4, 4)
+DEFINE_TURN(turn_by_4, 4)
 
 #if PER_CPU_CLONES
-    static __attribute__((target("avx512f"))) DEFINE_TURN(turn_by_16, 16)
+__attribute__((target("avx512f"))) static void turn_by_16(struct cells, size_t, plane *);
+DEFINE_TURN(turn_by_16, 16)
 #endif
 
-        void cells_turn(const struct cells *cells, size_t words, plane *planes)
+void cells_turn(const struct cells *cells, size_t words, plane *planes)
 {
 #if PER_CPU_CLONES
     if (__builtin_cpu_supports("avx512f")) {
