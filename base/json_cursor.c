@@ -39,26 +39,46 @@ enum status cursor_expected(struct json_cursor *cursor, const char *what, struct
 {
     if (cursor_peek(cursor) < 0)
         return fail(err, ERR_INVALID, "malformed JSON: expected %s, but the text ends", what);
+    if (!*cursor->at)
+        return fail(err, ERR_INVALID,
+                    "malformed JSON at byte %td: expected %s, but found a zero byte",
+                    cursor->at - cursor->start, what);
     return fail(err, ERR_INVALID, "malformed JSON at byte %td: expected %s, but found '%.*s'",
                 cursor->at - cursor->start, what, cursor_excerpt(cursor), cursor->at);
 }
 
-json_t *cursor_value(struct json_cursor *cursor, size_t limit)
+enum status cursor_value(struct json_cursor *cursor, size_t limit, json_t **value,
+                         struct error *err)
 {
     json_error_t problem;
 
     cursor_peek(cursor);
-    json_t *value = json_loadb(cursor->at, min_size(limit, cursor_left(cursor)),
-                               JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, &problem);
-    if (value)
+    ptrdiff_t place = cursor->at - cursor->start;
+    *value = json_loadb(cursor->at, min_size(limit, cursor_left(cursor)),
+                        JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, &problem);
+    if (*value) {
         cursor->at += problem.position;
-    return value;
+        return OK;
+    }
+    if ((size_t)problem.position >= limit)
+        return fail(err, ERR_INVALID, "the JSON value at byte %td is longer than %zu bytes", place,
+                    limit);
+    return fail(err, ERR_INVALID, "malformed JSON at byte %td: %s", place + problem.position,
+                problem.text);
 }
 
-bool cursor_string(struct json_cursor *cursor, char text[MAX_KEY])
+enum status cursor_skip(struct json_cursor *cursor, size_t limit, struct error *err)
+{
+    json_auto_t *value = NULL;
+
+    return cursor_value(cursor, limit, &value, err);
+}
+
+enum status cursor_string(struct json_cursor *cursor, const char *what, char text[MAX_KEY],
+                          struct error *err)
 {
     if (cursor_peek(cursor) != '"')
-        return false;
+        return cursor_expected(cursor, what, err);
 
     /* Plain ASCII stands for itself, and a model's files have 200,000 such names. */
     const char *first = cursor->at + 1, *at = first;
@@ -68,10 +88,12 @@ bool cursor_string(struct json_cursor *cursor, char text[MAX_KEY])
     if (at < end && *at == '"') {
         *(char *)mempcpy(text, first, (size_t)(at - first)) = '\0';
         cursor->at = at + 1;
-        return true;
+        return OK;
     }
-    json_auto_t *string = cursor_value(cursor, MAX_KEY);
-    return string && memcpy(text, json_string_value(string), json_string_length(string) + 1);
+    json_auto_t *string = NULL;
+    TRY(cursor_value(cursor, MAX_KEY, &string, err));
+    memcpy(text, json_string_value(string), json_string_length(string) + 1);
+    return OK;
 }
 
 enum status cursor_object(struct json_cursor *cursor, member_reader *read_member, void *context,
@@ -84,8 +106,7 @@ enum status cursor_object(struct json_cursor *cursor, member_reader *read_member
     do {
         char key[MAX_KEY];
 
-        if (!cursor_string(cursor, key))
-            return cursor_expected(cursor, "a key in double quotes", err);
+        TRY(cursor_string(cursor, "a key in double quotes", key, err));
         if (!cursor_take(cursor, ":"))
             return cursor_expected(cursor, "a colon", err);
         TRY(read_member(context, key, cursor, err));

@@ -40,11 +40,14 @@ int cursor_excerpt(const struct json_cursor *cursor);
 MUST_CHECK enum status cursor_expected(struct json_cursor *cursor, const char *what,
                                        struct error *err);
 
-/* Has jansson read a value of at most limit bytes. NULL if there is none. */
-json_t *cursor_value(struct json_cursor *cursor, size_t limit);
+/* Has jansson read a value of at most limit bytes, which the caller then owns. */
+MUST_CHECK enum status cursor_value(struct json_cursor *cursor, size_t limit, json_t **value,
+                                    struct error *err);
+MUST_CHECK enum status cursor_skip(struct json_cursor *cursor, size_t limit, struct error *err);
 
-/* Takes a string that is shorter than MAX_KEY, if one comes next. */
-bool cursor_string(struct json_cursor *cursor, char text[MAX_KEY]);
+/* Takes a string that is shorter than MAX_KEY. what is for cursor_expected, if none comes next. */
+MUST_CHECK enum status cursor_string(struct json_cursor *cursor, const char *what,
+                                     char text[MAX_KEY], struct error *err);
 
 /* Reads the value of the member called key. */
 typedef enum status member_reader(void *context, const char *key, struct json_cursor *cursor,

@@ -122,6 +122,21 @@ static void a_config_may_be_as_editors_and_python_save_it(void **state)
     expect_layers(scratch_path(""), NULL, "0-1");
 }
 
+static void an_index_may_repeat_itself_and_have_long_metadata(void **state)
+{
+    char *notes;
+
+    (void)state;
+    scratch_copy_fixture("mixtral-sharded");
+    assert_true(asprintf(&notes, "\"notes\": \"%*s\", \"total_size\"", 2 << 20, "") > 0);
+    scratch_replace("model.safetensors.index.json", "\"total_size\"", notes);
+    free(notes);
+    scratch_replace("model.safetensors.index.json", "\"weight_map\": {",
+                    "\"weight_map\": {\"model.layers.0.block_sparse_moe.experts.0.w1.weight\": "
+                    "\"model-00001-of-00003.safetensors\",");
+    expect_layers(scratch_path(""), NULL, "0-1");
+}
+
 static void a_layer_needs_only_its_own_shards(void **state)
 {
     (void)state;
@@ -342,6 +357,7 @@ int main(void)
         IN_SCRATCH(a_t5_encoder_has_no_decoder_layers),
         IN_SCRATCH(any_config_takes_random_weights),
         IN_SCRATCH(a_config_may_be_as_editors_and_python_save_it),
+        IN_SCRATCH(an_index_may_repeat_itself_and_have_long_metadata),
         IN_SCRATCH(a_layer_needs_only_its_own_shards),
         IN_SCRATCH(models_are_named_as_people_know_them),
         IN_SCRATCH(an_unfinished_download_is_refused),

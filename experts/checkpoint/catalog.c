@@ -145,10 +145,14 @@ enum status catalog_sort(struct catalog *c, struct error *err)
     if (!t)
         return fail(err, ERR_INVALID, "%s: it has no tensors", c->path);
     sort(t, c->tensors.count, by_name);
-    for (size_t i = 1; i < c->tensors.count; i++)
-        if (by_name(&t[i - 1], &t[i]) == 0)
+    for (const struct tensor *next = t + 1, *end = t + c->tensors.count; next < end; next++) {
+        if (by_name(t, next) != 0)
+            *++t = *next;
+        else if (t->type_name || t->shard != next->shard) /* an index may repeat itself */
             return fail(err, ERR_INVALID, "%s: tensor %s is also in %s; keep only one copy",
-                        t[i].shard->path, t[i].name, t[i - 1].shard->path);
+                        next->shard->path, next->name, t->shard->path);
+    }
+    c->tensors.count = (size_t)(t + 1 - c->tensors.items);
     return OK;
 }
 

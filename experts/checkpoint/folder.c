@@ -13,8 +13,6 @@
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE  "model.safetensors.index.json"
 
-enum { MAX_METADATA_BYTES = 1 << 20 };
-
 /* An index on its way into a catalog. It can list 200,000 tensors, so no tree is made of it. */
 struct index {
     struct catalog *catalog;
@@ -50,9 +48,8 @@ static enum status read_placement(void *context, const char *tensor, struct json
     struct index *index = context;
     char file[MAX_KEY];
 
-    if (!cursor_string(cursor, file))
-        return cursor_expected(cursor, "a file's name", err);
-    if (strchr(file, '/'))
+    TRY(cursor_string(cursor, "a file's name", file, err));
+    if (!*file || strchr(file, '/'))
         return fail(err, ERR_INVALID, "tensor %s must be in a file of the same folder", tensor);
     return catalog_promise(index->catalog, shard_named(index, file), tensor, err);
 }
@@ -66,8 +63,7 @@ static enum status read_index_member(void *context, const char *key, struct json
         index->has_map = true;
         return cursor_object(cursor, read_placement, index, err);
     }
-    json_auto_t *ignored = cursor_value(cursor, MAX_METADATA_BYTES);
-    return ignored ? OK : cursor_expected(cursor, "a value of at most 1 MiB", err);
+    return cursor_skip(cursor, (size_t)MAX_JSON_MIB << 20, err);
 }
 
 static enum status parse_index(const void *bytes, size_t size, void *context, struct error *err)

@@ -10,8 +10,6 @@
 
 #include "base/text.h"
 
-enum { MAX_JSON_MIB = 64 }; /* a config may list every tensor that is not quantized */
-
 #define PICKLE "it is a PyTorch pickle, which can run code; convert it to safetensors"
 #define PAGE   "it is a web page; download the file itself"
 #define UTF_16 "it is UTF-16 text; save it as UTF-8"

@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 
+enum { MAX_JSON_MIB = 64 }; /* a config may list every tensor that is not quantized */
+
 typedef enum status file_parser(const void *bytes, size_t size, void *context, struct error *err);
 
 /* Shows a regular file's bytes to parse; only the pages that it touches are read. Errors begin

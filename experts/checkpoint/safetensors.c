@@ -57,10 +57,7 @@ static bool take_list(struct json_cursor *cursor, uint64_t *numbers, size_t most
 static enum status skip_member(UNUSED void *context, UNUSED const char *key,
                                struct json_cursor *cursor, struct error *err)
 {
-    json_auto_t *value =
-        cursor_value(cursor, cursor_peek(cursor) == '"' ? MAX_HEADER : MAX_SKIPPED);
-
-    return value ? OK : cursor_expected(cursor, "a string", err);
+    return cursor_skip(cursor, cursor_peek(cursor) == '"' ? MAX_HEADER : MAX_SKIPPED, err);
 }
 
 static enum status incomplete(const char *name, struct error *err)
@@ -76,7 +73,7 @@ static enum status read_member(void *context, const char *key, struct json_curso
     struct safetensor *t = &e->tensor;
 
     if (strcmp(key, "dtype") == 0)
-        return cursor_string(cursor, e->dtype_name) ? OK : incomplete(t->name, err);
+        return cursor_string(cursor, "a dtype in double quotes", e->dtype_name, err);
     if (strcmp(key, "data_offsets") == 0)
         return take_list(cursor, e->offsets, 2, &e->offset_count) ? OK : incomplete(t->name, err);
     if (strcmp(key, "shape") != 0)

@@ -26,9 +26,9 @@ struct entry {
 static enum status keep_member(json_t *object, const char *known, const char *key,
                                struct json_cursor *cursor, struct error *err)
 {
-    json_t *value = cursor_value(cursor, MAX_MEMBER_BYTES);
+    json_t *value;
 
-    if (!value)
+    if (cursor_value(cursor, MAX_MEMBER_BYTES, &value, err) != OK)
         return fail(err, ERR_INVALID, "\"%.100s\" is malformed JSON, or longer than %d bytes", key,
                     MAX_MEMBER_BYTES);
     if (json_is_null(value) || !is_among(key, known)) {
