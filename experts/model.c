@@ -44,7 +44,7 @@ static struct part *add_part(struct model *model, const struct stored *from, siz
 static void plan_vector(struct model *model, const struct stored *from, const float **vector)
 {
     if (from->rows)
-        add_part(model, from, round_up(from->cols, PANEL_ROWS) * sizeof(float))->vector = vector;
+        add_part(model, from, round_up(from->cols, STEP) * sizeof(float))->vector = vector;
 }
 
 static void plan_projection(struct model *model, const struct stored_projection *from,
