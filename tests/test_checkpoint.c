@@ -342,6 +342,11 @@ static void zeros_that_are_weights_are_not(void **state)
     assert_string_equal(refusal_of_block(0, 0), "");
     block.down[99][SIDE - 1] = block.down[100][9] = 1; /* an expert that has all but died */
     assert_string_equal(refusal_of_block(0, 0), "");
+
+    draw_block(); /* pruned in runs along the rows, and then dead */
+    memset(&block.down[99][192], 0, 32 * 4);
+    memset(&block.down[100][128], 0, (SIDE - 100) * ROW_BYTES - 128 * 4);
+    assert_string_equal(refusal_of_block(0, 0), "");
 }
 
 #define IN_SCRATCH(test) cmocka_unit_test_setup_teardown(test, scratch_create, scratch_remove)

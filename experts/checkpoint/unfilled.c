@@ -3,9 +3,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "experts/storage/cells.h"
+
 enum {
     BLANK_BYTES = 64 << 10, /* of zeros, at the least */
-    SAMPLE_BYTES = 64,
+    LEAST_MISSING = 64,     /* bytes of the row that breaks off */
     MOST_HOLES = 64,
 };
 
@@ -14,10 +16,10 @@ static bool is_blank(const uint8_t *bytes)
     return !*bytes && memcmp(bytes, bytes + 1, BLANK_BYTES - 1) == 0;
 }
 
-static bool is_dense_before(const uint8_t *end)
+static bool is_dense_before(const uint8_t *end, size_t bytes)
 {
-    for (const uint8_t *word = end - SAMPLE_BYTES; word < end; word += 4)
-        if (word_at(word) == 0)
+    for (size_t back = 4; back <= bytes; back += 4)
+        if (word_at(end - back) == 0)
             return false;
     return true;
 }
@@ -32,18 +34,19 @@ static size_t start_of_blank(const uint8_t *bytes, size_t low, size_t blank)
     return blank;
 }
 
-/* Whether dense weights stop at this byte, well before the row above did. */
+/* Whether weights stop at this byte, well short of a row's end, after a row's length with no gap.
+ * Pruned weights have gaps, and may stop anywhere. */
 static bool breaks_off(const uint8_t *bytes, const struct tensor *t, size_t at)
 {
     if (t->rank < 2 || at < t->offset || at - t->offset >= t->bytes)
         return false;
     size_t row_bytes =
         t->bytes / max_size(t->shape[0], 1) / (t->rank > 2 ? max_size(t->shape[1], 1) : 1);
-    if (row_bytes < 2 * SAMPLE_BYTES || at - t->offset < row_bytes)
+    if (row_bytes < 2 * LEAST_MISSING || at - t->offset < row_bytes)
         return false;
     size_t into_row = (at - t->offset) % row_bytes;
-    return into_row > 0 && row_bytes - into_row >= SAMPLE_BYTES && is_dense_before(bytes + at) &&
-           is_dense_before(bytes + at - into_row);
+    return into_row > 0 && row_bytes - into_row >= LEAST_MISSING &&
+           is_dense_before(bytes + at, row_bytes);
 }
 
 enum status refuse_unfilled(const uint8_t *bytes, size_t size, const struct tensor *tensors,
