@@ -74,7 +74,7 @@ static enum status last_length(const struct recipe *r, const char *pattern, size
     const struct tensor *t;
 
     TRY(catalog_use(r->scope->catalog, scope_name(r->scope, pattern, 0).text, &t, r->err));
-    *length = t->rank >= 1 && t->rank <= MAX_RANK ? t->shape[t->rank - 1] : 0;
+    *length = t->rank >= 1 && t->rank <= MAX_TENSOR_RANK ? t->shape[t->rank - 1] : 0;
     if (*length < 1 || *length > MAX_WIDTH)
         return fail(r->err, ERR_INVALID, "%s: tensor %s has rows of %zu values; moed takes 1 to %d",
                     t->shard->path, t->name, *length, MAX_WIDTH);

@@ -21,12 +21,12 @@ struct reading {
 static enum status append(struct tensor_list *list, struct tensor tensor, struct error *err)
 {
     if (!tensor.name)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     if (list->count == list->capacity) {
         size_t capacity = max_size(64, 2 * list->capacity);
         struct tensor *items = reallocarray(list->items, capacity, sizeof *items);
         if (!items)
-            return out_of_memory(err);
+            return no_memory_to_open(err);
         list->items = items;
         list->capacity = capacity;
     }
@@ -40,9 +40,9 @@ static enum status add_tensor(const struct reading *r, struct tensor tensor, con
 {
     tensor.name = arena_copy(r->arena, tensor.name);
     tensor.shard = r->shard;
-    for (size_t i = 0; i < MAX_RANK; i++)
+    for (size_t i = 0; i < MAX_TENSOR_RANK; i++)
         tensor.shape[i] = shape[i];
-    return tensor.type_name ? append(r->list, tensor, err) : out_of_memory(err);
+    return tensor.type_name ? append(r->list, tensor, err) : no_memory_to_open(err);
 }
 
 static enum status add_safetensor(void *context, const struct safetensor *t, struct error *err)
@@ -135,7 +135,7 @@ enum status catalog_add_file(struct catalog *c, const char *path, json_t *metada
                              struct error *err)
 {
     struct reading r = {c->arena, catalog_add_shard(c, path), &c->tensors, metadata};
-    return r.shard ? file_parse(path, parse_header, &r, &r.shard->fd, err) : out_of_memory(err);
+    return r.shard ? file_parse(path, parse_header, &r, &r.shard->fd, err) : no_memory_to_open(err);
 }
 
 enum status catalog_sort(struct catalog *c, struct error *err)
@@ -160,7 +160,7 @@ enum status catalog_promise(struct catalog *c, struct shard *shard, const char *
                             struct error *err)
 {
     struct tensor tensor = {.name = arena_copy(c->arena, name), .shard = shard};
-    return shard ? append(&c->tensors, tensor, err) : out_of_memory(err);
+    return shard ? append(&c->tensors, tensor, err) : no_memory_to_open(err);
 }
 
 void catalog_close(struct catalog *c)

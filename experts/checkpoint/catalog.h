@@ -9,7 +9,7 @@
 
 #define MISSING_SHARD "this shard is missing; download it, or choose --layers that do without it"
 
-enum { MAX_RANK = 4 };
+enum { MAX_TENSOR_RANK = 4 };
 
 struct shard {
     const char *path, *file; /* file is the path's last part */
@@ -23,7 +23,7 @@ struct tensor {
     const char *type_name; /* as its container spells it; NULL while only an index has named it */
     enum storage storage;  /* STORAGE_COUNT unless the type alone says what the values are */
     bool used;
-    size_t rank, shape[MAX_RANK]; /* a greater rank keeps its first lengths */
+    size_t rank, shape[MAX_TENSOR_RANK]; /* a greater rank keeps its first lengths */
     size_t offset, bytes;
 };
 

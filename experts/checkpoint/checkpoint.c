@@ -38,7 +38,7 @@ static enum status set_name(struct open_checkpoint *o, const char *text, size_t 
 {
     char *name = arena_printf(&o->arena, "%.*s", (int)length, text);
     if (!name)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     make_printable(name);
     o->checkpoint.name = name;
     return OK;
@@ -99,7 +99,7 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
         return fail(err, ERR_USAGE, "%s: --random-weights takes a config.json, not a GGUF", path);
     o->config = json_object();
     if (!o->config)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     TRY(gguf_list(&o->catalog, path, o->config, err));
     o->checkpoint.index_path = o->catalog.path;
     TRY(blueprint_from_gguf(o->catalog.path, o->config, &o->blueprint, err));
@@ -113,7 +113,7 @@ static enum status open_config(struct open_checkpoint *o, const char *path, stru
     const char *file = last_component(path);
     char *copy = arena_copy(&o->arena, path);
     if (!copy)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     const char *folder = dirname(copy);
 
     TRY(file_parse(path, file_parse_json, &o->config, NULL, err));
@@ -133,7 +133,7 @@ static enum status open_folder(struct open_checkpoint *o, const char *folder, st
     const char *config = arena_printf(&o->arena, "%s%sconfig.json", folder, slash);
 
     if (!config)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     if (access(config, F_OK) != 0 && errno == ENOENT)
         return fail(err, ERR_NOT_FOUND,
                     "%s: there is no config.json; name the folder that has it (in the hub's cache, "
@@ -182,7 +182,7 @@ static enum status make_layer(struct open_checkpoint *o, unsigned index, struct 
     layer->weights_scale_input = b->traits & TRAIT_SCALES_INPUT;
     layer->experts = arena_alloc(&o->arena, b->rule.experts, sizeof *layer->experts);
     if (!layer->experts)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     if (!o->checkpoint.random_weights)
         return assemble_layer(&o->catalog, b, layer, err);
     invent_layer(b, o->random_type, layer);
@@ -208,7 +208,7 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
 
     c->layers = arena_alloc(&o->arena, c->layer_count, sizeof *c->layers);
     if (!c->layers)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     for (size_t i = 0; i < c->layer_count; i++)
         TRY(make_layer(o, indexes[i], &c->layers[i], err));
     return OK;
@@ -240,7 +240,7 @@ enum status checkpoint_open(const struct checkpoint_options *options,
 {
     struct open_checkpoint *o = calloc(1, sizeof *o);
     if (!o)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
 
     enum status status = fill(o, options, err);
     if (status == OK)

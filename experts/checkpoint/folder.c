@@ -124,7 +124,7 @@ enum status folder_list(struct catalog *c, const char *folder, struct error *err
     const char *index = arena_printf(c->arena, "%s/" INDEX_FILE, folder);
 
     if (!single || !index)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     if (access(single, F_OK) == 0) { /* transformers prefers it too */
         c->path = single;
         TRY(catalog_add_file(c, single, NULL, err));

@@ -34,7 +34,8 @@ static enum status add_later_part(struct catalog *c, const char *path, struct er
 {
     size_t count = c->tensors.count;
     json_t *metadata = json_object();
-    enum status status = metadata ? catalog_add_file(c, path, metadata, err) : out_of_memory(err);
+    enum status status =
+        metadata ? catalog_add_file(c, path, metadata, err) : no_memory_to_open(err);
 
     json_decref(metadata);
     if (status != ERR_NOT_FOUND && status != ERR_INVALID)
@@ -44,7 +45,7 @@ static enum status add_later_part(struct catalog *c, const char *path, struct er
         error_set(err, "%s: " MISSING_SHARD, path);
     if (!c->trouble)
         c->trouble = arena_copy(c->arena, err->message);
-    return c->trouble ? OK : out_of_memory(err);
+    return c->trouble ? OK : no_memory_to_open(err);
 }
 
 static const char *part_path(struct catalog *c, const char *path, unsigned part)

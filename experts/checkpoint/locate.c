@@ -6,7 +6,7 @@
 enum { MXFP4_BLOCK = 32, NIBBLES_IN_WORD = 8 };
 
 struct shape {
-    size_t rank, lengths[MAX_RANK];
+    size_t rank, lengths[MAX_TENSOR_RANK];
 };
 
 struct shape_text {
@@ -26,10 +26,10 @@ static struct shape_text shape_text(size_t rank, const size_t *lengths)
     struct shape_text shown = {"["};
     size_t at = 1;
 
-    for (size_t i = 0; i < min_size(rank, MAX_RANK); i++)
+    for (size_t i = 0; i < min_size(rank, MAX_TENSOR_RANK); i++)
         at += (size_t)snprintf(shown.text + at, sizeof shown.text - at, "%s%zu", i ? ", " : "",
                                lengths[i]);
-    snprintf(shown.text + at, sizeof shown.text - at, "%s]", rank > MAX_RANK ? ", ..." : "");
+    snprintf(shown.text + at, sizeof shown.text - at, "%s]", rank > MAX_TENSOR_RANK ? ", ..." : "");
     return shown;
 }
 
@@ -50,7 +50,7 @@ static bool has_shape(const struct tensor *t, struct shape shape)
 {
     size_t i = 0, j = 0;
 
-    if (t->rank > MAX_RANK)
+    if (t->rank > MAX_TENSOR_RANK)
         return false;
     if (t->rank == shape.rank)
         return memcmp(t->shape, shape.lengths, t->rank * sizeof(size_t)) == 0;

@@ -104,7 +104,7 @@ enum status file_parse_json(const void *bytes, size_t size, void *context, struc
                     MAX_JSON_MIB);
     char *text = malloc(size);
     if (!text)
-        return out_of_memory(err);
+        return no_memory_to_open(err);
     memcpy(text, bytes, size);
     blank_non_finite(text, size);
     size_t mark = byte_order_mark(text, size);

@@ -20,7 +20,7 @@ MUST_CHECK enum status file_parse(const char *path, file_parser *parse, void *co
 MUST_CHECK enum status file_parse_json(const void *bytes, size_t size, void *context,
                                        struct error *err);
 
-static inline enum status out_of_memory(struct error *err)
+static inline enum status no_memory_to_open(struct error *err)
 {
     return fail(err, ERR_MEMORY, "out of memory while opening the model");
 }

@@ -1,16 +1,15 @@
-/* A deck holds the middles of the distribution's equally likely cells, shuffled once. Values are
- * dealt in runs, each from a cut of its own, so drawing is no slower than copying. */
+/* A deck holds the middles of the distribution's equally likely cells, shuffled once. A step of
+ * weights is a run of it, from a cut of its own, so drawing is no slower than copying. */
 #include "experts/storage/normal.h"
 
 #include <math.h>
 #include <pthread.h>
-#include <string.h>
 
 #include "base/random.h"
 
-enum { CELLS = 1 << 16, LONGEST_RUN = STEP * PANEL_ROWS };
+enum { CELLS = 1 << 16, RUN = STEP * PANEL_ROWS };
 
-static float deck[CELLS + LONGEST_RUN]; /* its start comes again after its end */
+static float deck[CELLS + RUN]; /* its start comes again after its end */
 
 /* The t whose erf is share, by Newton's method from one that is near. */
 static double inverse_erf(double share, double t)
@@ -36,21 +35,22 @@ static void shuffle_deck(void)
         deck[i] = deck[place];
         deck[place] = (float)(i % 2 ? -t * M_SQRT2 : t * M_SQRT2);
     }
-    for (size_t i = 0; i < LONGEST_RUN; i++)
+    for (size_t i = 0; i < RUN; i++)
         deck[CELLS + i] = deck[i];
 }
 
-static const float *cut(uint64_t seed, size_t row, size_t col)
+/* Shuffles the deck, if no thread has. */
+static uint64_t row_seed(uint64_t seed, size_t row)
 {
     static pthread_once_t shuffled = PTHREAD_ONCE_INIT;
 
     pthread_once(&shuffled, shuffle_deck);
-    return deck + random_word(random_word(random_word(seed, 0), row), col) % CELLS;
+    return random_word(random_word(seed, 0), row);
 }
 
 PER_CPU void normal_step(uint64_t seed, size_t top, size_t left, float deviation, struct step *step)
 {
-    const float *run = cut(seed, top, left);
+    const float *run = deck + random_word(row_seed(seed, top), left) % CELLS;
 
     for (size_t c = 0; c < STEP; c++, run += PANEL_ROWS)
         EACH_ROW (r)
@@ -59,6 +59,11 @@ PER_CPU void normal_step(uint64_t seed, size_t top, size_t left, float deviation
 
 void normal_row(uint64_t seed, size_t nth, size_t count, float *values)
 {
-    for (size_t at = 0; at < count; at += STEP)
-        memcpy(values + at, cut(seed, nth, at), min_size(STEP, count - at) * sizeof *values);
+    uint64_t own = row_seed(seed, nth), word = 0;
+
+    for (size_t i = 0; i < count; i++, word /= CELLS) {
+        if (i % 4 == 0)
+            word = random_word(own, i);
+        values[i] = deck[word % CELLS];
+    }
 }

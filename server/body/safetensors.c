@@ -54,7 +54,7 @@ static enum status decode(const char *body, size_t size, struct request *request
 
     enum status status = safetensors_parse(body, size, visit, &reading, err);
     if (status != OK && !reading.refused)
-        error_set(err, "%s; " BINARY_HINT, err->message);
+        error_set(err, "bad safetensors body: %s; " BINARY_HINT, err->message);
     return status;
 }
 

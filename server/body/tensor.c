@@ -43,7 +43,7 @@ static float load_bf16(const char *at)
 }
 
 /* The bytes of the value at that index, as the low bytes of a word. */
-static ALWAYS_INLINE uint64_t word_at(const struct tensor *t, size_t index, size_t size)
+static ALWAYS_INLINE uint64_t bits_at(const struct tensor *t, size_t index, size_t size)
 {
     uint64_t word = 0;
 
@@ -61,7 +61,7 @@ double tensor_value(const struct tensor *t, size_t nth)
         uint16_t half;
         int64_t i64;
         int32_t i32;
-    } value = {word_at(t, index, dtypes[t->dtype].bytes)};
+    } value = {bits_at(t, index, dtypes[t->dtype].bytes)};
 
     switch (t->dtype) {
     case DTYPE_F64:
@@ -132,7 +132,7 @@ static ALWAYS_INLINE void widen_tiles(const struct widening *w, size_t first, si
             __builtin_prefetch(out + r * width + ahead, 1);
 #pragma GCC unroll 4
             for (size_t c = left; c < right; c++) {
-                uint64_t word = word_at(&t, starts[r] + c * stride, size);
+                uint64_t word = bits_at(&t, starts[r] + c * stride, size);
                 out[r * width + c] = load((const char *)&word);
             }
         }
