@@ -193,7 +193,9 @@ static void it_speaks_tls(void **state)
         daemon_start(LIST("--tls-cert", certificate, "--tls-key", key, "--max-body-mb", "1"));
     moed->trusted = certificate;
     assert_holds(moed->url, "https://");
-    assert_answer(wire_finish(wire_post_slow(moed, FORWARD, 1)), 0, ""); /* no plain HTTP */
+    int fd = wire_connect(moed); /* in one piece, since the daemon hangs up on the first */
+    assert_true(wire_send_text(fd, "GET /healthz HTTP/1.1\r\nHost: moed\r\n\r\n"));
+    assert_answer(wire_finish(fd), 0, "");
 
     struct answer expected = post_body(plain, FORWARD, tokens_as_npy(x, 20000, 8), NULL);
     assert_same(post_body(moed, FORWARD, tokens_as_npy(x, 20000, 8), NULL), expected);

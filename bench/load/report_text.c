@@ -29,7 +29,8 @@ static void print_heading(const struct target *target)
 {
     const struct load_options *options = target->options;
 
-    printf("%s at %s, ", target->name, target->url);
+    printf("%s at %s, ", target->name,
+           target->options->unix_path ? target->options->unix_path : target->url);
     if (target->layer_count == 1)
         printf("layer %u\n", target->layers[0].index);
     else

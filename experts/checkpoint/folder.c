@@ -88,8 +88,10 @@ static enum status add_index(struct catalog *c, const char *folder, struct error
 
 static enum status add_listed_files(struct catalog *c, DIR *listing, struct error *err)
 {
-    error_set(err, "%s: no safetensors files; download the weights, or pass --random-weights",
-              c->path);
+    error_set(
+        err,
+        "%s: no safetensors files in this folder; download the weights, or pass --random-weights",
+        c->path);
     for (const struct dirent *entry; (entry = readdir(listing));) {
         const char *file = entry->d_name;
         if (file[0] == '.' || strcmp(file, "training_args.bin") == 0)

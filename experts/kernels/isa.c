@@ -74,7 +74,8 @@ enum status isa_choose(const char *cap, const struct isa **isa, struct error *er
     }
     if (strcmp(cap, "auto") == 0)
         return OK;
-    return fail(err, ERR_USAGE, "unknown instruction set \"%s\"; choose from %s", cap, known);
+    return fail(err, ERR_USAGE, "no instruction set \"%s\" for this architecture; choose from %s",
+                cap, known);
 }
 
 const struct isa *isa_available(size_t index)

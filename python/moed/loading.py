@@ -28,7 +28,12 @@ def from_pretrained(
     by default, all that the server has. Unless verify is false, a server with any other weights
     raises CheckpointMismatch. Other options, such as dtype and device_map, go to transformers.
     """
-    from . import remote  # the rest of the package works without torch
+    try:
+        from . import remote  # the rest of the package works without torch
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"from_pretrained needs {error.name}: install moed with its [transformers] extra"
+        ) from error
 
     client = url if isinstance(url, Client) else Client(url)
     served = client.model()
