@@ -1,8 +1,10 @@
 """The survey of layers in process, beside the limits that `moed bench` measures."""
 
 import json
+import os
 from collections.abc import Iterator
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,6 +15,7 @@ from .case import Case, Row, Setup
 from .files import STORAGES
 
 TOKENS = 1, 5, 37, 700
+ROUNDS = 3
 
 # One preset for each way to route, share or add biases.
 FAMILIES = {
@@ -41,11 +44,14 @@ OLMOE = Shape(2048, 1024, 64, 8)
 def time_layer(
     setup: Setup, label: str, *arguments: object, tokens: tuple[int, ...] = TOKENS
 ) -> Iterator[Row]:
-    options = "--tokens", ",".join(map(str, tokens)), "--seconds", setup.seconds, "--json"
-    report = json.loads(output_of(setup.build / "moed", "bench", *arguments, *options))
-    for result in report["results"]:
-        name = f"{label}, batch of {result['tokens']}"
-        yield Row(name, result["ms"], result["limit_ms"], result["bound"])
+    """Each batch size has the median of some interleaved rounds."""
+    sizes = ",".join(map(str, tokens * ROUNDS))
+    options = "--tokens", sizes, "--seconds", setup.seconds / 2, "--json"
+    os.sync()  # or writing the model back would take a core
+    results = json.loads(output_of(setup.build / "moed", "bench", *arguments, *options))["results"]
+    for i, size in enumerate(tokens):
+        result = sorted(results[i :: len(tokens)], key=itemgetter("share"))[ROUNDS // 2]
+        yield Row(f"{label}, batch of {size}", result["ms"], result["limit_ms"], result["bound"])
 
 
 def block(setup: Setup, shape: Shape, **keys: object) -> tuple[object, ...]:

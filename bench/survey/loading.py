@@ -34,6 +34,7 @@ Timing = Callable[[], float]
 
 
 def race(name: str, ours: Timing, limit: Timing, limit_name: str) -> Row:
+    os.sync()  # or writing the files back would take a core
     best = np.min([(ours(), limit()) for _ in range(ROUNDS)], axis=0) * 1e3
     return Row(name, best[0], best[1], limit_name)
 
