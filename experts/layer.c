@@ -136,7 +136,7 @@ struct work {
     size_t panels, panel_cost;
 };
 
-static struct work work_of(const struct layer *layer, const struct bundle *bundle, bool down)
+static struct work bundle_work(const struct layer *layer, const struct bundle *bundle, bool down)
 {
     const struct expert *expert = layer_expert(layer, bundle->expert);
     const struct matrix *m = down ? &expert->down.matrix : &expert->up.matrix;
@@ -151,12 +151,12 @@ static void schedule_bundles(const struct batch *batch, struct schedule *schedul
     size_t cost = 0;
 
     for (size_t b = 0; b < plan->bundle_count; b++) {
-        struct work work = work_of(batch->layer, &plan->bundles[b], down);
+        struct work work = bundle_work(batch->layer, &plan->bundles[b], down);
         cost += work.panels * work.panel_cost;
     }
     schedule_start(schedule, batch->ws->threads, cost);
     for (size_t b = 0; b < plan->bundle_count; b++) {
-        struct work work = work_of(batch->layer, &plan->bundles[b], down);
+        struct work work = bundle_work(batch->layer, &plan->bundles[b], down);
         schedule_add(schedule, b, work.panels, work.panel_cost);
     }
 }

@@ -144,8 +144,8 @@ static ALWAYS_INLINE void float_tile(const struct tile tile, const struct format
 
         /* Two copies of the loop, so that the usual one knows that it has no spill. */
         if (spill) {
-            prefetch(spill + BF12_SPILL_BYTES,
-                     BF12_SPILL_BYTES); /* where the next one tends to be */
+            /* Spills were allocated in turn, so the next one tends to follow this one. */
+            prefetch(spill + BF12_SPILL_BYTES, BF12_SPILL_BYTES);
             step.spill = spill;
             float_step(step, &at, sums, tile.tokens);
         } else if (tile.tokens == 1) {
