@@ -47,6 +47,11 @@ enum status cursor_expected(struct json_cursor *cursor, const char *what, struct
                 cursor->at - cursor->start, what, cursor_excerpt(cursor), cursor->at);
 }
 
+enum status cursor_end(struct json_cursor *cursor, const char *what, struct error *err)
+{
+    return cursor_peek(cursor) < 0 ? OK : cursor_expected(cursor, what, err);
+}
+
 enum status cursor_value(struct json_cursor *cursor, size_t limit, json_t **value,
                          struct error *err)
 {

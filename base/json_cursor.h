@@ -40,6 +40,9 @@ int cursor_excerpt(const struct json_cursor *cursor);
 MUST_CHECK enum status cursor_expected(struct json_cursor *cursor, const char *what,
                                        struct error *err);
 
+/* OK if only white space is left, and else as cursor_expected. */
+MUST_CHECK enum status cursor_end(struct json_cursor *cursor, const char *what, struct error *err);
+
 /* Has jansson read a value of at most limit bytes, which the caller then owns. */
 MUST_CHECK enum status cursor_value(struct json_cursor *cursor, size_t limit, json_t **value,
                                     struct error *err);

@@ -72,8 +72,7 @@ static enum status parse_index(const void *bytes, size_t size, void *context, st
     struct index *index = context;
 
     TRY(cursor_object(&cursor, read_index_member, index, err));
-    if (cursor_peek(&cursor) >= 0)
-        return cursor_expected(&cursor, "the end", err);
+    TRY(cursor_end(&cursor, "the end", err));
     return index->has_map ? OK : fail(err, ERR_INVALID, "it has no weight_map; download it again");
 }
 

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/decimal.h"
 #include "base/text.h"
 
 /* What stands before and after a layer's number. */
@@ -112,9 +113,9 @@ static void append(struct name *name, const char *text)
 
 static void append_number(struct name *name, unsigned number)
 {
-    if (number >= 10)
-        append_number(name, number / 10);
-    append_part(name, &"0123456789"[number % 10], 1);
+    char digits[DECIMAL_COUNT_ROOM];
+
+    append_part(name, digits, (size_t)(decimal_print_count(digits, number) - digits));
 }
 
 struct name name_join(const char *first, const char *second)

@@ -158,5 +158,5 @@ enum status safetensors_parse(const void *bytes, size_t size, safetensors_visit 
     struct header h = {sizeof header + header, size, visit, context};
 
     TRY(cursor_object(&cursor, read_entry, &h, err));
-    return cursor_peek(&cursor) < 0 ? OK : cursor_expected(&cursor, "the header's end", err);
+    return cursor_end(&cursor, "the header's end", err);
 }

@@ -35,6 +35,7 @@
 enum {
     PANEL_ROWS = 32,
     STEP = 32,
+    QUADS = STEP / 4,
     MAX_GROUP = 256,
     BF12_HEADER_BYTES = 16,
     WORD_PLANE = PANEL_ROWS * 4, /* the bytes in a plane of 32-bit words */

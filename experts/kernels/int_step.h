@@ -11,8 +11,6 @@
 
 #include "experts/kernels/vector.h"
 
-enum { QUADS = STEP / 4 };
-
 /* Twice each E2M1 value, as a 5-bit code. */
 static const uint8_t e2m1_codes[16] = {16, 17, 18, 19, 20, 22, 24, 28,
                                        16, 15, 14, 13, 12, 10, 8,  4};

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <math.h>
 
-#include "base/half.h"
+#include "base/exp.h"
 
 enum {
     CHAINS = 4, /* of a sum or a maximum, so that no operation waits for the last */
@@ -11,25 +11,14 @@ enum {
 };
 
 #define LEAST_SCALE 0x1p-24F
-#define WHOLE       0x1.8p23F /* floats of this size have no fraction */
 
-static ALWAYS_INLINE float lesser(float a, float b)
-{
-    return a < b ? a : b;
-}
-
-static ALWAYS_INLINE float greater(float a, float b)
-{
-    return a > b ? a : b;
-}
-
-/* WHOLE plus the integer from -offset to offset - 1 that is nearest to value, whose magnitude is
+/* ROUNDER plus the integer from -offset to offset - 1 that is nearest to value, whose magnitude is
  * known to be reach at the most. Such floats count as their bits do. */
 static ALWAYS_INLINE float nearest_level(float value, float reach, float offset)
 {
-    const int32_t lowest = (int32_t)f32_to_bits(WHOLE - offset);
-    const int32_t highest = (int32_t)f32_to_bits(WHOLE + offset - 1);
-    int32_t level = (int32_t)f32_to_bits(value + WHOLE);
+    const int32_t lowest = (int32_t)f32_to_bits(ROUNDER - offset);
+    const int32_t highest = (int32_t)f32_to_bits(ROUNDER + offset - 1);
+    int32_t level = (int32_t)f32_to_bits(value + ROUNDER);
 
     if (reach > offset + 0.49F)
         level = level > lowest ? level : lowest;
@@ -44,12 +33,12 @@ static ALWAYS_INLINE float extreme_of(const struct step *x, size_t r)
     float low[CHAINS] = {0}, high[CHAINS] = {0};
 
     EACH (i, STEP) {
-        low[i % CHAINS] = lesser(low[i % CHAINS], x->floats[i][r]);
-        high[i % CHAINS] = greater(high[i % CHAINS], x->floats[i][r]);
+        low[i % CHAINS] = at_most(x->floats[i][r], low[i % CHAINS]);
+        high[i % CHAINS] = at_least(x->floats[i][r], high[i % CHAINS]);
     }
-    float lowest = lesser(lesser(low[0], low[1]), lesser(low[2], low[3]));
-    float highest = greater(greater(high[0], high[1]), greater(high[2], high[3]));
-    return copysignf(greater(highest, -lowest), highest + lowest);
+    float lowest = at_most(at_most(low[3], low[2]), at_most(low[1], low[0]));
+    float highest = at_least(at_least(high[3], high[2]), at_least(high[1], high[0]));
+    return copysignf(at_least(-lowest, highest), highest + lowest);
 }
 
 /* Where the extreme weight is tried: so far from zero, on the side that has one more level. */
@@ -81,7 +70,7 @@ static ALWAYS_INLINE void add_up(const struct step *x, const float *extremes, st
                 EACH (i, STEP / CHAINS) {
                     float weight = x->floats[i * CHAINS + chain][r];
                     float q =
-                        nearest_level(weight * inverses[t][r], tries.reach[t], offset) - WHOLE;
+                        nearest_level(weight * inverses[t][r], tries.reach[t], offset) - ROUNDER;
                     float counted = fabsf(weight) * q;
 
                     xq += counted * weight;
@@ -108,7 +97,7 @@ static ALWAYS_INLINE float best_scale(struct sums *sums, unsigned tries, size_t 
         float product = total(sums->xq[t], r), scale = product / total(sums->qq[t], r);
 
         best = scale * product > most ? scale : best;
-        most = greater(scale * product, most);
+        most = at_least(most, scale * product);
     }
     return best;
 }
@@ -147,7 +136,7 @@ static ALWAYS_INLINE void quantize_rows(enum format_id format, struct tries trie
         float inverse = step->scale[r] != 0 ? 1 / step->scale[r] : 0;
 
         EACH (q, QUADS) {
-            uint32_t quad = -f32_to_bits(WHOLE - offset) * 0x01010101; /* it all wraps around */
+            uint32_t quad = -f32_to_bits(ROUNDER - offset) * 0x01010101; /* it all wraps around */
             EACH (i, 4) {
                 float level = nearest_level(x->floats[4 * q + i][r] * inverse, INFINITY, offset);
                 quad += f32_to_bits(level) << 8 * i;

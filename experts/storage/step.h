@@ -22,8 +22,6 @@
     for (unsigned i = 0; i < (count); i++)
 // NOLINTEND(bugprone-macro-parentheses)
 
-enum { QUADS = STEP / 4 };
-
 typedef uint32_t plane[PANEL_ROWS];
 
 struct step {

@@ -98,8 +98,7 @@ static enum status read_data(struct request *request, struct json_cursor *data,
     struct shape declared = input->shape, *found = &input->shape;
 
     TRY(read_numbers(data, request, input, false, err));
-    if (cursor_peek(data) >= 0)
-        return cursor_expected(data, "the end of data", err);
+    TRY(cursor_end(data, "the end of data", err));
     if (found->rank == 1 ? found->lengths[0] != shape_values(&declared)
                          : !same_shape(*found, declared))
         return fail(err, ERR_INVALID, "%s has shape [%s], but its data has [%s]", input->name,
@@ -215,8 +214,7 @@ static enum status read_json(struct reading *reading, struct json_cursor cursor,
     const json_t *notes = reading->request->notes;
 
     TRY(cursor_object(&cursor, read_member, reading, err));
-    if (cursor_peek(&cursor) >= 0)
-        return cursor_expected(&cursor, "the end of the JSON", err);
+    TRY(cursor_end(&cursor, "the end of the JSON", err));
     if (!reading->request->inputs[INPUT_TOKENS].data)
         return fail(
             err, ERR_INVALID,

@@ -27,7 +27,7 @@ static enum status decode(const char *body, size_t size, struct request *request
                     "with Content-Type: %s (" BINARY_HINT ")",
                     first < 0 ? "is empty" : "is not a JSON object", safetensors_format.media_type);
     TRY(cursor_object(&cursor, read_member, request, err));
-    return cursor_peek(&cursor) < 0 ? OK : cursor_expected(&cursor, "the body's end", err);
+    return cursor_end(&cursor, "the body's end", err);
 }
 
 static size_t reply_bytes(const struct request *request)
