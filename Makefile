@@ -53,7 +53,8 @@ $(VENV)/bin/uv:
 KERNELS_x86_64  := experts/kernels/x86
 KERNELS_aarch64 := experts/kernels/arm
 DIRS := base router experts experts/formats experts/kernels $(KERNELS_$(ARCH)) \
-        experts/storage experts/checkpoint config $(addprefix server/,work body http routes commands)
+        experts/storage experts/checkpoint experts/run experts/load experts/timing \
+        config $(addprefix server/,work body http routes commands)
 
 sources = $(wildcard $(1:%=%/*.c))
 objects = $(1:%.c=$(BUILD)/%.o)
@@ -80,7 +81,7 @@ $(BUILD)/%.o: %.c $(BUILD)/settings
 	$(CC) $(call flags_for,$<) $(CFLAGS) -MMD -MP -c $< -o $@
 
 $(BUILD)/server/commands/shards_haproxy.o: config/deploy/haproxy.cfg
-$(BUILD)/experts/checkpoint/presets.o: $(wildcard config/presets/*.json)
+$(BUILD)/experts/checkpoint/presets.o: $(wildcard experts/checkpoint/presets/*.json)
 $(BUILD)/server/routes/openapi.o: server/openapi.json
 $(BUILD)/server/routes/dashboard.o: $(wildcard server/dashboard/*)
 
@@ -100,7 +101,7 @@ $(BUILD)/libmoed.a: $(call objects,$(SOURCES))
 $(BUILD)/moed: $(BUILD)/server/main.o $(BUILD)/libmoed.a
 	$(call link)
 
-$(BUILD)/moed-load: $(call objects,$(call sources,bench/load)) $(BUILD)/libmoed.a
+$(BUILD)/moed-load: $(call objects,$(call sources,load)) $(BUILD)/libmoed.a
 	$(call link,$(CURL_LIBS))
 
 # Testing -----------------------------------------------------------------------------------------
@@ -138,4 +139,4 @@ include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/
 
 .PHONY: all run help clean packages test-packages test sanitize test-monitoring test-arm
 .DELETE_ON_ERROR:
--include $(wildcard $(foreach dir,$(DIRS) server bench/load tests tests/support,$(BUILD)/$(dir)/*.d))
+-include $(wildcard $(foreach dir,$(DIRS) server load tests tests/support,$(BUILD)/$(dir)/*.d))

@@ -9,7 +9,7 @@
 #include <jansson.h>
 #include <stdio.h>
 
-#include "experts/model.h"
+#include "experts/load/model.h"
 
 /* Bits, so that a row can name several. */
 enum command { COMMAND_SERVE = 1, COMMAND_INSPECT = 2, COMMAND_BENCH = 4 };

@@ -66,7 +66,7 @@ static void every_preset_file_is_built_in(void **state)
         snprintf(model, sizeof model, "preset:%s", presets[count].name);
         expect_name(model, presets[count].name);
     }
-    assert_int_equal(glob("config/presets/*.json", 0, NULL, &files), 0);
+    assert_int_equal(glob("experts/checkpoint/presets/*.json", 0, NULL, &files), 0);
     assert_int_equal(count, files.gl_pathc);
     globfree(&files);
 }

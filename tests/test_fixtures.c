@@ -12,7 +12,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "experts/checkpoint/safetensors.h"
-#include "experts/model.h"
+#include "experts/load/model.h"
 #include "tests/support/test.h"
 
 enum { MAX_VALUES = 4096, MAX_TENSORS = 32, THREADS = 2 };

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/half.h"
-#include "experts/matmul.h"
+#include "experts/run/matmul.h"
 #include "tests/support/synthetic.h"
 #include "tests/support/test.h"
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "experts/schedule.h"
+#include "experts/run/schedule.h"
 #include "tests/support/memory.h"
 #include "tests/support/synthetic_layer.h"
 #include "tests/support/test.h"

@@ -1,6 +1,6 @@
 /* Planning and loading, from checkpoints put together in memory. */
 #include "base/half.h"
-#include "experts/model.h"
+#include "experts/load/model.h"
 
 #include <math.h>
 #include <pthread.h>

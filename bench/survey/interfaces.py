@@ -27,7 +27,7 @@ from .bodies import FORMS, Form, Tokens, npy_request, safetensors_request
 from .case import Case, Row, Setup
 from .wire import Wire, message, milliseconds
 
-PRESETS = Path(__file__).parents[2] / "config/presets"
+PRESETS = Path(__file__).parents[2] / "experts/checkpoint/presets"
 
 
 class Verb(NamedTuple):

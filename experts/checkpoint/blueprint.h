@@ -1,8 +1,8 @@
 /* blueprint.h - what a model's configuration says of its feed-forward blocks. */
 #pragma once
 
-#include "experts/activation.h"
 #include "experts/checkpoint/reader.h"
+#include "experts/kernels/activation.h"
 #include "router/router.h"
 
 enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 20, MAX_TILES = 8 };

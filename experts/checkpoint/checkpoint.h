@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "experts/activation.h"
+#include "experts/kernels/activation.h"
 #include "experts/storage/stored.h"
 #include "router/router.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/embed.h"
 
-/* One line for each file in config/presets/. */
+/* One line for each file in experts/checkpoint/presets/. */
 #define PRESETS(X)                                  \
     X(deepseek_v2, "deepseek-v2")                   \
     X(deepseek_v2_lite, "deepseek-v2-lite")         \
@@ -30,7 +30,7 @@
     X(qwen3_5_397b_a17b, "qwen3.5-397b-a17b")       \
     X(demo, "demo")
 
-#define EMBED_PRESET(symbol, name) EMBED(symbol, "config/presets/" name ".json");
+#define EMBED_PRESET(symbol, name) EMBED(symbol, "experts/checkpoint/presets/" name ".json");
 #define PRESET_ROW(symbol, name)   {name, symbol},
 
 PRESETS(EMBED_PRESET)

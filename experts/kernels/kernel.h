@@ -8,8 +8,8 @@
  */
 #pragma once
 
-#include "experts/activation.h"
 #include "experts/formats/format.h"
+#include "experts/kernels/activation.h"
 #include "experts/kernels/isa.h"
 
 /* How a kernel wants its inputs: in blocks, each holding one step of one token. */

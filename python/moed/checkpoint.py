@@ -91,7 +91,7 @@ class Checkpoint:
         return not self._quantized.issubset(layers)
 
     def fingerprint(self, layer: int, experts: int) -> str | None:
-        """As experts/model.h defines it. None if the layer lacks that many experts."""
+        """As experts/load/model.h defines it. None if the layer lacks that many experts."""
         blocks = filter(None, (self._blocks.get((layer, name)) for name in BLOCK_NAMES))
         block, sibling = next(blocks, {}), next(blocks, {})
         routed = [

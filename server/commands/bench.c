@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
-#include "experts/timing.h"
+#include "experts/timing/timing.h"
 #include "server/commands/commands.h"
 #include "server/work/team.h"
 

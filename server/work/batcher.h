@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "experts/layer.h"
+#include "experts/run/layer.h"
 
 struct job {
     const struct layer *layer;

@@ -7,7 +7,7 @@
 
 #include <stdatomic.h>
 
-#include "experts/model.h"
+#include "experts/load/model.h"
 
 enum { MAX_BOUNDS = 48, STATUS_CODES = 600 };
 

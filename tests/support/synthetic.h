@@ -1,8 +1,8 @@
 /* synthetic.h - seeded random matrices in any format, beside the values that they stand for. */
 #pragma once
 
-#include "experts/activation.h"
 #include "experts/formats/matrix.h"
+#include "experts/kernels/activation.h"
 
 /* Uniform in [0, 1), from a fixed seed. */
 double random_unit(void);

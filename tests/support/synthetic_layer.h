@@ -1,7 +1,7 @@
 /* synthetic_layer.h - seeded random layers, and what they compute in float64. */
 #pragma once
 
-#include "experts/layer.h"
+#include "experts/run/layer.h"
 #include "tests/support/synthetic.h"
 
 enum part { GATE, UP, DOWN, PARTS };

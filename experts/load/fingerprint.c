@@ -1,0 +1,52 @@
+#include "experts/load/fingerprint.h"
+
+#include <string.h>
+
+#include "experts/storage/normal.h"
+#include "experts/storage/view.h"
+
+enum { SAMPLE_BYTES = 256 };
+
+static void fnv1a(uint64_t *hash, const void *data, size_t size)
+{
+    const uint8_t *bytes = data;
+
+    for (size_t i = 0; i < size; i++)
+        *hash = (*hash ^ bytes[i]) * 0x100000001b3U;
+}
+
+static enum status add_sample(uint64_t *hash, const struct stored *matrix, struct error *err)
+{
+    size_t bytes = matrix->rows * storage_bytes(matrix->values.type, matrix->cols);
+    float sample[SAMPLE_BYTES / sizeof(float)];
+
+    if (!matrix->rows)
+        return OK;
+    bytes = min_size(bytes, sizeof sample);
+    if (matrix->deviation != 0) /* it follows from the seed and the width */
+        normal_row(matrix->seed, matrix->cols, COUNT_OF(sample), sample);
+    else
+        TRY(view_read_bytes(&matrix->values, 0, bytes, sample, err));
+    fnv1a(hash, sample, bytes);
+    return OK;
+}
+
+static enum status add_expert(uint64_t *hash, const struct stored_expert *expert, struct error *err)
+{
+    const char *gate = expert->gate.matrix.values.name, *up = expert->up.matrix.values.name;
+
+    TRY(add_sample(hash, &expert->gate.matrix, err));
+    if (!gate || strcmp(gate, up) != 0)
+        TRY(add_sample(hash, &expert->up.matrix, err));
+    return add_sample(hash, &expert->down.matrix, err);
+}
+
+enum status fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
+                              struct error *err)
+{
+    *fingerprint = 0xcbf29ce484222325U;
+    TRY(add_sample(fingerprint, &layer->router.matrix, err));
+    for (unsigned e = 0; e < layer->rule.experts; e++)
+        TRY(add_expert(fingerprint, &layer->experts[e], err));
+    return add_expert(fingerprint, &layer->shared, err);
+}

@@ -1,0 +1,302 @@
+/* layer.c - a batch's phases. The whole team goes through them together: each `omp for` and
+ * `omp single` ends in a barrier, unless it says nowait. */
+#include "experts/run/layer.h"
+
+#include <assert.h>
+#include <omp.h>
+#include <string.h>
+
+#include "base/exp.h"
+#include "base/subnormals.h"
+#include "experts/run/projection.h"
+
+struct batch {
+    const struct layer *layer;
+    struct workspace *ws;
+    size_t tokens, pairs;
+    size_t router_panels; /* 0 if no token needs the router */
+    bool gates_shared;
+};
+
+static void note_overflow(struct place place)
+{
+#pragma omp critical(overflow)
+    place.span->overflow = min_size(place.span->overflow, place.index);
+}
+
+/* Each run of ROUTER_TOKENS is two items: the router's, and then the shared gate's. */
+static void schedule_router(const struct batch *batch)
+{
+    struct schedule *schedule = &batch->ws->router_tasks;
+    size_t runs = divide_up(batch->tokens, ROUTER_TOKENS);
+    size_t cost = schedule_panel_cost(divide_up(batch->layer->d_model, STEP), ROUTER_TOKENS);
+
+    schedule_start(schedule, batch->ws->threads,
+                   runs * (batch->router_panels + batch->gates_shared) * cost);
+    for (size_t run = 0; run < runs; run++) {
+        schedule_add(schedule, 2 * run, batch->router_panels, cost);
+        schedule_add(schedule, 2 * run + 1, batch->gates_shared, cost);
+    }
+}
+
+static struct batch open_batch(const struct layer *layer, struct workspace *ws, struct span *spans,
+                               size_t span_count)
+{
+    struct batch batch = {.layer = layer, .ws = ws};
+    size_t shared = has_matrix(&layer->shared.up), routed_pairs = 0;
+
+    for (struct span *span = spans; span < spans + span_count; span++) {
+        routed_pairs += span->y ? span->tokens * span->top_k : 0;
+        assert(batch.tokens + span->tokens <= ws->limit.tokens && routed_pairs <= ws->limit.pairs);
+        span->overflow = span->tokens;
+        if (!span->routed)
+            batch.router_panels = matrix_panels(&layer->router.matrix);
+        for (uint32_t index = 0; index < span->tokens; index++) {
+            ws->places[batch.tokens++] = (struct place){span, index, (uint32_t)batch.pairs};
+            batch.pairs += span->y ? span->top_k + shared : 0;
+        }
+    }
+    batch.gates_shared = batch.pairs && has_matrix(&layer->shared_gate);
+    schedule_router(&batch);
+    return batch;
+}
+
+static void encode_token(const struct batch *batch, size_t token)
+{
+    const struct workspace *ws = batch->ws;
+    size_t d_model = batch->layer->d_model, whole = d_model / STEP;
+    const float *x = token_values(ws, token, d_model);
+    float tail[STEP] = {0};
+
+    memcpy(tail, x + whole * STEP, d_model % STEP * sizeof *x);
+    for (unsigned operand = OPERAND_F32 + 1; operand < OPERAND_COUNT; operand++) {
+        if (!(ws->operands >> operand & 1))
+            continue;
+        size_t block_bytes = operand_bytes(operand);
+        uint8_t *blocks = ws->inputs[operand] + token * divide_up(d_model, STEP) * block_bytes;
+        ws->isa->ops->encode(operand, x, whole, blocks);
+        ws->isa->ops->encode(operand, tail, d_model % STEP > 0, blocks + whole * block_bytes);
+    }
+}
+
+static void compute_logits(const struct batch *batch, const struct worker *worker, struct task task)
+{
+    size_t first = (size_t)task.item / 2 * ROUTER_TOKENS;
+    size_t count = min_size(ROUTER_TOKENS, batch->tokens - first);
+
+    if (task.item % 2)
+        project_logits(worker, &batch->layer->shared_gate, first, count, task,
+                       batch->ws->shared_logits);
+    else
+        project_logits(worker, &batch->layer->router, first, count, task, batch->ws->logits);
+}
+
+static void choose_experts(const struct batch *batch, size_t token)
+{
+    const struct layer *layer = batch->layer;
+    struct place place = batch->ws->places[token];
+    size_t top_k = place.span->top_k;
+    int32_t *experts = place.span->experts + place.index * top_k;
+    float *weights = place.span->weights + place.index * top_k;
+    float *logits = batch->ws->logits + token * batch->router_panels * PANEL_ROWS;
+
+    if (place.span->routed)
+        return;
+    if (!has_matrix(&layer->router)) {
+        experts[0] = 0;
+        weights[0] = 1;
+        return;
+    }
+    if (!batch->ws->isa->ops->copy_finite(logits, logits, layer->rule.experts)) {
+        note_overflow(place);
+        memset(logits, 0, layer->rule.experts * sizeof *logits);
+    }
+    route_token(&layer->rule, layer->selection_bias, logits, place.span->top_k, experts, weights);
+}
+
+static void list_pairs(const struct batch *batch, uint32_t token)
+{
+    struct place place = batch->ws->places[token];
+    struct pair *pair = batch->ws->pairs + place.first_pair;
+    size_t top_k = place.span->top_k;
+
+    if (!place.span->y)
+        return;
+    for (size_t at = place.index * top_k; at < (place.index + 1) * top_k; at++)
+        *pair++ = (struct pair){token, (uint32_t)place.span->experts[at], place.span->weights[at]};
+    if (has_matrix(&batch->layer->shared.up)) {
+        const float *logit = batch->ws->shared_logits + (size_t)token * PANEL_ROWS;
+        *pair = (struct pair){token, batch->layer->rule.experts,
+                              batch->gates_shared ? sigmoid_f32(*logit) : 1};
+    }
+}
+
+/* A bundle's down, or its gate and up together: how many panels, and what each costs. */
+struct work {
+    size_t panels, panel_cost;
+};
+
+static struct work bundle_work(const struct layer *layer, const struct bundle *bundle, bool down)
+{
+    const struct expert *expert = layer_expert(layer, bundle->expert);
+    const struct matrix *m = down ? &expert->down.matrix : &expert->up.matrix;
+    size_t steps = matrix_steps(m) * (!down && has_matrix(&expert->gate) ? 2 : 1);
+
+    return (struct work){matrix_panels(m), schedule_panel_cost(steps, bundle->count)};
+}
+
+static void schedule_bundles(const struct batch *batch, struct schedule *schedule, bool down)
+{
+    const struct plan *plan = &batch->ws->plan;
+    size_t cost = 0;
+
+    for (size_t b = 0; b < plan->bundle_count; b++) {
+        struct work work = bundle_work(batch->layer, &plan->bundles[b], down);
+        cost += work.panels * work.panel_cost;
+    }
+    schedule_start(schedule, batch->ws->threads, cost);
+    for (size_t b = 0; b < plan->bundle_count; b++) {
+        struct work work = bundle_work(batch->layer, &plan->bundles[b], down);
+        schedule_add(schedule, b, work.panels, work.panel_cost);
+    }
+}
+
+static void plan_experts(const struct batch *batch)
+{
+    struct workspace *ws = batch->ws;
+    size_t panels = divide_up(batch->layer->d_model, PANEL_ROWS), offset = 0;
+
+    plan_build(&ws->plan, ws->pairs, batch->pairs, batch->layer->rule.experts + 1);
+    for (size_t b = 0; b < ws->plan.bundle_count; b++) {
+        const struct bundle *bundle = &ws->plan.bundles[b];
+        ws->hidden_offsets[b] = offset;
+        offset += bundle->count * hidden_bytes(ws->isa, layer_expert(batch->layer, bundle->expert));
+    }
+    schedule_bundles(batch, &ws->up_tasks, false);
+    if (workspace_spreads(ws->threads, batch->layer->d_model))
+        schedule_bundles(batch, &ws->down_tasks, true);
+    schedule_evenly(&ws->merge_tasks, ws->threads, panels);
+}
+
+static float *spread_parts(const struct batch *batch, struct task task)
+{
+    const struct bundle *bundle = &batch->ws->plan.bundles[task.item];
+    size_t first = bundle->first * divide_up(batch->layer->d_model, PANEL_ROWS);
+
+    return batch->ws->parts + (first + (size_t)task.first_panel * bundle->count) * PANEL_ROWS;
+}
+
+static void write_outputs(const struct batch *batch, struct task task, const float *totals)
+{
+    size_t d_model = batch->layer->d_model, first = (size_t)task.first_panel * PANEL_ROWS;
+    size_t width = (size_t)task.panels * PANEL_ROWS, count = min_size(width, d_model - first);
+
+    for (size_t token = 0; token < batch->tokens; token++, totals += width) {
+        struct place place = batch->ws->places[token];
+        float *y = place.span->y;
+        if (y &&
+            !batch->ws->isa->ops->copy_finite(y + place.index * d_model + first, totals, count))
+            note_overflow(place);
+    }
+}
+
+/* Adds up some columns of every token, in the order of the experts' indexes. */
+static void merge_columns(const struct batch *batch, const struct worker *worker, struct task task)
+{
+    const struct layer *layer = batch->layer;
+    const struct plan *plan = &batch->ws->plan;
+    size_t panel_totals = batch->tokens * PANEL_ROWS;
+    float *totals = batch->ws->totals + task.first_panel * panel_totals;
+
+    memset(totals, 0, task.panels * panel_totals * sizeof *totals);
+    for (task.item = 0; task.item < plan->bundle_count; task.item++) {
+        const struct bundle *bundle = &plan->bundles[task.item];
+        bool weighted = !layer->weights_scale_input || bundle->expert == layer->rule.experts;
+        float *parts = worker->scratch->up;
+
+        if (workspace_spreads(batch->ws->threads, layer->d_model))
+            parts = spread_parts(batch, task);
+        else
+            project_down(worker, task, task.item + 1 < plan->bundle_count ? bundle + 1 : NULL,
+                         parts);
+        batch->ws->isa->ops->merge(totals, parts, task.panels, plan->pairs + bundle->first,
+                                   bundle->count, weighted);
+    }
+    write_outputs(batch, task, totals);
+}
+
+static void route_batch(const struct batch *batch, const struct worker *worker)
+{
+    const struct workspace *ws = batch->ws;
+
+#pragma omp for schedule(dynamic)
+    for (size_t i = 0; i < ws->router_tasks.count; i++)
+        compute_logits(batch, worker, ws->router_tasks.tasks[i]);
+
+#pragma omp for schedule(static)
+    for (size_t token = 0; token < batch->tokens; token++) {
+        choose_experts(batch, token);
+        list_pairs(batch, (uint32_t)token);
+    }
+}
+
+static void run_experts(const struct batch *batch, const struct worker *worker)
+{
+    const struct workspace *ws = batch->ws;
+
+#pragma omp single nowait
+    plan_experts(batch);
+
+    /* Planning is serial, so the other threads start on this meanwhile. */
+#pragma omp for schedule(guided)
+    for (size_t token = 0; token < batch->tokens; token++)
+        encode_token(batch, token);
+
+#pragma omp for schedule(dynamic)
+    for (size_t i = 0; i < ws->up_tasks.count; i++)
+        project_up(worker, ws->up_tasks.tasks[i]);
+
+    if (workspace_spreads(ws->threads, batch->layer->d_model)) {
+#pragma omp for schedule(dynamic)
+        for (size_t i = 0; i < ws->down_tasks.count; i++) {
+            struct task task = ws->down_tasks.tasks[i];
+            project_down(worker, task, NULL, spread_parts(batch, task));
+        }
+    }
+
+#pragma omp for schedule(dynamic) nowait
+    for (size_t i = 0; i < ws->merge_tasks.count; i++)
+        merge_columns(batch, worker, ws->merge_tasks.tasks[i]);
+}
+
+/* Below this many bytes of weights, counted once for each token, a team only adds its waits. */
+enum { WORTH_A_TEAM = 128 << 10 };
+
+static bool needs_team(const struct batch *batch)
+{
+    const struct layer *layer = batch->layer;
+    size_t expert_bytes =
+        matrix_bytes(&layer->experts->up.matrix) + matrix_bytes(&layer->shared.up.matrix);
+
+    return batch->tokens * matrix_bytes(&layer->router.matrix) + batch->pairs * 3 * expert_bytes >=
+           WORTH_A_TEAM;
+}
+
+void layer_run(const struct layer *layer, struct workspace *workspace, struct span *spans,
+               size_t span_count)
+{
+    struct batch batch = open_batch(layer, workspace, spans, span_count);
+
+#pragma omp parallel num_threads(workspace->threads) if (needs_team(&batch))
+    {
+        struct worker worker = {layer, workspace, &workspace->scratch[omp_get_thread_num()]};
+        uint64_t mode = float_mode();
+
+        set_float_mode(mode | FLUSH_SUBNORMALS);
+        worker.scratch->gathered_pairs = NULL;
+        route_batch(&batch, &worker);
+        if (batch.pairs > 0)
+            run_experts(&batch, &worker);
+        set_float_mode(mode);
+    }
+}

@@ -1,0 +1,48 @@
+#include "experts/run/matmul.h"
+
+#include <string.h>
+
+/* A slab of the tokens' inputs stays in the L2 cache while the panels go by. */
+enum { SLAB_BYTES = 256 << 10 };
+
+void matmul_warm(const uint8_t *first, size_t bytes)
+{
+    for (size_t at = 0; at < min_size(bytes, PREFETCH_BYTES); at += CACHE_LINE)
+        __builtin_prefetch(first + at);
+}
+
+/* Takes every panel and token through the steps from begin to end. */
+static void run_slab(const struct matmul *job, size_t begin, size_t end)
+{
+    const struct matrix *m = job->matrix;
+    const uint8_t *first = m->panels + job->first_panel * m->panel_bytes;
+    size_t from = matrix_step_offset(m, begin), to = matrix_step_offset(m, end);
+    const uint8_t *next_slab = end < matrix_steps(m) ? first + to : job->next;
+    size_t block_bytes = operand_bytes(job->kernel->operand);
+    size_t share = even_share(job->tokens, TILE_TOKENS);
+    struct tile tile = {.group_steps = m->group / STEP, .x_stride = job->tokens * block_bytes};
+
+    for (size_t p = 0; p < job->panels; p++) {
+        tile.weights = first + p * m->panel_bytes + from;
+        tile.end = tile.weights + (to - from);
+        tile.next = p + 1 < job->panels ? tile.weights + m->panel_bytes : next_slab;
+        for (size_t t = 0; t < job->tokens; t += share) {
+            tile.tokens = min_size(share, job->tokens - t);
+            tile.x = job->x + begin * tile.x_stride + t * block_bytes;
+            tile.sums = job->sums + (p * job->tokens + t) * PANEL_ROWS;
+            if (begin == 0)
+                memset(tile.sums, 0, tile.tokens * WORD_PLANE);
+            job->kernel->tile(&tile);
+        }
+    }
+}
+
+void matmul(const struct matmul *job)
+{
+    size_t steps = matrix_steps(job->matrix);
+    size_t fit = SLAB_BYTES / (job->tokens * operand_bytes(job->kernel->operand));
+    size_t slab = round_up(even_share(steps, fit), job->matrix->group / STEP);
+
+    for (size_t begin = 0; begin < steps; begin += slab)
+        run_slab(job, begin, min_size(begin + slab, steps));
+}

@@ -1,0 +1,176 @@
+#include "experts/run/projection.h"
+
+#include <string.h>
+
+#include "experts/run/matmul.h"
+
+static const uint8_t *panel_at(const struct projection *projection, size_t panel)
+{
+    return projection->matrix.panels + panel * projection->matrix.panel_bytes;
+}
+
+static struct matmul job_for(const struct worker *worker, const struct projection *projection,
+                             struct task task, size_t tokens, float *sums)
+{
+    return (struct matmul){
+        .matrix = &projection->matrix,
+        .kernel = isa_kernel(worker->ws->isa, projection->matrix.format),
+        .first_panel = task.first_panel,
+        .panels = task.panels,
+        .tokens = tokens,
+        .sums = sums,
+    };
+}
+
+/* f32 needs no encoding, so it is read from where the caller has it. */
+static ALWAYS_INLINE const uint8_t *blocks_of(const struct workspace *ws, enum operand operand,
+                                              size_t token, size_t cols)
+{
+    if (operand == OPERAND_F32)
+        return (const uint8_t *)token_values(ws, token, cols);
+    return ws->inputs[operand] + token * divide_up(cols, STEP) * operand_bytes(operand);
+}
+
+static ALWAYS_INLINE void gather_blocks(const struct worker *worker, enum operand operand,
+                                        const struct pair *pairs, size_t count, size_t block_bytes)
+{
+    size_t cols = worker->layer->d_model, tail = operand == OPERAND_F32 ? cols % STEP : 0;
+    size_t whole = divide_up(cols - tail, STEP);
+
+    for (size_t t = 0; t < count; t++) {
+        size_t following = pairs[min_size(t + 1, count - 1)].token;
+        const uint8_t *from = blocks_of(worker->ws, operand, pairs[t].token, cols);
+        const uint8_t *next = blocks_of(worker->ws, operand, following, cols);
+        uint8_t *to = worker->scratch->gathered + t * block_bytes;
+
+        for (size_t at = 0; at < whole * block_bytes;
+             at += block_bytes, to += count * block_bytes) {
+            __builtin_prefetch(next + at);
+            memcpy(to, from + at, block_bytes);
+        }
+        if (tail)
+            memcpy(memset(to, 0, block_bytes), from + whole * block_bytes, tail * sizeof(float));
+    }
+}
+
+/* Lines up the pairs' tokens as the job's input, unless the thread's last job had the same. */
+static const uint8_t *gather(const struct worker *worker, const struct matmul *job,
+                             const struct pair *pairs)
+{
+    struct scratch *scratch = worker->scratch;
+    enum operand operand = job->kernel->operand;
+
+    if (scratch->gathered_pairs == pairs && scratch->gathered_operand == operand)
+        return scratch->gathered;
+    scratch->gathered_pairs = pairs;
+    scratch->gathered_operand = operand;
+
+    /* A constant size turns each copy into a few moves. */
+    if (operand == OPERAND_F32)
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_F32));
+    else if (operand == OPERAND_BF16)
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_BF16));
+    else
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_I8));
+    return scratch->gathered;
+}
+
+/* sums = sums * the pair's weight + bias, where either may be absent. */
+static void adjust(const struct matmul *job, const struct pair *weights, const float *bias)
+{
+    static const float no_bias[PANEL_ROWS];
+    float *sums = job->sums;
+
+    for (size_t p = 0; (weights || bias) && p < job->panels; p++) {
+        const float *offsets = bias ? bias + (job->first_panel + p) * PANEL_ROWS : no_bias;
+        for (size_t t = 0; t < job->tokens; t++, sums += PANEL_ROWS) {
+            float weight = weights ? weights[t].weight : 1;
+#pragma omp simd
+            for (size_t i = 0; i < PANEL_ROWS; i++)
+                sums[i] = sums[i] * weight + offsets[i];
+        }
+    }
+}
+
+/* A projection is linear, so a weight on its input can wait until its output. */
+static void project_inputs(const struct worker *worker, const struct projection *projection,
+                           struct matmul *job, const struct pair *pairs, bool weighted)
+{
+    job->x = gather(worker, job, pairs);
+    matmul(job);
+    adjust(job, weighted ? pairs : NULL, projection->bias);
+}
+
+void project_logits(const struct worker *worker, const struct projection *projection, size_t first,
+                    size_t count, struct task task, float *logits)
+{
+    struct matmul job = job_for(worker, projection, task, count, worker->scratch->up);
+    size_t row_panels = matrix_panels(&projection->matrix);
+
+    project_inputs(worker, projection, &job, worker->ws->in_order + first, false);
+    for (size_t t = 0; t < count; t++)
+        for (size_t p = 0; p < task.panels; p++)
+            memcpy(logits + ((first + t) * row_panels + task.first_panel + p) * PANEL_ROWS,
+                   job.sums + (p * count + t) * PANEL_ROWS, WORD_PLANE);
+}
+
+/* down's padding may hold any weights, so the hidden values that meet it must be zero. */
+static void clear_padding(float *last_panel, size_t tokens, size_t rows)
+{
+    size_t used = rows % PANEL_ROWS;
+
+    for (size_t t = 0; used && t < tokens; t++)
+        memset(last_panel + t * PANEL_ROWS + used, 0, (PANEL_ROWS - used) * sizeof(float));
+}
+
+void project_up(const struct worker *worker, struct task task)
+{
+    const struct workspace *ws = worker->ws;
+    const struct bundle *bundle = &ws->plan.bundles[task.item];
+    const struct expert *expert = layer_expert(worker->layer, bundle->expert);
+    const struct pair *pairs = ws->plan.pairs + bundle->first;
+    bool weighted = worker->layer->weights_scale_input && expert != &worker->layer->shared;
+    float *gate = has_matrix(&expert->gate) ? worker->scratch->gate : NULL;
+    float *up = worker->scratch->up;
+    size_t tokens = bundle->count, blocks = task.panels * tokens;
+
+    matmul_warm(panel_at(gate ? &expert->gate : &expert->up, task.first_panel),
+                expert->up.matrix.panel_bytes);
+    if (gate) {
+        struct matmul job = job_for(worker, &expert->gate, task, tokens, gate);
+        job.next = panel_at(&expert->up, task.first_panel);
+        project_inputs(worker, &expert->gate, &job, pairs, weighted);
+    }
+    struct matmul job = job_for(worker, &expert->up, task, tokens, up);
+    project_inputs(worker, &expert->up, &job, pairs, weighted);
+
+    ws->isa->ops->activate(&expert->activation, gate, up, blocks);
+    if (task.first_panel + task.panels == matrix_panels(&expert->up.matrix))
+        clear_padding(up + (blocks - tokens) * PANEL_ROWS, tokens, expert->up.matrix.rows);
+
+    /* A panel of up's outputs is a step of down's inputs. */
+    enum operand operand = operand_of(ws->isa, &expert->down);
+    uint8_t *hidden = ws->hidden + ws->hidden_offsets[task.item];
+    ws->isa->ops->encode(operand, up, blocks,
+                         hidden + task.first_panel * tokens * operand_bytes(operand));
+}
+
+void project_down(const struct worker *worker, struct task task, const struct bundle *then,
+                  float *parts)
+{
+    const struct bundle *bundle = &worker->ws->plan.bundles[task.item];
+    const struct projection *down = &layer_expert(worker->layer, bundle->expert)->down;
+    struct matmul job = job_for(worker, down, task, bundle->count, parts);
+
+    job.x = worker->ws->hidden + worker->ws->hidden_offsets[task.item];
+    if (!then || task.item == 0)
+        matmul_warm(panel_at(down, task.first_panel), down->matrix.panel_bytes);
+    if (then) {
+        const struct expert *next = layer_expert(worker->layer, then->expert);
+        job.next = panel_at(&next->down, task.first_panel);
+        matmul_warm(worker->ws->hidden + worker->ws->hidden_offsets[task.item + 1],
+                    then->count * hidden_bytes(worker->ws->isa, next));
+    }
+    matmul(&job);
+    adjust(&job, NULL, down->bias);
+}

@@ -1,0 +1,156 @@
+#include "experts/run/workspace.h"
+
+#include "base/pages.h"
+
+/* The workspace is one mapping, in which AddressSanitizer would see no overrun without gaps. */
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+enum { GAP = CACHE_LINE };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)   (void)0
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) (void)0
+enum { GAP = 0 };
+#endif
+
+/* The largest of each dimension, over all the layers. */
+struct extents {
+    size_t steps, experts, top_k, hidden_panels, routed_hidden, shared_hidden;
+    unsigned operands;
+    bool shared, spreads;
+};
+
+static unsigned operand_bit(const struct isa *isa, const struct projection *projection)
+{
+    return has_matrix(projection) ? 1U << operand_of(isa, projection) : 0;
+}
+
+static struct extents measure(const struct workspace_options *options)
+{
+    struct extents most = {0};
+
+    for (size_t i = 0; i < options->layer_count; i++) {
+        const struct layer *layer = &options->layers[i];
+
+        most.steps = max_size(most.steps, divide_up(layer->d_model, STEP));
+        most.experts = max_size(most.experts, layer->rule.experts);
+        most.top_k = max_size(most.top_k, layer->rule.top_k);
+        most.shared |= has_matrix(&layer->shared.up);
+        most.spreads |= workspace_spreads(options->threads, layer->d_model);
+        for (size_t e = 0; e <= layer->rule.experts; e++) {
+            const struct expert *expert = layer_expert(layer, e);
+            size_t *hidden = expert == &layer->shared ? &most.shared_hidden : &most.routed_hidden;
+            *hidden = max_size(*hidden, hidden_bytes(options->isa, expert));
+            most.hidden_panels = max_size(most.hidden_panels, matrix_panels(&expert->up.matrix));
+            most.operands |=
+                operand_bit(options->isa, &expert->gate) | operand_bit(options->isa, &expert->up);
+        }
+    }
+    return most;
+}
+
+/* Hands out aligned pieces of memory, or with no memory only adds up their sizes. */
+struct carver {
+    uint8_t *memory;
+    size_t used;
+};
+
+static void *carve(struct carver *carver, size_t count, size_t size)
+{
+    void *piece = carver->memory ? carver->memory + carver->used : NULL;
+
+    carver->used += round_up(count * size, CACHE_LINE) + GAP;
+    if (piece)
+        ASAN_POISON_MEMORY_REGION((uint8_t *)piece + count * size, GAP);
+    return piece;
+}
+
+static void carve_scratch(struct workspace *ws, struct carver *carver, const struct extents *most)
+{
+    size_t tokens = min_size(ws->limit.tokens, BUNDLE_TOKENS);
+    size_t step_bytes = min_size(tokens, ROUTER_TOKENS) * operand_bytes(OPERAND_F32);
+
+    for (unsigned operand = 0; operand < OPERAND_COUNT; operand++)
+        if (most->operands >> operand & 1)
+            step_bytes = max_size(step_bytes, tokens * operand_bytes(operand));
+
+    ws->scratch = carve(carver, ws->threads, sizeof *ws->scratch);
+    for (size_t thread = 0; thread < ws->threads; thread++) {
+        struct scratch scratch = {0};
+        scratch.gathered = carve(carver, most->steps, step_bytes);
+        scratch.gate = carve(carver, TASK_PANELS * tokens, WORD_PLANE);
+        scratch.up = carve(carver, TASK_PANELS * tokens, WORD_PLANE);
+        if (ws->scratch)
+            ws->scratch[thread] = scratch;
+    }
+}
+
+static struct workspace lay_out(const struct workspace_options *options, void *memory)
+{
+    struct extents most = measure(options);
+    struct carver carver = {memory, round_up(sizeof(struct workspace), CACHE_LINE)};
+    size_t tokens = options->max_tokens, routed = max_size(tokens * most.top_k, most.experts);
+    size_t pairs = routed + (most.shared ? tokens : 0);
+    size_t bundles = plan_most_bundles(pairs, (unsigned)most.experts + 1);
+    size_t router_panels = divide_up(most.experts, PANEL_ROWS);
+    struct workspace ws = {.isa = options->isa,
+                           .threads = options->threads,
+                           .limit = {tokens, routed},
+                           .operands = most.operands};
+
+    ws.places = carve(&carver, tokens, sizeof *ws.places);
+    ws.in_order = carve(&carver, tokens, sizeof *ws.in_order);
+    for (unsigned operand = OPERAND_F32 + 1; operand < OPERAND_COUNT; operand++)
+        if (most.operands >> operand & 1)
+            ws.inputs[operand] = carve(&carver, tokens * most.steps, operand_bytes(operand));
+    ws.logits = carve(&carver, tokens * router_panels, WORD_PLANE);
+    ws.shared_logits = carve(&carver, tokens, WORD_PLANE);
+    ws.pairs = carve(&carver, pairs, sizeof *ws.pairs);
+    ws.plan.pairs = carve(&carver, pairs, sizeof *ws.plan.pairs);
+    ws.plan.bundles = carve(&carver, bundles, sizeof *ws.plan.bundles);
+    ws.hidden_offsets = carve(&carver, bundles, sizeof *ws.hidden_offsets);
+    ws.hidden = carve(&carver, routed * most.routed_hidden + tokens * most.shared_hidden, 1);
+    ws.parts = carve(&carver, most.spreads ? pairs * most.steps : 0, WORD_PLANE);
+    ws.totals = carve(&carver, tokens * most.steps, WORD_PLANE);
+
+    size_t router_tasks = divide_up(tokens, ROUTER_TOKENS) * (router_panels + 1);
+    ws.router_tasks.tasks = carve(&carver, router_tasks, sizeof(struct task));
+    ws.up_tasks.tasks = carve(&carver, bundles * most.hidden_panels, sizeof(struct task));
+    ws.down_tasks.tasks = carve(&carver, bundles * most.steps, sizeof(struct task));
+    ws.merge_tasks.tasks = carve(&carver, most.steps, sizeof(struct task));
+    carve_scratch(&ws, &carver, &most);
+    ws.bytes = carver.used;
+    return ws;
+}
+
+size_t workspace_bytes(const struct workspace_options *options)
+{
+    return lay_out(options, NULL).bytes;
+}
+
+enum status workspace_create(const struct workspace_options *options, struct workspace **workspace,
+                             struct error *err)
+{
+    size_t bytes = workspace_bytes(options);
+    struct workspace *ws = pages_alloc(bytes);
+
+    if (!ws)
+        return fail(err, ERR_MEMORY, "no memory for %zu MiB of scratch", bytes >> 20);
+    *ws = lay_out(options, ws);
+    for (uint32_t token = 0; token < options->max_tokens; token++)
+        ws->in_order[token] = (struct pair){.token = token, .weight = 1};
+    *workspace = ws;
+    return OK;
+}
+
+void workspace_destroy(struct workspace *workspace)
+{
+    if (!workspace)
+        return;
+    ASAN_UNPOISON_MEMORY_REGION(workspace, workspace->bytes);
+    pages_free(workspace, workspace->bytes);
+}
+
+struct batch_limit workspace_limit(const struct workspace *workspace)
+{
+    return workspace->limit;
+}

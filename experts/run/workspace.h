@@ -1,0 +1,81 @@
+/* workspace.h - the inside of struct workspace, for the files that run a layer. */
+#pragma once
+
+#include "experts/kernels/kernel.h"
+#include "experts/run/layer.h"
+#include "experts/run/schedule.h"
+#include "router/plan.h"
+
+/* The router takes a batch this many tokens at a time. */
+enum { ROUTER_TOKENS = 24 };
+
+/* Where a token of the batch comes from, and where its pairs go. */
+struct place {
+    struct span *span;
+    uint32_t index, first_pair;
+};
+
+/* One thread's own memory. */
+struct scratch {
+    _Alignas(CACHE_LINE) uint8_t *gathered; /* [step][token] blocks */
+    const struct pair *gathered_pairs;      /* what gathered now holds, if not NULL */
+    enum operand gathered_operand;
+    float *gate, *up; /* each [TASK_PANELS][BUNDLE_TOKENS][PANEL_ROWS] */
+};
+
+struct workspace {
+    const struct isa *isa;
+    unsigned threads;
+    struct batch_limit limit;
+    size_t bytes;
+    unsigned operands; /* a bit for each operand in which some expert takes its input */
+
+    struct place *places;           /* [token] */
+    struct pair *in_order;          /* [token]: pairs that name each token once, for the router */
+    uint8_t *inputs[OPERAND_COUNT]; /* [token][step] blocks, of those in use but f32 */
+    float *logits;                  /* [token][experts, padded] */
+    float *shared_logits;           /* [token][PANEL_ROWS], of which the first counts */
+    struct pair *pairs;             /* by token, with those of the shared expert */
+    struct plan plan;
+    size_t *hidden_offsets; /* [bundle] */
+    uint8_t *hidden;        /* for each bundle, [step][token] blocks */
+    float *parts;           /* for each bundle, [panel][token][PANEL_ROWS]; see workspace_spreads */
+    float *totals;          /* for each merge task, [token][its columns] */
+    struct schedule router_tasks, up_tasks, down_tasks, merge_tasks;
+    struct scratch *scratch; /* [thread] */
+};
+
+/* While columns are plenty, a thread that merges some computes them too, expert by expert. With
+ * more threads (from 17, at a width of 2,048), the experts are spread over them first, and leave
+ * their parts in memory. The sums and their order are the same either way. */
+static inline bool workspace_spreads(size_t threads, size_t d_model)
+{
+    return divide_up(d_model, PANEL_ROWS) < 4 * threads;
+}
+
+static inline const float *token_values(const struct workspace *ws, size_t token, size_t d_model)
+{
+    return ws->places[token].span->x + ws->places[token].index * d_model;
+}
+
+static inline bool has_matrix(const struct projection *projection)
+{
+    return projection->matrix.rows > 0;
+}
+
+static inline enum operand operand_of(const struct isa *isa, const struct projection *projection)
+{
+    return isa_kernel(isa, projection->matrix.format)->operand;
+}
+
+/* The shared expert follows the routed ones. */
+static inline const struct expert *layer_expert(const struct layer *layer, size_t expert)
+{
+    return expert < layer->rule.experts ? &layer->experts[expert] : &layer->shared;
+}
+
+/* The bytes of one token's hidden values. */
+static inline size_t hidden_bytes(const struct isa *isa, const struct expert *expert)
+{
+    return matrix_steps(&expert->down.matrix) * operand_bytes(operand_of(isa, &expert->down));
+}

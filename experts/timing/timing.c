@@ -1,0 +1,132 @@
+#include "experts/timing/timing.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/arena.h"
+#include "base/clock.h"
+#include "experts/run/workspace.h"
+#include "experts/storage/normal.h"
+
+enum { FEWEST_RUNS = 3, MOST_RUNS = 2000 };
+
+/* The limits drift, so they are measured again this often. */
+static const double LIMIT_INTERVAL = 0.1;
+
+enum { SECONDS, MEMORY, ARITHMETIC, BANDWIDTH, PEAK, FIGURES };
+
+static int ascending(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(double *values, size_t count)
+{
+    qsort(values, count, sizeof *values, ascending);
+    return values[count / 2];
+}
+
+static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tokens, size_t d_model,
+                        float *x)
+{
+#pragma omp parallel for num_threads(setup->workspace->threads)
+    for (size_t token = 0; token < tokens; token++)
+        normal_row(tokens * MOST_RUNS + run, setup->same_experts ? 0 : token, d_model,
+                   x + token * d_model);
+}
+
+/* The work of the batch that the workspace last ran. */
+static void count_work(const struct layer *layer, const struct plan *plan, double *bytes,
+                       double *operations)
+{
+    *bytes = (double)matrix_bytes(&layer->router.matrix);
+    *operations = 0;
+    for (size_t b = 0; b < plan->bundle_count; b++) {
+        const struct bundle *bundle = &plan->bundles[b];
+        const struct expert *expert = layer_expert(layer, bundle->expert);
+        const struct matrix *all[] = {&expert->gate.matrix, &expert->up.matrix,
+                                      &expert->down.matrix};
+
+        for (size_t i = 0; i < COUNT_OF(all); i++) {
+            if (b == 0 || bundle[-1].expert != bundle->expert)
+                *bytes += (double)matrix_bytes(all[i]);
+            *operations += 2.0 * bundle->count * (double)(all[i]->rows * all[i]->cols);
+        }
+    }
+}
+
+struct rates {
+    double bandwidth, peak;
+};
+
+static struct rates measure_rates(const struct timing_setup *setup, const struct layer *layer)
+{
+    const struct workspace *ws = setup->workspace;
+    double peak = hardware_peak(isa_kernel(ws->isa, layer->experts->up.matrix.format), ws->threads);
+
+    return (struct rates){sweep_read(setup->sweep), peak};
+}
+
+static size_t collect(const struct timing_setup *setup, struct span span, float *x,
+                      double figures[FIGURES][MOST_RUNS])
+{
+    const struct model *model = setup->model;
+    struct workspace *ws = setup->workspace;
+    bool fits_cache = model->bytes < hardware_cache_bound(ws->threads);
+    struct rates latest = measure_rates(setup, model->layers), best = latest;
+    double began = clock_now(), measured = 0;
+    size_t run = 0;
+
+    for (; run < FEWEST_RUNS || (run < MOST_RUNS && clock_now() - began < setup->seconds); run++) {
+        const struct layer *layer = &model->layers[run % model->layer_count];
+        double bytes, operations;
+
+        /* The better of two, since an interruption can only lower a rate. */
+        if (run == 0 || fits_cache || clock_now() - measured > LIMIT_INTERVAL) {
+            struct rates before = latest;
+            latest = measure_rates(setup, layer);
+            best = (struct rates){fmax(before.bandwidth, latest.bandwidth),
+                                  fmax(before.peak, latest.peak)};
+            measured = clock_now();
+        }
+        draw_tokens(setup, run, span.tokens, layer->d_model, x);
+        span.top_k = layer->rule.top_k;
+        double start = clock_now();
+        layer_run(layer, ws, &span, 1);
+        figures[SECONDS][run] = clock_now() - start;
+
+        count_work(layer, &ws->plan, &bytes, &operations);
+        figures[MEMORY][run] = bytes / best.bandwidth;
+        figures[ARITHMETIC][run] = operations / best.peak;
+        figures[BANDWIDTH][run] = best.bandwidth;
+        figures[PEAK][run] = best.peak;
+    }
+    return run;
+}
+
+enum status time_batches(const struct timing_setup *setup, size_t tokens, struct timing *timing,
+                         struct error *err)
+{
+    size_t values = tokens * setup->model->checkpoint->d_model;
+    size_t pairs = workspace_limit(setup->workspace).pairs;
+    struct arena arena = {0};
+    double(*figures)[MOST_RUNS] = arena_alloc(&arena, FIGURES, sizeof *figures);
+    float *x = arena_alloc(&arena, values, sizeof *x);
+    struct span span = {
+        .tokens = tokens,
+        .x = x,
+        .y = x,
+        .experts = arena_alloc(&arena, pairs, sizeof *span.experts),
+        .weights = arena_alloc(&arena, pairs, sizeof *span.weights),
+    };
+    bool allocated = figures && x && span.experts && span.weights;
+
+    if (allocated) {
+        size_t runs = collect(setup, span, x, figures);
+        *timing = (struct timing){median(figures[SECONDS], runs), median(figures[MEMORY], runs),
+                                  median(figures[ARITHMETIC], runs),
+                                  median(figures[BANDWIDTH], runs), median(figures[PEAK], runs)};
+    }
+    arena_release(&arena);
+    return allocated ? OK : fail(err, ERR_MEMORY, "no memory for a batch of %zu tokens", tokens);
+}

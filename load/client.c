@@ -1,0 +1,114 @@
+#include "load/client.h"
+
+#include <jansson.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+static size_t receive_body(char *data, size_t one, size_t bytes, void *context)
+{
+    struct client *client = context;
+    size_t needed = client->reply_bytes + bytes + 1;
+
+    (void)one;
+    if (needed > client->reply_room) {
+        char *grown = realloc(client->reply, 2 * needed);
+        if (!grown)
+            return 0;
+        client->reply = grown;
+        client->reply_room = 2 * needed;
+    }
+    memcpy(client->reply + client->reply_bytes, data, bytes);
+    client->reply_bytes += bytes;
+    client->reply[client->reply_bytes] = '\0';
+    return bytes;
+}
+
+static double number_after(const char *text, const char *label)
+{
+    const char *at = strstr(text, label);
+    return at ? strtod(at + strlen(label), NULL) : 0;
+}
+
+static size_t receive_header(char *data, size_t one, size_t bytes, void *context)
+{
+    static const char name[] = "Server-Timing:";
+    struct client *client = context;
+
+    (void)one;
+    if (bytes >= sizeof name && strncasecmp(data, name, strlen(name)) == 0) {
+        char line[256] = "";
+        memcpy(line, data, min_size(bytes, sizeof line - 1));
+        client->queue_ms = number_after(line, "queue;dur=");
+        client->compute_ms = number_after(line, "compute;dur=");
+    }
+    return bytes;
+}
+
+enum status client_open(struct client *client, const struct load_options *options,
+                        struct error *err)
+{
+    CURL *curl = curl_easy_init();
+
+    *client = (struct client){.curl = curl, .options = options};
+    if (!curl)
+        return fail(err, ERR_MEMORY, "cannot start libcurl");
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive_body);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, client);
+    curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, receive_header);
+    curl_easy_setopt(curl, CURLOPT_HEADERDATA, client);
+    curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, client->problem);
+    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L); /* saves four system calls for each event */
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)ceil(1000 * options->timeout));
+    curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* or $http_proxy would be measured too */
+    curl_easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, options->unix_path);
+    if (options->ca_file)
+        curl_easy_setopt(curl, CURLOPT_CAINFO, options->ca_file);
+    if (options->api_key) {
+        curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, options->api_key);
+    }
+    return OK;
+}
+
+void client_close(struct client *client)
+{
+    curl_easy_cleanup(client->curl);
+    free(client->reply);
+}
+
+static void quote_refusal(const struct client *client, long http, struct error *err)
+{
+    json_t *reply = json_loadb(client->reply, client->reply_bytes, 0, NULL);
+    const char *reason = json_string_value(json_object_get(reply, "error"));
+
+    if (http == 401)
+        reason = client->options->api_key
+                     ? "the API key was refused"
+                     : "an API key is needed: set MOED_API_KEY or --api-key-file";
+    error_set(err, "%s (HTTP %ld)", reason ? reason : "not an answer of moed's", http);
+    json_decref(reply);
+}
+
+enum status client_outcome(const struct client *client, CURLcode code, struct error *err)
+{
+    long http = 0;
+
+    if (code == CURLE_COULDNT_CONNECT && client->options->unix_path) /* libcurl names port 80 */
+        return fail(err, ERR_SYSTEM, "cannot connect to %s", client->options->unix_path);
+    if (code != CURLE_OK)
+        return fail(err, ERR_SYSTEM, "%s",
+                    *client->problem ? client->problem : curl_easy_strerror(code));
+    curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &http);
+    if (http == 200)
+        return OK;
+
+    quote_refusal(client, http, err);
+    if (http == 404)
+        return ERR_NOT_FOUND;
+    if (http == 503)
+        return ERR_BUSY;
+    return http < 500 ? ERR_INVALID : ERR_SYSTEM;
+}

@@ -1,0 +1,203 @@
+/* main.c - moed-load: reads the options, runs one test or a sweep, and reports. */
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "base/version.h"
+#include "config/settings.h"
+#include "load/report.h"
+#include "server/http/access.h"
+
+enum { EXIT_USAGE = 2, LOAD = 1, DAY = 86400 };
+
+const char *const wire_names[WIRE_COUNT] = {"safetensors", "json", "npy"};
+
+#define AT(member) offsetof(struct load_options, member)
+
+// clang-format off
+static const struct option rows[] = {
+    {"url", "URL", LOAD, NULL, NULL, TEXT(url)},
+    {"layer", "N", LOAD, "all", "one layer, or all in turn", TEXT(layer)},
+    {"tokens", "N", LOAD, "1", "tokens in each request", NUMBER(tokens, 1, 1 << 20)},
+    {"format", "FORMAT", LOAD, "safetensors", "safetensors, json or npy", CHOICE(wire, wire_names)},
+    {"input", "FILE", LOAD, NULL,
+     "replay hidden states from npy or safetensors, not random tokens", TEXT(input)},
+    {"skew", "S", LOAD, NULL,
+     "bypass the router: load expert e in proportion to 1/(e+1)^S", REAL(skew, 0, MAX_SKEW)},
+    {"seed", "N", LOAD, "1", "for tokens, routing and arrivals", NUMBER(seed, 0, UINT32_MAX)},
+
+    {"concurrency", "N", LOAD, NULL,
+     "requests in flight (default: 8; with --rate or --sweep, up to 256)",
+     NUMBER(concurrency, 1, 1 << 16)},
+    {"rate", "R", LOAD, NULL,
+     "requests a second, as Poisson arrivals (default: flat out)", REAL(rate, 0, 1000000)},
+    {"duration", "S", LOAD, NULL,
+     "seconds of sending (default: 10; for each step of a sweep, 5)", REAL(duration, 0, DAY)},
+    {"timeout", "S", LOAD, "60", "seconds before a request fails; 0 is never", REAL(timeout, 0, DAY)},
+    {"sweep", "", LOAD, NULL, "find the highest rate that meets --p99-ms", SWITCH(sweep)},
+    {"p99-ms", "MS", LOAD, NULL,
+     "a sweep's target for 99% of requests (default: 100)", REAL(p99_ms, 0, 1000 * DAY)},
+    {"json", "", LOAD, NULL, "report as JSON", SWITCH(json)},
+
+    {"api-key", "KEY", LOAD, NULL, NULL, TEXT(api_key)}, /* any user can read a process's flags */
+    {"api-key-file", "FILE", LOAD, NULL,
+     "send the key in this file, as MOED_API_KEY does", TEXT(api_key_file)},
+    {"unix", "PATH", LOAD, NULL, "connect to a Unix socket; URL may be left out", TEXT(unix_path)},
+    {"ca-file", "FILE", LOAD, NULL, "PEM certificates to trust for HTTPS", TEXT(ca_file)},
+};
+// clang-format on
+
+static const struct rivalry rivalries[] = {{"api-key", "api-key-file"},
+                                           {"api-key-file", "api-key"}};
+static const struct option_table table = {rows, COUNT_OF(rows), rivalries, COUNT_OF(rivalries)};
+
+static enum status check_options(const struct load_options *o, struct error *err)
+{
+    if (!o->url && !o->unix_path)
+        return fail(err, ERR_USAGE, "no URL given; try `moed-load localhost:8080`, or --help");
+    if (strcmp(o->layer, "all") != 0 && o->layer[strspn(o->layer, "0123456789")])
+        return fail(err, ERR_USAGE, "--layer takes a number or all, not \"%s\"", o->layer);
+    if (o->duration == 0 || o->p99_ms == 0)
+        return fail(err, ERR_USAGE, "--%s must be above 0", o->duration ? "p99-ms" : "duration");
+    if (o->sweep && o->rate > 0)
+        return fail(err, ERR_USAGE, "--sweep chooses the rates itself; leave out --rate");
+    if (!o->sweep && o->p99_ms > 0)
+        return fail(err, ERR_USAGE, "--p99-ms is the target of a --sweep");
+    if (o->skew >= 0 && o->wire == WIRE_NPY)
+        return fail(err, ERR_USAGE, "--skew needs safetensors or json: npy holds only tokens");
+    return OK;
+}
+
+static enum status read_options(char *const *arguments, struct load_options *o, struct error *err)
+{
+    enum { PACED_TOKENS = 8192 }; /* in flight: a quarter of what moed queues by default */
+
+    *o = (struct load_options){.skew = -1, .duration = -1, .p99_ms = -1};
+    TRY(settings_parse(&table, LOAD, arguments, environ, o, NULL, err));
+    TRY(check_options(o, err));
+
+    if (o->url && starts_with(o->url, "unix:")) { /* as in the daemon's log */
+        o->unix_path = o->url + strlen(starts_with(o->url, "unix://") ? "unix://" : "unix:");
+        o->url = NULL;
+    }
+    if (!o->url)
+        o->url = "http://localhost";
+    if (o->duration < 0)
+        o->duration = o->sweep ? 5 : 10;
+    if (o->p99_ms < 0)
+        o->p99_ms = 100;
+    if (!o->concurrency && (o->sweep || o->rate > 0))
+        o->concurrency = (unsigned)max_size(8, min_size(256, PACED_TOKENS / o->tokens));
+    if (!o->concurrency)
+        o->concurrency = 8;
+    return OK;
+}
+
+static enum status judge(const struct tally *tally, struct error *err)
+{
+    if (tally->failed)
+        return fail(err, ERR_SYSTEM, "%zu of %zu requests failed; the first: %s", tally->failed,
+                    tally->failed + tally->refused + tally->answered, tally->first_failure.message);
+    if (tally->refused && !tally->answered)
+        return fail(err, ERR_BUSY, "all %zu requests were refused with 503", tally->refused);
+    return OK;
+}
+
+static enum status test_once(struct traffic *traffic, struct error *err)
+{
+    const struct load_options *options = traffic->target->options;
+    struct tally tally;
+
+    enum status status = run_load(traffic, options->rate, &tally, err);
+    if (status == OK && options->json)
+        status = print_run_json(&tally, err);
+    else if (status == OK && (tally.answered || !tally.failed))
+        print_run(&tally);
+    if (status == OK)
+        status = judge(&tally, err);
+    tally_release(&tally);
+    return status;
+}
+
+static enum status test_sweep(struct traffic *traffic, struct error *err)
+{
+    bool json = traffic->target->options->json;
+    struct sweep sweep;
+
+    if (!json)
+        print_sweep_heading(traffic->target);
+    enum status status = sweep_run(traffic, json ? NULL : print_sweep_step, &sweep, err);
+    if (status == OK && json)
+        status = print_sweep_json(&sweep, err);
+    else if (status == OK)
+        print_sweep_verdict(&sweep);
+    if (status == OK)
+        status = judge(&sweep.steps[sweep.step_count - 1], err);
+    sweep_release(&sweep);
+    return status;
+}
+
+/* The first Ctrl-C ends the test with a report; a second ends the program. */
+static void prepare_process(void)
+{
+    struct rlimit files;
+
+    signal(SIGPIPE, SIG_IGN);
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = run_interrupt, .sa_flags = SA_RESETHAND},
+              NULL);
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+}
+
+static enum status test(const struct load_options *options, struct error *err)
+{
+    struct target target;
+    struct traffic traffic = {0};
+
+    enum status status = target_discover(options, &target, err);
+    if (status == OK)
+        status = traffic_prepare(&target, &traffic, err);
+    if (status == OK) {
+        prepare_process();
+        status = options->sweep ? test_sweep(&traffic, err) : test_once(&traffic, err);
+    }
+    traffic_release(&traffic);
+    target_release(&target);
+    return status;
+}
+
+static enum status run(char *const *arguments, struct error *err)
+{
+    struct load_options options;
+    struct access access;
+
+    if (mentions(arguments, "--version")) {
+        puts("moed-load " MOED_VERSION);
+        return OK;
+    }
+    if (mentions(arguments, "--help") || mentions(arguments, "-h")) {
+        puts("Usage: moed-load URL [OPTION]...\n\nLoad-tests a running moed, and reports its "
+             "throughput, its latency and each expert's load.\n");
+        settings_describe(&table, LOAD, stdout);
+        return OK;
+    }
+    TRY(read_options(arguments, &options, err));
+    TRY(access_take_key(&access, options.api_key, options.api_key_file, err));
+    options.api_key = access.key_length ? access.key : NULL;
+    return test(&options, err);
+}
+
+int main(int count, char **arguments)
+{
+    struct error err;
+
+    enum status status = run(arguments + (count > 0), &err);
+    if (status == OK)
+        return EXIT_SUCCESS;
+    make_printable(err.message);
+    fflush(stdout);
+    fprintf(stderr, "moed-load: %s\n", err.message);
+    return status == ERR_USAGE ? EXIT_USAGE : EXIT_FAILURE;
+}

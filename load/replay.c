@@ -1,0 +1,89 @@
+#include "load/replay.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/resources.h"
+#include "base/text.h"
+#include "server/body/body.h"
+
+struct search {
+    const char *file;
+    struct tensor *found;
+    size_t floats; /* tensors seen */
+    bool named;    /* found is the one called "tokens" */
+};
+
+static enum status consider(void *context, const struct safetensor *tensor, struct error *err)
+{
+    struct search *search = context;
+
+    (void)err;
+    if (search->named || !dtype_is_float(tensor->dtype))
+        return OK;
+    search->floats++;
+    search->named = strcmp(tensor->name, "tokens") == 0;
+    *search->found = (struct tensor){
+        .data = search->file + tensor->offset, .dtype = tensor->dtype, .shape.rank = tensor->rank};
+    for (size_t i = 0; i < tensor->rank; i++)
+        search->found->shape.lengths[i] = tensor->shape[i];
+    return OK;
+}
+
+static enum status find_tensor(const char *file, size_t size, struct tensor *tensor,
+                               struct error *err)
+{
+    struct search search = {file, tensor, 0, false};
+
+    if (starts_with(file, NPY_MAGIC))
+        return npy_parse(file, size, "is the file whole?", tensor, err);
+    if (safetensors_parse(file, size, consider, &search, err) != OK)
+        return fail(err, ERR_INVALID, "neither .npy nor sound safetensors: %s", err->message);
+    if (!search.named && search.floats != 1)
+        return fail(err, ERR_INVALID, "it has %zu float tensors, and none is named \"tokens\"",
+                    search.floats);
+    return OK;
+}
+
+static enum status convert(const struct tensor *tensor, size_t d_model, float **values,
+                           size_t *tokens, struct error *err)
+{
+    const struct shape *shape = &tensor->shape;
+    size_t count = shape_values(shape), width = shape->rank ? shape->lengths[shape->rank - 1] : 1;
+
+    if (width != d_model)
+        return fail(err, ERR_INVALID,
+                    "its shape is (%s): tokens of %zu values, but the model takes %zu",
+                    shape_text(shape).text, width, d_model);
+    if (count == 0)
+        return fail(err, ERR_INVALID, "it holds no tokens");
+    if (!(*values = calloc(count, sizeof **values)))
+        return fail(err, ERR_MEMORY, "no memory for %zu values", count);
+
+    for (size_t i = 0; i < count; i++) {
+        (*values)[i] = (float)tensor_value(tensor, i);
+        if (!isfinite((*values)[i]))
+            return fail(err, ERR_INVALID, "value %s is %g, which is not finite in f32",
+                        shape_place(shape, i).text, tensor_value(tensor, i));
+    }
+    *tokens = count / d_model;
+    return OK;
+}
+
+enum status replay_read(const char *path, size_t d_model, float **values, size_t *tokens,
+                        struct error *err)
+{
+    struct tensor tensor = {0};
+    char *file;
+    size_t size;
+
+    *values = NULL;
+    TRY(file_read(path, usable_memory("").bytes / 4, &file, &size, err));
+    enum status status = find_tensor(file, size, &tensor, err);
+    if (status == OK)
+        status = convert(&tensor, d_model, values, tokens, err);
+    free(file);
+    return status == OK ? OK : fail(err, status, "%s: %s", path, err->message);
+}

@@ -1,0 +1,164 @@
+#include "load/target.h"
+
+#include <jansson.h>
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "load/client.h"
+#include "router/router.h"
+
+enum { MAX_D_MODEL = 1 << 20 };
+
+static const double opening_seconds = 1; /* for the port of a daemon that has just been started */
+
+static PRINTF(1, 2) char *new_text(const char *format, ...)
+{
+    char *text;
+    va_list arguments;
+
+    va_start(arguments, format);
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return length < 0 ? NULL : text;
+}
+
+/* Tries again while the port may be opening, and after a 503 for up to busy_seconds. */
+static enum status get(struct client *client, double busy_seconds, struct error *err)
+{
+    double start = clock_now();
+    bool told = false;
+
+    for (;;) {
+        client->reply_bytes = 0;
+        CURLcode code = curl_easy_perform(client->curl);
+        enum status status = client_outcome(client, code, err);
+        double waited = clock_now() - start;
+        if (!(code == CURLE_COULDNT_CONNECT && waited < opening_seconds) &&
+            !(status == ERR_BUSY && waited < busy_seconds))
+            return status;
+
+        if (status == ERR_BUSY && !told && isatty(STDERR_FILENO))
+            told = fputs("waiting for the daemon to be ready\n", stderr) >= 0;
+        usleep((unsigned)(1e6 * fmin(0.05 + waited / 2, 1)));
+    }
+}
+
+/* Takes over url. */
+static enum status get_json(struct client *client, char *url, double busy_seconds, json_t **reply,
+                            struct error *err)
+{
+    if (!url)
+        return fail(err, ERR_MEMORY, "out of memory");
+    curl_easy_setopt(client->curl, CURLOPT_URL, url);
+    enum status status = get(client, busy_seconds, err);
+    if (status == OK && !(*reply = json_loadb(client->reply, client->reply_bytes, 0, NULL)))
+        status = fail(err, ERR_INVALID, "the reply is not JSON; is this moed?");
+    if (status != OK)
+        error_set(err, "%s: %s", url, err->message);
+    free(url);
+    return status;
+}
+
+static enum status add_layer(struct target *target, json_t *description, struct error *err)
+{
+    json_int_t index, experts, top_k;
+
+    if (json_unpack(description, "{sI sI sI}", "index", &index, "experts", &experts, "top_k",
+                    &top_k) != 0 ||
+        index < 0 || index > INT_MAX || top_k < 1 || top_k > experts || experts > MAX_EXPERTS)
+        return fail(err, ERR_INVALID, "%s describes a layer as moed would not", target->url);
+
+    struct target_layer *layer = &target->layers[target->layer_count++];
+    *layer = (struct target_layer){(unsigned)index, (unsigned)experts, (unsigned)top_k,
+                                   new_text("%s/v1/layers/%d/forward", target->url, (int)index)};
+    return layer->forward_url ? OK : fail(err, ERR_MEMORY, "out of memory");
+}
+
+static enum status ask_for_layer(struct target *target, struct client *client, json_int_t index,
+                                 struct error *err)
+{
+    json_t *description;
+
+    TRY(get_json(client, new_text("%s/v1/layers/%lld", target->url, index), 0, &description, err));
+    enum status status = add_layer(target, description, err);
+    json_decref(description);
+    return status;
+}
+
+/* "All" is every layer of the checkpoint that answers at this URL. */
+static enum status find_layers(struct target *target, struct client *client, json_t *servable,
+                               struct error *err)
+{
+    target->layers = calloc(json_array_size(servable) + 1, sizeof *target->layers);
+    if (!target->layers)
+        return fail(err, ERR_MEMORY, "out of memory");
+    if (strcmp(target->options->layer, "all") != 0)
+        return ask_for_layer(target, client, strtoll(target->options->layer, NULL, 10), err);
+
+    for (size_t i = 0; i < json_array_size(servable); i++) {
+        json_int_t index = json_integer_value(json_array_get(servable, i));
+        enum status status = ask_for_layer(target, client, index, err);
+        if (status != OK && status != ERR_NOT_FOUND)
+            return status;
+    }
+    return target->layer_count ? OK : fail(err, ERR_NOT_FOUND, "%s serves no layer", target->url);
+}
+
+static enum status read_model(struct target *target, struct client *client, json_t *model,
+                              struct error *err)
+{
+    const char *name;
+    json_int_t d_model, most_tokens;
+    json_t *servable;
+
+    if (json_unpack(model, "{ss sI sI so}", "name", &name, "d_model", &d_model,
+                    "max_request_tokens", &most_tokens, "servable_layers", &servable) != 0 ||
+        d_model < 1 || d_model > MAX_D_MODEL)
+        return fail(err, ERR_INVALID, "%s/v1/model describes no model; is this moed?", target->url);
+    if (target->options->tokens > most_tokens)
+        return fail(err, ERR_USAGE, "--tokens is %u, but %s takes at most %lld in a request",
+                    target->options->tokens, target->url, most_tokens);
+
+    target->d_model = (size_t)d_model;
+    if (!(target->name = strdup(name)))
+        return fail(err, ERR_MEMORY, "out of memory");
+    make_printable(target->name);
+    return find_layers(target, client, servable, err);
+}
+
+enum status target_discover(const struct load_options *options, struct target *target,
+                            struct error *err)
+{
+    size_t length = strlen(options->url);
+    while (length > 0 && options->url[length - 1] == '/')
+        length--;
+    *target = (struct target){.options = options, .url = strndup(options->url, length)};
+    if (!target->url)
+        return fail(err, ERR_MEMORY, "out of memory");
+
+    struct client client;
+    json_t *model = NULL;
+    double loading_seconds = options->timeout > 0 ? options->timeout : INFINITY;
+    TRY(client_open(&client, options, err));
+    enum status status =
+        get_json(&client, new_text("%s/v1/model", target->url), loading_seconds, &model, err);
+    if (status == OK)
+        status = read_model(target, &client, model, err);
+    json_decref(model);
+    client_close(&client);
+    return status;
+}
+
+void target_release(struct target *target)
+{
+    for (size_t i = 0; i < target->layer_count; i++)
+        free(target->layers[i].forward_url);
+    free(target->layers);
+    free(target->name);
+    free(target->url);
+}

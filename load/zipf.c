@@ -1,0 +1,81 @@
+#include "load/zipf.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "router/router.h"
+
+void zipf_set(struct zipf *zipf, double skew)
+{
+    double *chances = zipf->chances, tail[MAX_EXPERTS + 1], left = zipf->top_k;
+
+    tail[zipf->experts] = 0;
+    for (unsigned e = zipf->experts; e-- > 0;) {
+        chances[e] = pow(e + 1, -skew);
+        tail[e] = tail[e + 1] + chances[e];
+    }
+    for (unsigned e = 0; e < zipf->experts; e++) {
+        chances[e] = fmin(1, left * chances[e] / tail[e]);
+        left -= chances[e];
+    }
+}
+
+/* Drawing one expert after another without replacement would flatten the law. Instead, the chances
+ * are laid end to end in a random order, and points one apart hit each with exactly its chance. */
+void zipf_pick(const struct zipf *zipf, struct random *random, int32_t *experts)
+{
+    int32_t unlaid[MAX_EXPERTS];
+    double to_point = random_uniform(random);
+
+    for (unsigned e = 0; e < zipf->experts; e++)
+        unlaid[e] = (int32_t)e;
+    for (unsigned left = zipf->experts, wanted = zipf->top_k; left > 0 && wanted > 0; left--) {
+        unsigned at = (unsigned)(random_uniform(random) * left);
+        int32_t expert = unlaid[at];
+        unlaid[at] = unlaid[left - 1];
+        to_point -= zipf->chances[expert];
+        if (to_point < 0 || left == wanted) { /* rounding must not leave a token short */
+            experts[--wanted] = expert;
+            to_point++;
+        }
+    }
+}
+
+static int larger_first(const void *a, const void *b)
+{
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x < y) - (x > y);
+}
+
+static double mean_log_rank(const double *load, unsigned experts)
+{
+    double sum = 0, total = 0;
+
+    for (unsigned e = 0; e < experts; e++) {
+        sum += load[e] * log(e + 1);
+        total += load[e];
+    }
+    return sum / total;
+}
+
+/* The likeliest power law is the one with the same mean logarithm of rank, which falls as the skew
+ * rises. */
+double zipf_fit(const uint64_t *expert_tokens, unsigned experts, unsigned top_k)
+{
+    double load[MAX_EXPERTS], low = 0, high = MAX_SKEW;
+
+    for (unsigned e = 0; e < experts; e++)
+        load[e] = (double)expert_tokens[e];
+    qsort(load, experts, sizeof *load, larger_first);
+    double measured = mean_log_rank(load, experts);
+
+    while (high - low > 1e-4) {
+        double middle = (low + high) / 2;
+        zipf_set(&(struct zipf){experts, top_k, load}, middle);
+        if (mean_log_rank(load, experts) > measured + 1e-12)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
