@@ -17,10 +17,6 @@ enum status {
     ERR_OVERFLOW, /* a result is not finite */
     ERR_BUSY,     /* trying again can work */
     ERR_CANCELLED,
-    ERR_UNAUTHORIZED, /* the key is missing or wrong */
-    ERR_FORBIDDEN,
-    ERR_METHOD,
-    ERR_ENCODING, /* a body is compressed */
 };
 
 struct error {

@@ -82,14 +82,14 @@ enum status access_check_key(const struct access *access, const char *authorizat
     if (access->key_length == 0)
         return OK;
     if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
-        return fail(err, ERR_UNAUTHORIZED, "send the API key as Authorization: Bearer KEY");
+        return fail(err, ERR_INVALID, "send the API key as Authorization: Bearer KEY");
 
     const char *guess = authorization + strlen(scheme);
     guess += strspn(guess, " ");
     size_t length = strlen(guess);
     while (length && guess[length - 1] == ' ')
         length--;
-    return is_key(access, guess, length) ? OK : fail(err, ERR_UNAUTHORIZED, "the API key is wrong");
+    return is_key(access, guess, length) ? OK : fail(err, ERR_INVALID, "the API key is wrong");
 }
 
 struct host_name {
@@ -124,7 +124,7 @@ static bool is_loopback(const char *origin)
 enum status access_check_origin(const struct access *access, const char *origin, struct error *err)
 {
     if (access->local_origins_only && origin && !is_loopback(origin))
-        return fail(err, ERR_FORBIDDEN,
+        return fail(err, ERR_INVALID,
                     "Origin %.100s is not loopback, and only a server with an API key answers "
                     "other sites' pages",
                     origin);
@@ -150,7 +150,7 @@ enum status access_check_host(const struct access *access, const char *host, str
     struct host_name name = name_in(host);
     if (is_beyond_public_dns(name.text) || strcasecmp(name.text, access->own_host) == 0)
         return OK;
-    return fail(err, ERR_FORBIDDEN,
+    return fail(err, ERR_INVALID,
                 "Host %.100s is not a local name; call localhost, or to serve that name through a "
                 "proxy, give moed an API key or --no-auth",
                 host);

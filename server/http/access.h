@@ -20,7 +20,7 @@ MUST_CHECK enum status access_take_key(struct access *access, const char *key, c
 MUST_CHECK enum status access_configure(struct access *access, const struct options *options,
                                         const struct listener *listener, struct error *err);
 
-/* Each takes its header's value, or NULL. */
+/* Each takes its header's value, or NULL, and refuses the caller with ERR_INVALID. */
 MUST_CHECK enum status access_check_key(const struct access *access, const char *authorization,
                                         struct error *err);
 MUST_CHECK enum status access_check_origin(const struct access *access, const char *origin,

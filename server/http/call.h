@@ -1,12 +1,23 @@
 /* call.h - one HTTP request and its reply, as a handler sees them.
  *
+ * exchange.c leads a call through these steps. None of the files calls one that is above it, and
+ * all of them use call.c.
+ *
+ *     exchange.c       libmicrohttpd's callbacks
+ *       admission.c    judges the headers, and finds the route with route.c
+ *       upload.c       collects the body
+ *       routes/        the route's handler, reached through a pointer
+ *       outcome.c      turns the result into a status code, counts and a line of the log
+ *
  * A call belongs to one thread at a time: to its HTTP thread, or while it is suspended, to
- * whichever has its job or its task.
+ * whichever thread has its job or its task.
  */
 #pragma once
 
 #include "server/body/body.h"
+#include "server/http/codes.h"
 #include "server/http/service.h"
+#include "server/http/watchdog.h"
 
 struct call;
 
@@ -22,7 +33,8 @@ struct call {
     const struct route *route;
     const struct layer *layer; /* if the path names one */
     struct buffer body;
-    size_t body_size;
+    size_t declared_size; /* the Content-Length; 0 for a chunked body */
+    size_t body_size;     /* the bytes in body so far */
 
     /* Only for calls that compute. */
     bool active;
@@ -32,13 +44,19 @@ struct call {
     struct task task;
 
     enum status status;
+    enum http_code refusal; /* 0, or the code that ERR_INVALID gets in place of 400 */
     struct error error;
     char error_body[2 * sizeof(struct error) + 16];
     struct reply reply;
-    unsigned code;
-};
+    enum http_code code; /* 0 until there is a reply */
 
-/* In exchange.c ------------------------------------------------------------------------------ */
+    /* Only for call.c and exchange.c. */
+    struct MHD_Connection *connection;
+    struct watchdog *watchdog;
+    int fd;
+    bool suspended;
+    handler *next; /* runs when the body is in, or when the call is resumed; may be NULL */
+};
 
 /* NULL if the request has none of that name. */
 const char *call_header(const struct call *call, const char *name);
@@ -58,19 +76,6 @@ void call_resume(struct call *call, enum status status, handler *then);
 /* Whether the client of a suspended call has closed its connection. */
 bool call_abandoned(const struct call *call);
 
-/* In call.c, for exchange.c ------------------------------------------------------------------ */
-
-/* Judges the headers: finds the route, checks access, and reserves room for a body of that
- * size. A chunked body's size is given as 0. */
-MUST_CHECK enum status call_begin(struct call *call, size_t size, struct error *err);
-
-MUST_CHECK enum status call_append(struct call *call, const char *bytes, size_t size,
-                                   struct error *err);
-
-/* Turns call->status into the code and the reply to send, and logs them. */
-void call_conclude(struct call *call);
-
-/* Logs a call that was cut off. */
-void call_log_lost(const struct call *call, const char *reason);
-
-void call_release(struct call *call);
+/* Returns status. If that is ERR_INVALID, the reply will have the given code in place of 400. It is
+ * for the refusals that only HTTP tells apart, such as a wrong key and a wrong method. */
+MUST_CHECK enum status call_refuse_as(struct call *call, enum http_code code, enum status status);

@@ -1,30 +1,24 @@
 #include "server/http/exchange.h"
 
 #include <math.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <strings.h>
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "server/http/admission.h"
+#include "server/http/outcome.h"
 #include "server/http/route.h"
+#include "server/http/upload.h"
 
 enum { WORTH_DISCARDING = 1 << 20 }; /* of a refused body, to keep its connection */
 
 struct exchange {
-    struct call call; /* first, so that a call leads back here */
+    struct call call;
     struct exchanges *all;
-    struct MHD_Connection *connection;
-    int fd;
-    size_t expected, received; /* bytes of body */
-    bool suspended, refused_early;
-    handler *then;
+    size_t received; /* bytes of body, those that were discarded included */
+    bool refused_early;
 };
-
-static struct exchange *exchange_of(const struct call *call)
-{
-    return (struct exchange *)call;
-}
 
 static int socket_of(struct MHD_Connection *connection)
 {
@@ -36,79 +30,16 @@ static void allow(struct exchanges *all, int fd, unsigned seconds)
     watchdog_set(all->watchdog, fd, clock_now() + seconds);
 }
 
-const char *call_header(const struct call *call, const char *name)
-{
-    return MHD_lookup_connection_value(exchange_of(call)->connection, MHD_HEADER_KIND, name);
-}
-
-const char *call_query(const struct call *call, const char *name)
-{
-    return MHD_lookup_connection_value(exchange_of(call)->connection, MHD_GET_ARGUMENT_KIND, name);
-}
-
-struct parameter_search {
-    size_t to_skip;
-    const char *name, *value;
-};
-
-static enum MHD_Result skip_parameter(void *context, enum MHD_ValueKind kind, const char *name,
-                                      const char *value)
-{
-    struct parameter_search *search = context;
-
-    (void)kind;
-    if (!*name || search->to_skip-- > 0)
-        return MHD_YES;
-    search->name = name;
-    search->value = value;
-    return MHD_NO;
-}
-
-const char *call_nth_query(const struct call *call, size_t nth, const char **value)
-{
-    struct parameter_search search = {.to_skip = nth};
-
-    MHD_get_connection_values(exchange_of(call)->connection, MHD_GET_ARGUMENT_KIND, skip_parameter,
-                              &search);
-    *value = search.value;
-    return search.name;
-}
-
-void call_suspend(struct call *call)
-{
-    struct exchange *x = exchange_of(call);
-
-    watchdog_set(x->all->watchdog, x->fd, INFINITY);
-    x->suspended = true;
-    MHD_suspend_connection(x->connection);
-}
-
-void call_resume(struct call *call, enum status status, handler *then)
-{
-    struct exchange *x = exchange_of(call);
-
-    call->status = status;
-    x->then = then;
-    allow(x->all, x->fd, call->service->options->transfer_seconds);
-    MHD_resume_connection(x->connection);
-}
-
-bool call_abandoned(const struct call *call)
-{
-    struct pollfd socket = {exchange_of(call)->fd, POLLRDHUP, 0};
-
-    return poll(&socket, 1, 0) == 1;
-}
-
 /* An upload must keep the pace that would end it in time, so a stalled one soon lets go of the
  * memory that was reserved for it. */
 static void pace_upload(const struct exchange *x)
 {
     const struct options *options = x->all->service->options;
-    double share = x->expected ? (double)x->received / (double)x->expected : 1;
+    size_t declared = x->call.declared_size;
+    double share = declared ? (double)x->received / (double)declared : 1;
     double seconds = options->header_seconds + share * options->transfer_seconds;
 
-    watchdog_set(x->all->watchdog, x->fd,
+    watchdog_set(x->all->watchdog, x->call.fd,
                  x->call.started + fmin(seconds, options->transfer_seconds));
 }
 
@@ -128,13 +59,14 @@ static enum MHD_Result respond(struct exchange *x)
 {
     struct call *call = &x->call;
 
-    call_conclude(call);
-    allow(x->all, x->fd, call->service->options->transfer_seconds);
+    outcome_conclude(call);
+    allow(x->all, x->call.fd, call->service->options->transfer_seconds);
     struct MHD_Response *response = MHD_create_response_from_buffer(
         call->reply.size, (void *)call->reply.bytes, MHD_RESPMEM_PERSISTENT);
-    enum MHD_Result queued = response && add_headers(response, call)
-                                 ? MHD_queue_response(x->connection, call->code, response)
-                                 : MHD_queue_response(x->connection, 503, x->all->out_of_memory);
+    enum MHD_Result queued =
+        response && add_headers(response, call)
+            ? MHD_queue_response(call->connection, call->code, response)
+            : MHD_queue_response(call->connection, HTTP_SERVICE_UNAVAILABLE, x->all->out_of_memory);
     MHD_destroy_response(response);
     return queued;
 }
@@ -149,7 +81,7 @@ static enum status read_framing(struct exchange *x, struct error *err)
         x->refused_early = true;
         return fail(err, ERR_INVALID, "send either Content-Length or Transfer-Encoding: chunked");
     }
-    x->expected = length ? strtoull(length, NULL, 10) : 0;
+    x->call.declared_size = length ? strtoull(length, NULL, 10) : 0;
     return OK;
 }
 
@@ -160,12 +92,13 @@ static enum MHD_Result take_headers(struct exchange *x)
 
     call->status = read_framing(x, &call->error);
     if (call->status == OK)
-        call->status = call_begin(call, x->expected, &call->error);
-    if (call->status != OK && (x->expected > WORTH_DISCARDING || call_header(call, "Expect")))
+        call->status = admit_call(call, &call->error);
+    if (call->status != OK &&
+        (call->declared_size > WORTH_DISCARDING || call_header(call, "Expect")))
         x->refused_early = true;
     if (x->refused_early)
         return respond(x);
-    x->then = call->status == OK ? call->route->handle : NULL;
+    call->next = call->status == OK ? call->route->handle : NULL;
     pace_upload(x);
     return MHD_YES;
 }
@@ -175,7 +108,7 @@ static void take_body(struct exchange *x, const char *bytes, size_t size)
     struct call *call = &x->call;
 
     if (call->status == OK)
-        call->status = call_append(call, bytes, size, &call->error);
+        call->status = upload_append(call, bytes, size, &call->error);
     if (call->status != OK)
         buffer_release(&call->body);
     x->received += size;
@@ -186,10 +119,10 @@ static enum MHD_Result run_handler(struct exchange *x)
 {
     struct call *call = &x->call;
 
-    x->suspended = false;
-    if (call->status == OK && x->then) {
-        enum status status = x->then(call, &call->error);
-        if (x->suspended)
+    call->suspended = false;
+    if (call->status == OK && call->next) {
+        enum status status = call->next(call, &call->error);
+        if (call->suspended)
             return MHD_YES;
         call->status = status;
     }
@@ -214,10 +147,11 @@ enum MHD_Result on_request(void *context, struct MHD_Connection *connection, con
 
     *state = x = calloc(1, sizeof *x);
     if (!x)
-        return MHD_queue_response(connection, 503, all->out_of_memory);
+        return MHD_queue_response(connection, HTTP_SERVICE_UNAVAILABLE, all->out_of_memory);
     x->all = all;
-    x->connection = connection;
-    x->fd = socket_of(connection);
+    x->call.connection = connection;
+    x->call.watchdog = all->watchdog;
+    x->call.fd = socket_of(connection);
     x->call.service = all->service;
     x->call.method = method;
     x->call.path = path;
@@ -243,11 +177,20 @@ static void log_lost(struct exchanges *all, int fd, const struct exchange *x)
         log_line(LOG_WARNING, "a request's headers %s",
                  late ? "missed their deadline" : "were malformed, too long or cut off");
     else if (!x->call.code)
-        call_log_lost(&x->call, late ? "the body missed its deadline"
-                                     : "the connection broke before there was a reply");
+        outcome_log_lost(&x->call, late ? "the body missed its deadline"
+                                        : "the connection broke before there was a reply");
     else if (x->call.status == OK)
-        call_log_lost(&x->call, late ? "the reply missed its deadline"
-                                     : "the connection broke during the reply");
+        outcome_log_lost(&x->call, late ? "the reply missed its deadline"
+                                        : "the connection broke during the reply");
+}
+
+static void release_call(struct call *call)
+{
+    buffer_release(&call->body);
+    request_release(&call->request);
+    buffer_release(&call->reply.buffer);
+    if (call->active)
+        call->service->active_calls--;
 }
 
 void on_request_end(void *context, struct MHD_Connection *connection, void **state,
@@ -265,7 +208,7 @@ void on_request_end(void *context, struct MHD_Connection *connection, void **sta
     allow(all, fd, options->idle_seconds);
     if (!x)
         return;
-    call_release(&x->call);
+    release_call(&x->call);
     free(x);
     *state = NULL;
     all->service->open_calls--;

@@ -1,4 +1,4 @@
-/* http.h - the HTTP threads. Only http.c and exchange.c know libmicrohttpd. */
+/* http.h - the HTTP threads. Only http.c, exchange.c and call.c know libmicrohttpd. */
 #pragma once
 
 #include "server/http/service.h"

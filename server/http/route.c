@@ -29,12 +29,13 @@ static bool takes(const struct route *route, const char *method)
     return strcmp(route->method, strcmp(method, "HEAD") == 0 ? "GET" : method) == 0;
 }
 
-static enum status check_caller(const struct call *call, struct error *err)
+static enum status check_caller(struct call *call, struct error *err)
 {
     const struct access *access = &call->service->access;
+    const char *host = call_header(call, "Host"), *key = call_header(call, "Authorization");
 
-    TRY(access_check_host(access, call_header(call, "Host"), err));
-    return access_check_key(access, call_header(call, "Authorization"), err);
+    TRY(call_refuse_as(call, HTTP_FORBIDDEN, access_check_host(access, host, err)));
+    return call_refuse_as(call, HTTP_UNAUTHORIZED, access_check_key(access, key, err));
 }
 
 static enum status nothing_there(const struct call *call, struct error *err)
@@ -56,8 +57,8 @@ static enum status check_method(struct call *call, struct error *err)
     if (takes(route, call->method))
         return OK;
     reply_header(&call->reply, "Allow", "%s", takes(route, "HEAD") ? "GET, HEAD" : route->method);
-    return fail(err, ERR_METHOD, "%.200s takes %s, not %.20s", call->path, route->method,
-                call->method);
+    error_set(err, "%.200s takes %s, not %.20s", call->path, route->method, call->method);
+    return call_refuse_as(call, HTTP_METHOD_NOT_ALLOWED, ERR_INVALID);
 }
 
 static enum status check_query(const struct call *call, struct error *err)

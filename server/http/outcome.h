@@ -1,0 +1,10 @@
+/* outcome.h - how a call ends: its status code, its error reply, its counts and its log line. */
+#pragma once
+
+#include "server/http/call.h"
+
+/* Turns call->status into call->code and the reply to send, and counts and logs the call. */
+void outcome_conclude(struct call *call);
+
+/* Logs a call whose connection was cut off. */
+void outcome_log_lost(const struct call *call, const char *reason);

@@ -1,0 +1,12 @@
+/* upload.h - collects a request's body in call->body. A route that takes none discards it. */
+#pragma once
+
+#include "server/http/call.h"
+
+/* ERR_TOO_LARGE if a body of that many bytes is past --max-body-mb. */
+MUST_CHECK enum status upload_check_size(const struct call *call, size_t size, struct error *err);
+
+/* Both fail with ERR_BUSY if the memory budget has no room for the body. */
+MUST_CHECK enum status upload_begin(struct call *call, struct error *err);
+MUST_CHECK enum status upload_append(struct call *call, const char *bytes, size_t size,
+                                     struct error *err);
