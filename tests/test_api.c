@@ -280,6 +280,82 @@ static void a_connection_outlives_errors_and_may_be_pipelined(void **state)
     free(good.bytes);
 }
 
+/* Returns the layer's ETag header, quotes included, for the caller to free. */
+static char *etag_from(struct daemon *daemon, const char *path)
+{
+    struct answer answer = daemon_get(daemon, path);
+
+    assert_holds(answer.head, "\r\nETag: \"");
+    const char *value = strstr(answer.head, "ETag: ") + strlen("ETag: ");
+    char *tag = strndup(value, strcspn(value, "\r"));
+    json_t *layer = answer_json(answer);
+    assert_string_equal(json_string_value(json_object_get(layer, "etag")), tag);
+    assert_string_equal(tag + 1 + strspn(tag + 1, "0123456789abcdef"), "\"");
+    json_decref(layer);
+    return tag;
+}
+
+static void if_match_guards_every_post_to_a_layer(void **state)
+{
+    static const struct {
+        const char *path, *body;
+    } posts[] = {
+        {FORWARD, "{\"tokens\": " TOKEN "}"},
+        {ROUTE, "{\"tokens\": " TOKEN "}"},
+        {"/v2/models/layer-0/infer", "{\"inputs\": [{\"name\": \"tokens\", \"datatype\": \"FP32\", "
+                                     "\"shape\": [8], \"data\": " TOKEN "}]}"},
+    };
+    static const struct {
+        const char *before, *after; /* around the tag's hex digits */
+        long code;
+        const char *text;
+    } cases[] = {
+        {"\"", "\"", 200, "weights"},
+        {"\"a,b\", W/\"c\" ,,\t\"", "\" , \"d\"", 200, "weights"},
+        {"\"a\"\r\nif-match: \"", "\"", 200, "weights"},
+        {"*\r\nX-Unused: ", "", 200, "weights"},
+        {"\"a\"\r\nX-Unused: \"", "\"", 412, "other weights"},
+        {"\"a,*,b\"\r\nX-Unused: ", "", 412, "other weights"},
+        {"\"", "0\"", 412, "has the ETag"},
+        {"W/\"", "\"", 412, "without W/"},
+        {"", "", 412, "with its quotes"},
+        {"\"", "", 412, "with its quotes"},
+    };
+    char *tag = etag_from(moed, "/v1/layers/0"), headers[256];
+
+    (void)state;
+    for (size_t p = 0; p < COUNT_OF(posts); p++) {
+        for (size_t c = 0; c < COUNT_OF(cases); c++) {
+            int fd = wire_connect(moed);
+            snprintf(headers, sizeof headers, "If-Match: %s%.*s%s\r\n", cases[c].before,
+                     (int)strlen(tag) - 2, tag + 1, cases[c].after);
+            assert_true(wire_send_head(fd, posts[p].path, headers, strlen(posts[p].body)));
+            assert_true(wire_send_text(fd, posts[p].body));
+            assert_answer(wire_finish(fd), cases[c].code, cases[c].text);
+        }
+    }
+    assert_error(daemon_call(moed, "POST", "/v1/layers/9/forward", LIST("If-Match: *"), "{}", 2),
+                 404, "no layer 9");
+    free(tag);
+}
+
+static void an_etag_outlives_a_restart_but_not_a_change_of_model(void **state)
+{
+    struct daemon *same = daemon_start(LIST("--weights", "bf16"));
+    struct daemon *other = daemon_start(LIST(SLOW_MODEL));
+    char *tag = etag_from(moed, "/v1/layers/0"), header[128];
+    const char *body = "{\"tokens\": []}";
+
+    (void)state;
+    snprintf(header, sizeof header, "If-Match: %s", tag);
+    assert_answer(daemon_call(same, "POST", FORWARD, LIST(header), body, strlen(body)), 200, "");
+    assert_error(daemon_call(other, "POST", FORWARD, LIST(header), body, strlen(body)), 412, tag);
+    assert_error(daemon_call(other, "GET", "/v1/layers/0", LIST(header), NULL, 0), 412, tag);
+    free(tag);
+    daemon_stop(same);
+    daemon_stop(other);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -295,6 +371,8 @@ int main(void)
         cmocka_unit_test(routing_can_be_posted_back),
         cmocka_unit_test(given_weights_are_used_as_they_are),
         cmocka_unit_test(bodies_may_be_chunked),
+        cmocka_unit_test(if_match_guards_every_post_to_a_layer),
+        cmocka_unit_test(an_etag_outlives_a_restart_but_not_a_change_of_model),
         cmocka_unit_test(a_connection_outlives_errors_and_may_be_pipelined),
     };
 

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "server/http/etag.h"
 #include "server/http/route.h"
 #include "server/http/upload.h"
 
@@ -24,7 +25,10 @@ enum status admit_call(struct call *call, struct error *err)
     TRY(route_find(call, err));
     TRY(upload_check_size(call, call->declared_size, err));
     TRY(call_refuse_as(call, HTTP_UNSUPPORTED_MEDIA_TYPE, check_encoding(call, err)));
-    if (call->route->flags & ROUTE_NEEDS_WEIGHTS)
+    if (call->route->flags & ROUTE_NEEDS_WEIGHTS) {
         TRY(service_check_ready(service, err));
+        if (call->layer)
+            TRY(call_refuse_as(call, HTTP_PRECONDITION_FAILED, etag_check_if_match(call, err)));
+    }
     return upload_begin(call, err);
 }

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <microhttpd.h>
 #include <poll.h>
+#include <strings.h>
 
 #include "base/clock.h"
 
@@ -16,29 +17,40 @@ const char *call_query(const struct call *call, const char *name)
     return MHD_lookup_connection_value(call->connection, MHD_GET_ARGUMENT_KIND, name);
 }
 
-struct parameter_search {
+/* A search among the request's headers, or among its query's parameters. */
+struct pair_search {
+    const char *wanted; /* the name to look for; NULL for any */
     size_t to_skip;
-    const char *name, *value;
+    const char *name, *value; /* what was found */
 };
 
-static enum MHD_Result skip_parameter(void *context, enum MHD_ValueKind kind, const char *name,
-                                      const char *value)
+static enum MHD_Result visit_pair(void *context, enum MHD_ValueKind kind, const char *name,
+                                  const char *value)
 {
-    struct parameter_search *search = context;
+    struct pair_search *search = context;
 
     (void)kind;
-    if (!*name || search->to_skip-- > 0)
+    if (!*name || (search->wanted && strcasecmp(name, search->wanted) != 0) ||
+        search->to_skip-- > 0)
         return MHD_YES;
     search->name = name;
     search->value = value;
     return MHD_NO;
 }
 
+const char *call_nth_header(const struct call *call, const char *name, size_t nth)
+{
+    struct pair_search search = {.wanted = name, .to_skip = nth};
+
+    MHD_get_connection_values(call->connection, MHD_HEADER_KIND, visit_pair, &search);
+    return search.value;
+}
+
 const char *call_nth_query(const struct call *call, size_t nth, const char **value)
 {
-    struct parameter_search search = {.to_skip = nth};
+    struct pair_search search = {.to_skip = nth};
 
-    MHD_get_connection_values(call->connection, MHD_GET_ARGUMENT_KIND, skip_parameter, &search);
+    MHD_get_connection_values(call->connection, MHD_GET_ARGUMENT_KIND, visit_pair, &search);
     *value = search.value;
     return search.name;
 }

@@ -62,6 +62,9 @@ struct call {
 const char *call_header(const struct call *call, const char *name);
 const char *call_query(const struct call *call, const char *name);
 
+/* A header may come on several lines. This gives the value on its nth, or NULL past the last. */
+const char *call_nth_header(const struct call *call, const char *name, size_t nth);
+
 /* The name of the query's nth parameter, or NULL past the last. *value is NULL if it has no =. */
 const char *call_nth_query(const struct call *call, size_t nth, const char **value);
 

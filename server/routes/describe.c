@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/version.h"
+#include "server/http/etag.h"
 #include "server/routes/routes.h"
 
 enum status handle_health(struct call *call, struct error *err)
@@ -17,7 +18,7 @@ enum status handle_health(struct call *call, struct error *err)
 static json_t *describe_layer(const struct layer *layer)
 {
     // clang-format off
-    return json_pack("{si si si si si si ss ss}",
+    return json_pack("{si si si si si si ss ss ss}",
         "index", layer->index,
         "experts", layer->rule.experts,
         "top_k", layer->rule.top_k,
@@ -25,13 +26,16 @@ static json_t *describe_layer(const struct layer *layer)
         "d_hidden", (int)layer->experts[0].up.matrix.rows,
         "shared_d_hidden", (int)layer->shared.up.matrix.rows,
         "format", layer->format,
-        "fingerprint", layer->fingerprint);
+        "fingerprint", layer->fingerprint,
+        "etag", etag_of(layer).text);
     // clang-format on
 }
 
 enum status handle_layer(struct call *call, struct error *err)
 {
-    return reply_json(&call->reply, call->service->budget, describe_layer(call->layer), err);
+    TRY(reply_json(&call->reply, call->service->budget, describe_layer(call->layer), err));
+    reply_header(&call->reply, "ETag", "%s", etag_of(call->layer).text);
+    return OK;
 }
 
 static json_t *describe_layers(const struct model *model)
