@@ -8,7 +8,7 @@
 
 static size_t receive_body(char *data, size_t one, size_t bytes, void *context)
 {
-    struct client *client = context;
+    struct http_client *client = context;
     size_t needed = client->reply_bytes + bytes + 1;
 
     (void)one;
@@ -34,7 +34,7 @@ static double number_after(const char *text, const char *label)
 static size_t receive_header(char *data, size_t one, size_t bytes, void *context)
 {
     static const char name[] = "Server-Timing:";
-    struct client *client = context;
+    struct http_client *client = context;
 
     (void)one;
     if (bytes >= sizeof name && strncasecmp(data, name, strlen(name)) == 0) {
@@ -46,12 +46,12 @@ static size_t receive_header(char *data, size_t one, size_t bytes, void *context
     return bytes;
 }
 
-enum status client_open(struct client *client, const struct load_options *options,
+enum status client_open(struct http_client *client, const struct load_options *options,
                         struct error *err)
 {
     CURL *curl = curl_easy_init();
 
-    *client = (struct client){.curl = curl, .options = options};
+    *client = (struct http_client){.curl = curl, .options = options};
     if (!curl)
         return fail(err, ERR_MEMORY, "cannot start libcurl");
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive_body);
@@ -59,10 +59,10 @@ enum status client_open(struct client *client, const struct load_options *option
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, receive_header);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, client);
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, client->problem);
-    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L); /* saves four system calls for each event */
+    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L); /* saves 4 system calls for each socket event */
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)ceil(1000 * options->timeout));
-    curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* or $http_proxy would be measured too */
+    curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* ignore $http_proxy: measure only the daemon */
     curl_easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, options->unix_path);
     if (options->ca_file)
         curl_easy_setopt(curl, CURLOPT_CAINFO, options->ca_file);
@@ -73,13 +73,14 @@ enum status client_open(struct client *client, const struct load_options *option
     return OK;
 }
 
-void client_close(struct client *client)
+void client_close(struct http_client *client)
 {
     curl_easy_cleanup(client->curl);
     free(client->reply);
 }
 
-static void quote_refusal(const struct client *client, long http, struct error *err)
+/* Sets err to the reason in the body of a reply whose status is not 200. */
+static void quote_refusal(const struct http_client *client, long http, struct error *err)
 {
     json_t *reply = json_loadb(client->reply, client->reply_bytes, 0, NULL);
     const char *reason = json_string_value(json_object_get(reply, "error"));
@@ -92,11 +93,12 @@ static void quote_refusal(const struct client *client, long http, struct error *
     json_decref(reply);
 }
 
-enum status client_outcome(const struct client *client, CURLcode code, struct error *err)
+enum status client_outcome(const struct http_client *client, CURLcode code, struct error *err)
 {
     long http = 0;
 
-    if (code == CURLE_COULDNT_CONNECT && client->options->unix_path) /* libcurl names port 80 */
+    /* libcurl's own message would name port 80 instead of the socket. */
+    if (code == CURLE_COULDNT_CONNECT && client->options->unix_path)
         return fail(err, ERR_SYSTEM, "cannot connect to %s", client->options->unix_path);
     if (code != CURLE_OK)
         return fail(err, ERR_SYSTEM, "%s",

@@ -6,23 +6,26 @@
 #include "base/error.h"
 #include "load/options.h"
 
-struct client {
+struct http_client {
     CURL *curl;
     const struct load_options *options;
 
-    char *reply; /* NULL or terminated; set reply_bytes to 0 before each transfer */
+    char *reply; /* NULL, or ends with a NUL; set reply_bytes to 0 before each transfer */
     size_t reply_bytes, reply_room;
-    double queue_ms, compute_ms; /* from Server-Timing */
+    double queue_ms, compute_ms; /* from the reply's Server-Timing header */
     char problem[CURL_ERROR_SIZE];
 };
 
-/* The client must not move afterwards. */
-MUST_CHECK enum status client_open(struct client *client, const struct load_options *options,
+/* libcurl keeps the address of *client, so it must not be moved or copied afterwards. */
+MUST_CHECK enum status client_open(struct http_client *client, const struct load_options *options,
                                    struct error *err);
-void client_close(struct client *client);
+void client_close(struct http_client *client);
 
-/* Judges a finished transfer. 200 is OK, 404 ERR_NOT_FOUND, 503 ERR_BUSY and any other refusal of
- * the request itself ERR_INVALID. The rest, such as a 502 or a broken connection, are ERR_SYSTEM.
+/* Turns a finished transfer, which libcurl ended with code, into a status and a message:
+ *
+ *   200  OK               any other status below 500              ERR_INVALID
+ *   404  ERR_NOT_FOUND    any other 5xx, or no whole reply came   ERR_SYSTEM
+ *   503  ERR_BUSY
  */
-MUST_CHECK enum status client_outcome(const struct client *client, CURLcode code,
+MUST_CHECK enum status client_outcome(const struct http_client *client, CURLcode code,
                                       struct error *err);

@@ -1,4 +1,4 @@
-/* main.c - moed-load: reads the options, runs one test or a sweep, and reports. */
+/* main.c - moed-load: reads the options, tests one rate or sweeps several, and reports. */
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -41,7 +41,8 @@ static const struct option rows[] = {
      "a sweep's target for 99% of requests (default: 100)", REAL(p99_ms, 0, 1000 * DAY)},
     {"json", "", LOAD, NULL, "report as JSON", SWITCH(json)},
 
-    {"api-key", "KEY", LOAD, NULL, NULL, TEXT(api_key)}, /* any user can read a process's flags */
+    /* --help leaves this flag out, because any user can read a process's command line. */
+    {"api-key", "KEY", LOAD, NULL, NULL, TEXT(api_key)},
     {"api-key-file", "FILE", LOAD, NULL,
      "send the key in this file, as MOED_API_KEY does", TEXT(api_key_file)},
     {"unix", "PATH", LOAD, NULL, "connect to a Unix socket; URL may be left out", TEXT(unix_path)},
@@ -72,13 +73,15 @@ static enum status check_options(const struct load_options *o, struct error *err
 
 static enum status read_options(char *const *arguments, struct load_options *o, struct error *err)
 {
-    enum { PACED_TOKENS = 8192 }; /* in flight: a quarter of what moed queues by default */
+    /* The tokens that --rate and --sweep may keep in flight by default: a quarter of what the
+     * daemon queues by default. */
+    enum { PACED_TOKENS = 8192 };
 
     *o = (struct load_options){.skew = -1, .duration = -1, .p99_ms = -1};
     TRY(settings_parse(&table, LOAD, arguments, environ, o, NULL, err));
     TRY(check_options(o, err));
 
-    if (o->url && starts_with(o->url, "unix:")) { /* as in the daemon's log */
+    if (o->url && starts_with(o->url, "unix:")) { /* as the daemon's log spells a socket */
         o->unix_path = o->url + strlen(starts_with(o->url, "unix://") ? "unix://" : "unix:");
         o->url = NULL;
     }
@@ -95,16 +98,6 @@ static enum status read_options(char *const *arguments, struct load_options *o, 
     return OK;
 }
 
-static enum status judge(const struct tally *tally, struct error *err)
-{
-    if (tally->failed)
-        return fail(err, ERR_SYSTEM, "%zu of %zu requests failed; the first: %s", tally->failed,
-                    tally->failed + tally->refused + tally->answered, tally->first_failure.message);
-    if (tally->refused && !tally->answered)
-        return fail(err, ERR_BUSY, "all %zu requests were refused with 503", tally->refused);
-    return OK;
-}
-
 static enum status test_once(struct traffic *traffic, struct error *err)
 {
     const struct load_options *options = traffic->target->options;
@@ -113,10 +106,10 @@ static enum status test_once(struct traffic *traffic, struct error *err)
     enum status status = run_load(traffic, options->rate, &tally, err);
     if (status == OK && options->json)
         status = print_run_json(&tally, err);
-    else if (status == OK && (tally.answered || !tally.failed))
+    else if (status == OK && (tally.answered || tally.timed_out || !tally.failed))
         print_run(&tally);
     if (status == OK)
-        status = judge(&tally, err);
+        status = tally_judge(&tally, err);
     tally_release(&tally);
     return status;
 }
@@ -124,7 +117,7 @@ static enum status test_once(struct traffic *traffic, struct error *err)
 static enum status test_sweep(struct traffic *traffic, struct error *err)
 {
     bool json = traffic->target->options->json;
-    struct sweep sweep;
+    struct rate_sweep sweep;
 
     if (!json)
         print_sweep_heading(traffic->target);
@@ -133,13 +126,14 @@ static enum status test_sweep(struct traffic *traffic, struct error *err)
         status = print_sweep_json(&sweep, err);
     else if (status == OK)
         print_sweep_verdict(&sweep);
-    if (status == OK)
-        status = judge(&sweep.steps[sweep.step_count - 1], err);
+    if (status == OK && sweep.abandoned)
+        status = fail(err, ERR_SYSTEM, "the sweep did not finish: %s", sweep.reason.message);
     sweep_release(&sweep);
     return status;
 }
 
-/* The first Ctrl-C ends the test with a report; a second ends the program. */
+/* Makes the first Ctrl-C end the test with a report, and a second end the program. Also raises the
+ * limit on open files, since each connection takes one. */
 static void prepare_process(void)
 {
     struct rlimit files;

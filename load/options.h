@@ -5,7 +5,7 @@
 
 enum wire { WIRE_SAFETENSORS, WIRE_JSON, WIRE_NPY, WIRE_COUNT };
 
-/* As --format spells them. */
+/* The name that --format takes for each format of body. */
 extern const char *const wire_names[WIRE_COUNT];
 
 struct load_options {
@@ -16,14 +16,14 @@ struct load_options {
     unsigned tokens;
     unsigned wire; /* an enum wire */
     const char *input;
-    double skew; /* negative leaves the routing to the daemon */
+    double skew; /* negative if the daemon's own router is to choose the experts */
     unsigned seed;
 
     unsigned concurrency;
-    double rate; /* requests a second; 0 sends each as soon as a connection is free */
-    double duration, timeout;
+    double rate; /* requests a second; 0 is flat out: each is sent when a connection is free */
+    double duration, timeout; /* in seconds */
     bool sweep;
-    double p99_ms;
+    double p99_ms; /* a sweep's latency target */
 
     bool json;
 };

@@ -9,16 +9,17 @@
 #include "base/text.h"
 #include "server/body/body.h"
 
-struct search {
+struct tensor_search {
     const char *file;
     struct tensor *found;
-    size_t floats; /* tensors seen */
-    bool named;    /* found is the one called "tokens" */
+    size_t floats; /* how many float tensors have been seen */
+    bool named;    /* whether *found is the tensor named "tokens" */
 };
 
+/* Keeps the tensor named "tokens", or until that one is seen, the latest float tensor. */
 static enum status consider(void *context, const struct safetensor *tensor, struct error *err)
 {
-    struct search *search = context;
+    struct tensor_search *search = context;
 
     (void)err;
     if (search->named || !dtype_is_float(tensor->dtype))
@@ -35,7 +36,7 @@ static enum status consider(void *context, const struct safetensor *tensor, stru
 static enum status find_tensor(const char *file, size_t size, struct tensor *tensor,
                                struct error *err)
 {
-    struct search search = {file, tensor, 0, false};
+    struct tensor_search search = {file, tensor, 0, false};
 
     if (starts_with(file, NPY_MAGIC))
         return npy_parse(file, size, "is the file whole?", tensor, err);

@@ -3,7 +3,8 @@
 
 #include "base/error.h"
 
-/* Reads [..., d_model] floats from a .npy file, or from a safetensors file's tensor "tokens" or
- * else its only float tensor. There is at least one token. Free *values, whatever the result. */
+/* Reads an array of [..., d_model] floats into *values, and sets *tokens to its number of rows, at
+ * least 1. The file is .npy or safetensors. Of a safetensors file it reads the tensor named
+ * "tokens", or else the only float tensor. Free *values, whatever the result. */
 MUST_CHECK enum status replay_read(const char *path, size_t d_model, float **values, size_t *tokens,
                                    struct error *err);

@@ -1,8 +1,10 @@
 #include <math.h>
 
 #include "base/json.h"
+#include "base/text.h"
 #include "load/report.h"
 
+/* JSON has no NaN or infinity, so both become null. */
 static json_t *number(double value)
 {
     return isfinite(value) ? json_real(value) : json_null();
@@ -32,6 +34,20 @@ static json_t *describe_layer(const struct tally *tally, size_t place)
     // clang-format on
 }
 
+/* The mean is over the requests in timed, which leaves out any that will never be answered. */
+static json_t *describe_latency(const struct tally *tally, const struct latency_histogram *timed,
+                                double (*percentile)(const struct tally *, unsigned))
+{
+    // clang-format off
+    return json_pack("{so so so so so}",
+                     "mean", number(timed->count ? timed->sum_ms / (double)timed->count : NAN),
+                     "p50", number(percentile(tally, 50)),
+                     "p90", number(percentile(tally, 90)),
+                     "p99", number(percentile(tally, 99)),
+                     "max", number(percentile(tally, 100)));
+    // clang-format on
+}
+
 static json_t *describe_run(const struct tally *t)
 {
     const struct load_options *options = t->target->options;
@@ -41,7 +57,7 @@ static json_t *describe_run(const struct tally *t)
     for (size_t i = 0; i < t->target->layer_count; i++)
         layers = json_with(layers, describe_layer(t, i));
     // clang-format off
-    return json_pack("{ss ss si si so sf s{sI sI sI sI} sI so so s{so so so so so} so so so so}",
+    return json_pack("{ss ss si si so sf s{sI sI sI sI} sI so so so sb so sI sI so so so so}",
                      "model", t->target->name,
                      "format", wire_names[options->wire],
                      "tokens_per_request", (int)options->tokens,
@@ -56,12 +72,12 @@ static json_t *describe_run(const struct tally *t)
                      "tokens", (json_int_t)t->answered * options->tokens,
                      "tokens_per_second", number(tally_tokens_per_second(t)),
                      "requests_per_second", number(tally_requests_per_second(t)),
-                     "latency_ms",
-                         "mean", number(t->latency_ms / answered),
-                         "p50", number(tally_percentile(t, 50)),
-                         "p90", number(tally_percentile(t, 90)),
-                         "p99", number(tally_percentile(t, 99)),
-                         "max", number(tally_percentile(t, 100)),
+                     "latency_ms", describe_latency(t, t->waits, tally_percentile),
+                     "latency_is_lower_bound", tally_is_lower_bound(t),
+                     "answered_latency_ms",
+                         describe_latency(t, t->answers, tally_answered_percentile),
+                     "timed_out", (json_int_t)t->timed_out,
+                     "held_back", (json_int_t)t->held_back,
                      "mean_queue_ms", number(t->queue_ms / answered),
                      "mean_compute_ms", number(t->compute_ms / answered),
                      "client_cores", number(t->cpu_seconds / t->seconds),
@@ -82,19 +98,22 @@ enum status print_run_json(const struct tally *tally, struct error *err)
     return print(describe_run(tally), err);
 }
 
-enum status print_sweep_json(const struct sweep *sweep, struct error *err)
+enum status print_sweep_json(const struct rate_sweep *sweep, struct error *err)
 {
     const struct load_options *options = sweep->steps[0].target->options;
     double rate = sweep->best ? sweep->best->rate : NAN;
     json_t *steps = json_array();
+    struct error reason = sweep->reason;
 
+    make_printable(reason.message);
     for (size_t i = 1; i < sweep->step_count; i++)
         steps = json_with(steps, describe_run(&sweep->steps[i]));
     // clang-format off
-    return print(json_pack("{sf so so so so}",
+    return print(json_pack("{sf so so ss? so so}",
                            "p99_ms", options->p99_ms,
                            "best_rate", number(rate),
                            "best_tokens_per_second", number(rate * options->tokens),
+                           "error", sweep->abandoned ? reason.message : NULL,
                            "saturation", describe_run(&sweep->steps[0]),
                            "steps", steps), err);
     // clang-format on

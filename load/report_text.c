@@ -3,13 +3,13 @@
 
 #include "load/report.h"
 
-enum { CHART_COLUMNS = 64, CHART_ROWS = 8, SWEEP_BAR = 24 };
+enum { CHART_COLUMNS = 64, CHART_ROWS = 8, LATENCY_BAR = 24 };
 
 struct figure {
     char text[32];
 };
 
-/* At least three significant digits, and never an exponent. */
+/* Writes a value with no exponent: 0.123, 1.23, 12.3, 123, 1234. NaN and infinity become "-". */
 static struct figure figure(double value)
 {
     struct figure f = {"-"};
@@ -17,6 +17,28 @@ static struct figure figure(double value)
     if (isfinite(value))
         snprintf(f.text, sizeof f.text, "%.*f", (value < 100) + (value < 10) + (value < 1), value);
     return f;
+}
+
+/* "never" is the latency of a request that was refused or that failed. */
+static struct figure latency_figure(double ms, bool is_lower_bound, const char *unit)
+{
+    struct figure f = {"never"};
+
+    if (!isinf(ms))
+        snprintf(f.text, sizeof f.text, "%s%.20s%s", is_lower_bound ? ">=" : "", figure(ms).text,
+                 unit);
+    return f;
+}
+
+static void print_percentiles(const struct tally *tally,
+                              double (*percentile)(const struct tally *, unsigned),
+                              bool is_lower_bound)
+{
+    printf("p50 %s, p90 %s, p99 %s, max %s\n",
+           latency_figure(percentile(tally, 50), is_lower_bound, " ms").text,
+           latency_figure(percentile(tally, 90), is_lower_bound, " ms").text,
+           latency_figure(percentile(tally, 99), is_lower_bound, " ms").text,
+           latency_figure(percentile(tally, 100), is_lower_bound, " ms").text);
 }
 
 static void repeat(const char *text, size_t times)
@@ -55,14 +77,21 @@ static void print_speed(const struct tally *t)
            figure(tally_requests_per_second(t)).text);
     if (t->rate > 0)
         printf(" of %s offered", figure(t->rate).text);
-    printf("\nlatency     p50 %s ms, p90 %s ms, p99 %s ms, max %s ms\n",
-           figure(tally_percentile(t, 50)).text, figure(tally_percentile(t, 90)).text,
-           figure(tally_percentile(t, 99)).text, figure(tally_percentile(t, 100)).text);
+    printf("\nlatency     ");
+    print_percentiles(t, tally_percentile, tally_is_lower_bound(t));
+    if (t->answered && t->refused + t->failed + t->unsent + t->held_back) {
+        printf("if answered ");
+        print_percentiles(t, tally_answered_percentile, false);
+    }
     printf("mean time   %s ms queued, %s ms computing, %s ms elsewhere\n",
            figure(t->queue_ms / answered).text, figure(t->compute_ms / answered).text,
-           figure((t->latency_ms - t->queue_ms - t->compute_ms) / answered).text);
+           figure((t->answers->sum_ms - t->queue_ms - t->compute_ms) / answered).text);
     printf("requests    %zu answered in %.1f s, %zu refused (503), %zu failed", t->answered,
            t->seconds, t->refused, t->failed);
+    if (t->timed_out)
+        printf(" (%zu timed out)", t->timed_out);
+    if (t->held_back)
+        printf(", about %zu held back by stalls", t->held_back);
     if (t->unsent)
         printf(", %zu never sent for want of a connection", t->unsent);
     printf("\nmoed-load   %.0f%% of a core%s\n", 100 * cores,
@@ -76,16 +105,17 @@ static void print_shares(const double shares[CAPACITY_FACTORS])
         printf(" %5.1f", 100 * shares[f]);
 }
 
-/* Returns the least even layer. */
+/* Prints a row for each layer, and returns the index of the layer with the highest max/mean. */
 static size_t print_balances(const struct tally *tally)
 {
     const struct target *target = tally->target;
     size_t worst = 0;
     double worst_imbalance = 0;
 
-    printf("\n%65s%20s\n", "% dropped: whole run", "in each request");
+    printf("\n%85s\n", "% of tokens over each capacity factor");
+    printf("%65s%20s\n", "in the whole run", "in each request");
     printf("layer  hottest  max/mean  entropy  idle  skew");
-    printf("    at 1  1.25     2    at 1  1.25     2\n");
+    printf("       1  1.25     2       1  1.25     2\n");
     for (size_t i = 0; i < target->layer_count; i++) {
         const struct target_layer *layer = &target->layers[i];
         struct balance b = tally_balance(tally, i);
@@ -105,7 +135,8 @@ static size_t print_balances(const struct tally *tally)
     return worst;
 }
 
-/* Upright bars for count experts from first on, each width columns wide. */
+/* Draws an upright bar, width columns wide, for each of count experts from number first on. An
+ * expert with most tokens gets the full height of rows lines. */
 static void print_bars(const uint64_t *load, uint64_t most, size_t first, size_t count,
                        size_t width, size_t rows)
 {
@@ -117,7 +148,8 @@ static void print_bars(const uint64_t *load, uint64_t most, size_t first, size_t
         else
             printf("%10s │", "");
         for (size_t e = first; e < first + count; e++) {
-            size_t height = divide_up(load[e] * rows * 8, most); /* only the idle have none */
+            /* In eighths of a line, rounded up so that only an idle expert has no bar. */
+            size_t height = divide_up(load[e] * rows * 8, most);
             repeat(eighths[min_size(8, max_size(height, row * 8) - row * 8)], width - (width > 2));
             repeat(" ", width > 2);
         }
@@ -162,12 +194,13 @@ void print_sweep_heading(const struct target *target)
 void print_sweep_step(const struct tally *t)
 {
     double target_ms = t->target->options->p99_ms, p99 = tally_percentile(t, 99);
-    size_t mark = SWEEP_BAR / 2,
-           bar = (size_t)fmin(ceil(p99 / target_ms * (double)mark), SWEEP_BAR);
+    size_t mark = LATENCY_BAR / 2,
+           bar = (size_t)fmin(ceil(p99 / target_ms * (double)mark), LATENCY_BAR);
 
     printf("%9s %11s %10s %9s %9s %13zu", t->rate > 0 ? figure(t->rate).text : "flat out",
            figure(tally_requests_per_second(t)).text, figure(tally_tokens_per_second(t)).text,
-           figure(tally_percentile(t, 50)).text, figure(p99).text,
+           latency_figure(tally_percentile(t, 50), tally_is_lower_bound(t), "").text,
+           latency_figure(p99, tally_is_lower_bound(t), "").text,
            t->refused + t->failed + t->unsent);
     if (t->rate > 0 && t->answered) {
         printf("  ");
@@ -180,11 +213,13 @@ void print_sweep_step(const struct tally *t)
     fflush(stdout);
 }
 
-void print_sweep_verdict(const struct sweep *sweep)
+void print_sweep_verdict(const struct rate_sweep *sweep)
 {
     const struct tally *saturated = &sweep->steps[0], *best = sweep->best;
     const struct load_options *options = saturated->target->options;
 
+    if (sweep->abandoned)
+        return;
     if (best)
         printf("\nhighest rate with p99 within %g ms: %s requests/s, %s tokens/s\n",
                options->p99_ms, figure(best->rate).text, figure(best->rate * options->tokens).text);

@@ -13,11 +13,11 @@
 
 static const double progress_seconds = 0.5;
 
-/* A place for one request in flight. */
+/* One of --concurrency places for a request in flight. */
 struct slot {
-    struct client client; /* opened on first use */
+    struct http_client client; /* opened on first use */
     struct message message;
-    double due;
+    double due; /* when the request should have been sent, by clock_now */
     struct slot *next_idle;
 };
 
@@ -28,18 +28,20 @@ struct run {
     struct slot *slots, *idle; /* idle is a stack, so that a light load keeps few connections */
     size_t slot_count, in_flight;
 
-    /* A ring of slot_count messages made ahead, so that making one seldom delays sending it. */
+    /* A ring of slot_count requests that were made ahead of time, so that making a body seldom
+     * delays sending it. made and sent count the requests put in and taken out. */
     struct message *stock;
     size_t made, sent;
 
     CURLM *multi;
     int epoll;
 
-    /* Times by clock_now. */
-    double start, stop;
-    double next_due;   /* of the oldest arrival not yet sent; INFINITY once sending is over */
-    double curl_alarm; /* when libcurl next wants to be called */
+    /* Times in seconds, by clock_now. */
+    double start, stop; /* of sending */
+    double next_due;    /* of the oldest request not yet sent; INFINITY once sending is over */
+    double curl_alarm;  /* when libcurl next wants to be called */
 
+    /* The progress line on a terminal, and the totals when it was last shown. */
     bool shows_progress;
     double shown_at;
     size_t shown_answered;
@@ -54,6 +56,7 @@ void run_interrupt(int signal)
     interrupted = true;
 }
 
+/* libcurl calls this to say which events it wants on a socket. */
 static int watch_socket(CURL *curl, curl_socket_t socket, int what, void *context, void *unused)
 {
     const struct run *run = context;
@@ -84,7 +87,8 @@ static enum status make_message(struct run *run, struct error *err)
     return traffic_next(run->traffic, &run->stock[run->made++ % run->slot_count], err);
 }
 
-/* Enough to follow every request in flight at once, as when they end in one batch. */
+/* Whether to make another request ahead of time. All the requests in flight may be answered
+ * together, by one batch of the daemon's, so the stock should hold a successor for each. */
 static bool wants_stock(const struct run *run)
 {
     return isfinite(run->next_due) && run->made - run->sent < max_size(run->in_flight, 1);
@@ -119,6 +123,7 @@ static enum status send_request(struct run *run, double due, struct error *err)
     return OK;
 }
 
+/* Sets when the next request is due: after a random pause, or at once in a flat-out run. */
 static void schedule_next(struct run *run)
 {
     double rate = run->tally->rate;
@@ -131,6 +136,8 @@ static void cut_short(struct run *run)
     run->stop = fmin(run->stop, clock_now());
 }
 
+/* Sends each request that is due, for as long as a slot is idle. Once the time for sending is over,
+ * it counts the requests that are still waiting as never sent. */
 static enum status send_due(struct run *run, struct error *err)
 {
     bool paced = run->tally->rate > 0;
@@ -144,7 +151,7 @@ static enum status send_due(struct run *run, struct error *err)
     }
     if (time >= run->stop) {
         for (; paced && run->next_due < run->stop; schedule_next(run))
-            run->tally->unsent++;
+            tally_unsent(run->tally, 1000 * (time - run->next_due));
         run->next_due = INFINITY;
     }
     return OK;
@@ -152,9 +159,10 @@ static enum status send_due(struct run *run, struct error *err)
 
 static enum status record(struct run *run, struct slot *slot, CURLcode code, struct error *err)
 {
-    const struct client *client = &slot->client;
-    struct answer answer = {slot->message.layer, run->traffic->experts,
-                            1000 * (clock_now() - slot->due), client->queue_ms, client->compute_ms};
+    const struct http_client *client = &slot->client;
+    struct request_wait wait = {1000 * (slot->due - run->start), 1000 * (clock_now() - slot->due)};
+    struct answered_request answer = {slot->message.layer, run->traffic->experts, wait,
+                                      client->queue_ms, client->compute_ms};
     struct error problem;
 
     enum status status = client_outcome(client, code, &problem);
@@ -162,16 +170,16 @@ static enum status record(struct run *run, struct slot *slot, CURLcode code, str
         status = traffic_read_reply(run->traffic, answer.layer, client->reply, client->reply_bytes,
                                     &problem);
     if (status == OK)
-        return tally_add(run->tally, &answer, err);
+        return tally_answer(run->tally, &answer, err);
 
     if (status == ERR_BUSY)
         run->tally->refused++;
     else if (run->tally->failed++ == 0)
         run->tally->first_failure = problem;
-    /* These would only come again, as fast as they could be sent. */
+    /* A 4xx or a closed port would fail every later request too, as fast as it could be sent. */
     if (status == ERR_INVALID || status == ERR_NOT_FOUND || code == CURLE_COULDNT_CONNECT)
         cut_short(run);
-    return OK;
+    return code == CURLE_OPERATION_TIMEDOUT ? tally_timeout(run->tally, wait, err) : OK;
 }
 
 static enum status collect_finished(struct run *run, struct error *err)
@@ -190,7 +198,8 @@ static enum status collect_finished(struct run *run, struct error *err)
     return OK;
 }
 
-/* ppoll does the waiting, as epoll_wait counts in whole milliseconds. */
+/* Sleeps until a socket is ready, or a request, libcurl's timer or the progress line is due. It
+ * waits with ppoll because epoll_wait's whole milliseconds would make requests late. */
 static void wait_for_work(const struct run *run)
 {
     double until = fmin(run->curl_alarm, run->shown_at + progress_seconds);
@@ -203,6 +212,7 @@ static void wait_for_work(const struct run *run)
               &(struct timespec){.tv_nsec = (long)(1e9 * seconds)}, NULL);
 }
 
+/* Lets libcurl handle the ready sockets and its timer. Sets *quiet if there was nothing to do. */
 static enum status drive_curl(struct run *run, bool *quiet, struct error *err)
 {
     struct epoll_event events[64];
@@ -235,11 +245,11 @@ static void show_progress(struct run *run)
             stderr,
             "\r%4.0f s  %.0f tokens/s  mean %.1f ms  %zu in flight  %zu refused  %zu failed\033[K",
             time - run->start, answered * tally->target->options->tokens / (time - run->shown_at),
-            (tally->latency_ms - run->shown_latency_ms) / fmax(answered, 1), run->in_flight,
+            (tally->answers->sum_ms - run->shown_latency_ms) / fmax(answered, 1), run->in_flight,
             tally->refused, tally->failed);
     run->shown_at = time;
     run->shown_answered = tally->answered;
-    run->shown_latency_ms = tally->latency_ms;
+    run->shown_latency_ms = tally->answers->sum_ms;
 }
 
 static enum status loop(struct run *run, struct error *err)
@@ -283,7 +293,7 @@ static enum status measure(struct run *run, struct error *err)
     enum status status = loop(run, err);
     run->tally->seconds = clock_now() - run->start;
     run->tally->cpu_seconds = (double)(clock() - cpu_before) / CLOCKS_PER_SEC;
-    tally_finish(run->tally);
+    tally_finish(run->tally, 1000 * (run->stop - run->start));
     if (run->shows_progress)
         fputs("\r\033[K", stderr);
     return status;

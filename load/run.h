@@ -4,12 +4,13 @@
 #include "load/tally.h"
 #include "load/traffic.h"
 
-/* Offers rate requests a second as Poisson arrivals, each timed from when it was due, even if it
- * then had to wait for a connection. A rate of 0 keeps every connection busy instead. Requests in
- * flight at the end are waited for, so the tally matches the daemon's own counts.
+/* Sends requests for --duration seconds. They fall due as Poisson arrivals, at rate a second, and
+ * each is timed from when it was due, even if it then had to wait for a connection. A rate of 0 is
+ * flat out: every connection is kept busy. At the end it waits for the requests in flight, so that
+ * the tally matches the daemon's own counts.
  *
- * Requests that fail go in the tally; only moed-load's own failures come back. Call tally_release
- * afterwards, whatever the result. */
+ * A request that fails is only counted in the tally. An error is returned for moed-load's own
+ * failures, such as running out of memory. Call tally_release afterwards, whatever the result. */
 MUST_CHECK enum status run_load(struct traffic *traffic, double rate, struct tally *tally,
                                 struct error *err);
 

@@ -9,10 +9,18 @@
 
 const double capacity_factors[CAPACITY_FACTORS] = {1, 1.25, 2};
 
+/* A wait is a stall if it is this long, and also this many times the median latency. Anything less
+ * is the ordinary spread of latencies, which needs no correction. */
+enum { STALL_MS = 100, STALL_MEDIANS = 10 };
+
 enum status tally_start(struct tally *tally, const struct target *target, double rate,
                         struct error *err)
 {
     *tally = (struct tally){.target = target, .rate = rate};
+    tally->answers = calloc(1, sizeof *tally->answers);
+    tally->waits = calloc(1, sizeof *tally->waits);
+    if (!tally->answers || !tally->waits)
+        return fail(err, ERR_MEMORY, "no memory for the latencies");
     tally->layers = calloc(target->layer_count, sizeof *tally->layers);
     for (size_t i = 0; i < target->layer_count; i++)
         if (!tally->layers ||
@@ -26,9 +34,12 @@ void tally_release(struct tally *tally)
     for (size_t i = 0; tally->layers && i < tally->target->layer_count; i++)
         free(tally->layers[i].expert_tokens);
     free(tally->layers);
-    free(tally->latencies_ms);
+    free(tally->answers);
+    free(tally->waits);
+    free(tally->long_waits);
 }
 
+/* How many of the assignments in load[experts] are over the cap that a capacity factor sets. */
 static uint64_t dropped(const uint64_t *load, unsigned experts, uint64_t assignments, double factor)
 {
     uint64_t capacity = (uint64_t)ceil(factor * (double)assignments / experts), excess = 0;
@@ -38,7 +49,7 @@ static uint64_t dropped(const uint64_t *load, unsigned experts, uint64_t assignm
     return excess;
 }
 
-static void add_routing(struct tally *tally, const struct answer *answer)
+static void add_routing(struct tally *tally, const struct answered_request *answer)
 {
     const struct target_layer *layer = &tally->target->layers[answer->layer];
     struct layer_tally *sums = &tally->layers[answer->layer];
@@ -55,47 +66,96 @@ static void add_routing(struct tally *tally, const struct answer *answer)
             dropped(load, layer->experts, assignments, capacity_factors[f]);
 }
 
-enum status tally_add(struct tally *tally, const struct answer *answer, struct error *err)
+/* Records the wait of a request that was sent, and so held a connection meanwhile. */
+static enum status add_wait(struct tally *tally, struct request_wait wait, struct error *err)
 {
-    if (tally->answered == tally->latency_room) {
-        size_t room = max_size(4096, 2 * tally->latency_room);
-        float *grown = reallocarray(tally->latencies_ms, room, sizeof *grown);
+    histogram_add(tally->waits, wait.ms);
+    if (tally->rate > 0 || wait.ms < STALL_MS)
+        return OK;
+
+    if (tally->long_wait_count == tally->long_wait_room) {
+        size_t room = max_size(256, 2 * tally->long_wait_room);
+        struct request_wait *grown = reallocarray(tally->long_waits, room, sizeof *grown);
         if (!grown)
             return fail(err, ERR_MEMORY, "no memory for %zu latencies", room);
-        tally->latencies_ms = grown;
-        tally->latency_room = room;
+        tally->long_waits = grown;
+        tally->long_wait_room = room;
     }
-    tally->latencies_ms[tally->answered++] = (float)answer->latency_ms;
-    tally->latency_ms += answer->latency_ms;
-    tally->queue_ms += answer->queue_ms;
-    tally->compute_ms += answer->compute_ms;
-    add_routing(tally, answer);
+    tally->long_waits[tally->long_wait_count++] = wait;
     return OK;
 }
 
-static int smaller_first(const void *a, const void *b)
+enum status tally_answer(struct tally *tally, const struct answered_request *answer,
+                         struct error *err)
 {
-    float x = *(const float *)a, y = *(const float *)b;
-    return (x > y) - (x < y);
+    tally->answered++;
+    tally->on_time += answer->wait.ms <= tally->target->options->p99_ms;
+    tally->queue_ms += answer->queue_ms;
+    tally->compute_ms += answer->compute_ms;
+    histogram_add(tally->answers, answer->wait.ms);
+    add_routing(tally, answer);
+    return add_wait(tally, answer->wait, err);
 }
 
-void tally_finish(struct tally *tally)
+enum status tally_timeout(struct tally *tally, struct request_wait wait, struct error *err)
 {
-    if (tally->answered)
-        qsort(tally->latencies_ms, tally->answered, sizeof(float), smaller_first);
+    tally->timed_out++;
+    return add_wait(tally, wait, err);
+}
+
+void tally_unsent(struct tally *tally, double waited_ms)
+{
+    tally->unsent++;
+    histogram_add(tally->waits, waited_ms);
+}
+
+void tally_finish(struct tally *tally, double sending_ms)
+{
+    double median = tally_answered_percentile(tally, 50);
+
+    for (size_t i = 0; tally->answered && i < tally->long_wait_count; i++) {
+        struct request_wait stall = tally->long_waits[i];
+        if (stall.ms < STALL_MEDIANS * median)
+            continue;
+        /* No request would have been sent after the end, however long the stall went on. */
+        size_t missed = (size_t)(fmax(0, fmin(stall.ms, sending_ms - stall.due_ms)) / median);
+        for (size_t n = 1; n <= missed; n++)
+            histogram_add(tally->waits, stall.ms - (double)n * median);
+        tally->held_back += missed;
+    }
+}
+
+/* The place of a percentile among all the requests that were due, from the quickest, which is 1. */
+static size_t rank_of(const struct tally *tally, unsigned percent)
+{
+    size_t due =
+        tally->answered + tally->refused + tally->failed + tally->unsent + tally->held_back;
+    return divide_up(due * percent, 100);
 }
 
 double tally_percentile(const struct tally *tally, unsigned percent)
 {
-    size_t rank = divide_up(tally->answered * percent, 100);
-    return rank ? tally->latencies_ms[rank - 1] : NAN;
+    return histogram_at_rank(tally->waits, rank_of(tally, percent));
 }
 
-bool tally_meets(const struct tally *tally, double p99_ms)
+double tally_answered_percentile(const struct tally *tally, unsigned percent)
 {
-    size_t offered = tally->answered + tally->refused + tally->failed + tally->unsent;
-    size_t rank = divide_up(offered * 99, 100);
-    return rank > 0 && rank <= tally->answered && tally->latencies_ms[rank - 1] <= p99_ms;
+    return histogram_at_rank(tally->answers, divide_up(tally->answered * percent, 100));
+}
+
+bool tally_meets_target(const struct tally *tally)
+{
+    return tally->on_time > 0 && tally->on_time >= rank_of(tally, 99);
+}
+
+enum status tally_judge(const struct tally *tally, struct error *err)
+{
+    if (tally->failed)
+        return fail(err, ERR_SYSTEM, "%zu of %zu requests failed; the first: %s", tally->failed,
+                    tally->failed + tally->refused + tally->answered, tally->first_failure.message);
+    if (tally->refused && !tally->answered)
+        return fail(err, ERR_BUSY, "all %zu requests were refused with 503", tally->refused);
+    return OK;
 }
 
 struct balance tally_balance(const struct tally *tally, size_t layer)

@@ -14,7 +14,8 @@
 
 enum { MAX_D_MODEL = 1 << 20 };
 
-static const double opening_seconds = 1; /* for the port of a daemon that has just been started */
+/* How long to wait for the port of a daemon that has only just been started. */
+static const double opening_seconds = 1;
 
 static PRINTF(1, 2) char *new_text(const char *format, ...)
 {
@@ -27,8 +28,9 @@ static PRINTF(1, 2) char *new_text(const char *format, ...)
     return length < 0 ? NULL : text;
 }
 
-/* Tries again while the port may be opening, and after a 503 for up to busy_seconds. */
-static enum status get(struct client *client, double busy_seconds, struct error *err)
+/* GETs the client's URL. It tries again for opening_seconds while the port is closed, and for
+ * busy_seconds while the answer is 503, which a daemon gives as it loads its weights. */
+static enum status get(struct http_client *client, double busy_seconds, struct error *err)
 {
     double start = clock_now();
     bool told = false;
@@ -48,9 +50,9 @@ static enum status get(struct client *client, double busy_seconds, struct error 
     }
 }
 
-/* Takes over url. */
-static enum status get_json(struct client *client, char *url, double busy_seconds, json_t **reply,
-                            struct error *err)
+/* GETs url and parses the reply. It frees url, which may be NULL if memory ran out. */
+static enum status get_json(struct http_client *client, char *url, double busy_seconds,
+                            json_t **reply, struct error *err)
 {
     if (!url)
         return fail(err, ERR_MEMORY, "out of memory");
@@ -79,19 +81,26 @@ static enum status add_layer(struct target *target, json_t *description, struct 
     return layer->forward_url ? OK : fail(err, ERR_MEMORY, "out of memory");
 }
 
-static enum status ask_for_layer(struct target *target, struct client *client, json_int_t index,
-                                 struct error *err)
+static enum status get_layer(const struct target *target, struct http_client *client,
+                             json_int_t index, json_t **description, struct error *err)
+{
+    return get_json(client, new_text("%s/v1/layers/%lld", target->url, index), 0, description, err);
+}
+
+static enum status ask_for_layer(struct target *target, struct http_client *client,
+                                 json_int_t index, struct error *err)
 {
     json_t *description;
 
-    TRY(get_json(client, new_text("%s/v1/layers/%lld", target->url, index), 0, &description, err));
+    TRY(get_layer(target, client, index, &description, err));
     enum status status = add_layer(target, description, err);
     json_decref(description);
     return status;
 }
 
-/* "All" is every layer of the checkpoint that answers at this URL. */
-static enum status find_layers(struct target *target, struct client *client, json_t *servable,
+/* servable lists every layer of the checkpoint. For --layer all, it keeps each that the URL serves:
+ * a daemon answers 404 for a layer that it has not loaded. */
+static enum status find_layers(struct target *target, struct http_client *client, json_t *servable,
                                struct error *err)
 {
     target->layers = calloc(json_array_size(servable) + 1, sizeof *target->layers);
@@ -109,7 +118,7 @@ static enum status find_layers(struct target *target, struct client *client, jso
     return target->layer_count ? OK : fail(err, ERR_NOT_FOUND, "%s serves no layer", target->url);
 }
 
-static enum status read_model(struct target *target, struct client *client, json_t *model,
+static enum status read_model(struct target *target, struct http_client *client, json_t *model,
                               struct error *err)
 {
     const char *name;
@@ -141,7 +150,7 @@ enum status target_discover(const struct load_options *options, struct target *t
     if (!target->url)
         return fail(err, ERR_MEMORY, "out of memory");
 
-    struct client client;
+    struct http_client client;
     json_t *model = NULL;
     double loading_seconds = options->timeout > 0 ? options->timeout : INFINITY;
     TRY(client_open(&client, options, err));
@@ -150,6 +159,19 @@ enum status target_discover(const struct load_options *options, struct target *t
     if (status == OK)
         status = read_model(target, &client, model, err);
     json_decref(model);
+    client_close(&client);
+    return status;
+}
+
+enum status target_check_alive(const struct target *target, struct error *err)
+{
+    struct http_client client;
+    enum status status = client_open(&client, target->options, err);
+
+    for (size_t i = 0; status == OK && i < target->layer_count; i++) {
+        json_auto_t *description = NULL;
+        status = get_layer(target, &client, target->layers[i].index, &description, err);
+    }
     client_close(&client);
     return status;
 }

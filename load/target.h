@@ -15,12 +15,16 @@ struct target {
 
     char *name;
     size_t d_model;
-    struct target_layer *layers; /* those to be tested; at least one */
+    struct target_layer *layers; /* the layers under test; at least one */
     size_t layer_count;
 };
 
-/* Asks the daemon about itself, and each layer's own daemon about that layer, so the URL may be a
- * proxy that shards by layer. Call target_release afterwards, whatever the result. */
+/* Asks /v1/model about the model, then /v1/layers/{n} about each layer. Asking layer by layer lets
+ * the URL be a proxy, behind which each daemon knows only its own layers. Call target_release
+ * afterwards, whatever the result. */
 MUST_CHECK enum status target_discover(const struct load_options *options, struct target *target,
                                        struct error *err);
 void target_release(struct target *target);
+
+/* Fails, saying why, unless every layer under test is still served. */
+MUST_CHECK enum status target_check_alive(const struct target *target, struct error *err);

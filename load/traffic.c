@@ -23,7 +23,8 @@ static bool add_header(struct traffic *traffic, const char *name, const char *va
     return longer;
 }
 
-/* An npy reply would not tell the routing. With no Expect, a large body needs no extra trip. */
+/* An npy reply would not say which experts were chosen, so npy requests accept safetensors. The
+ * empty Expect stops libcurl from awaiting "100 Continue" before it sends a large body. */
 static bool add_headers(struct traffic *traffic)
 {
     const struct body_format *sent = traffic->format;
@@ -49,7 +50,8 @@ static bool add_zipfs(struct traffic *traffic, double skew)
     return traffic->zipfs;
 }
 
-/* A body is named arrays whichever way it goes, so the daemon's reply writers make requests too. */
+/* A request's body, like a reply's, is a set of named arrays. So the arrays are described as a
+ * reply's would be, and the daemon's own encoders write them. */
 static struct request arrays_to_send(const struct traffic *traffic, size_t top_k)
 {
     size_t tokens = traffic->target->options->tokens;
@@ -152,7 +154,8 @@ enum status traffic_next(struct traffic *traffic, struct message *message, struc
     return OK;
 }
 
-/* Skips the outputs, which would cost a JSON parser more than they cost moed. */
+/* Reads count integers after the key "experts". It uses no JSON parser, because parsing the outputs
+ * would take moed-load longer than making them took the daemon. */
 static bool read_json_experts(const char *reply, size_t count, int32_t *experts)
 {
     static const char key[] = "\"experts\"";

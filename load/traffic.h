@@ -13,24 +13,26 @@ struct traffic {
     const struct body_format *format;
     struct curl_slist *headers; /* for every request */
 
-    float *replayed; /* NULL, or [replayed_tokens][d_model] */
+    float *replayed; /* with --input, [replayed_tokens][d_model]; otherwise NULL */
     size_t replayed_tokens;
-    struct zipf *zipfs; /* NULL, or one for each layer */
+    struct zipf *zipfs; /* with --skew, one for each layer; otherwise NULL */
 
-    /* Three streams, so that a seed fixes each whatever the timing. */
+    /* Tokens, routing and arrival times each have a random stream of their own. With one stream,
+     * the order of the draws would depend on timing, and --seed would not repeat a run. */
     uint64_t token_seed;
     struct random routing, arrivals;
     size_t requests_made;
 
-    /* One request's arrays. Reading a reply also sets experts. */
+    /* The arrays of the request being made. traffic_read_reply also writes to experts. */
     float *tokens, *weights;
     int32_t *experts;
-    size_t body_room;
+    size_t body_room; /* bytes, enough for any request */
 };
 
+/* A request that is ready to send. */
 struct message {
-    size_t layer; /* a place in target->layers */
-    char *body;   /* allocated if NULL, and otherwise used again; free it */
+    size_t layer; /* an index into target->layers */
+    char *body;   /* traffic_next allocates it if NULL, or else reuses it; the owner frees it */
     size_t body_bytes;
 };
 
@@ -39,13 +41,14 @@ MUST_CHECK enum status traffic_prepare(const struct target *target, struct traff
                                        struct error *err);
 void traffic_release(struct traffic *traffic);
 
-/* The next tokens, for the next layer in turn. */
+/* Makes the next request. Requests go to the layers in turn. */
 MUST_CHECK enum status traffic_next(struct traffic *traffic, struct message *message,
                                     struct error *err);
 
-/* The time to the next arrival, in a Poisson process of one a second. */
+/* Draws the seconds until the next Poisson arrival, at one arrival a second. Divide by the rate. */
 double traffic_pause(struct traffic *traffic);
 
-/* Sets traffic->experts from a terminated reply. */
+/* Copies the experts that a reply names for each token into traffic->experts. Fails if any is
+ * missing or out of range. A NUL must follow the reply's bytes. */
 MUST_CHECK enum status traffic_read_reply(struct traffic *traffic, size_t layer, const char *reply,
                                           size_t bytes, struct error *err);

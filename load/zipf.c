@@ -20,8 +20,10 @@ void zipf_set(struct zipf *zipf, double skew)
     }
 }
 
-/* Drawing one expert after another without replacement would flatten the law. Instead, the chances
- * are laid end to end in a random order, and points one apart hit each with exactly its chance. */
+/* Systematic sampling. The chances are laid end to end in a random order, on a line of length
+ * top_k. Points are marked on it 1 apart from a random start, and each point picks the expert that
+ * it falls in. So every expert is picked with exactly its chance, and never twice. Drawing the
+ * experts one after another without replacement would give the hot ones less than their share. */
 void zipf_pick(const struct zipf *zipf, struct random *random, int32_t *experts)
 {
     int32_t unlaid[MAX_EXPERTS];
@@ -58,8 +60,8 @@ static double mean_log_rank(const double *load, unsigned experts)
     return sum / total;
 }
 
-/* The likeliest power law is the one with the same mean logarithm of rank, which falls as the skew
- * rises. */
+/* A maximum-likelihood fit: the best power law has the same mean logarithm of rank as the counts.
+ * That mean falls as the skew rises, so bisection finds the skew. */
 double zipf_fit(const uint64_t *expert_tokens, unsigned experts, unsigned top_k)
 {
     double load[MAX_EXPERTS], low = 0, high = MAX_SKEW;

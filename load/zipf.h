@@ -1,7 +1,7 @@
 /* zipf.h - routing in which expert e's load is proportional to 1 / (e + 1)^skew.
  *
- * A token uses an expert at most once, so no expert can take more than all the tokens. Experts that
- * the law would put above that are held there, and the rest share what is left by the same law.
+ * A token picks an expert at most once, so an expert's share is capped at all the tokens. The
+ * experts below the cap divide the rest of the load among them by the same law.
  */
 #pragma once
 
@@ -14,11 +14,12 @@ struct zipf {
     double *chances; /* [experts] */
 };
 
-/* Sets the chance that a token picks each expert. They add up to top_k. */
+/* Fills zipf->chances with the chance that a token picks each expert. They add up to top_k. */
 void zipf_set(struct zipf *zipf, double skew);
 
-/* Picks top_k different experts. */
+/* Picks one token's top_k different experts. */
 void zipf_pick(const struct zipf *zipf, struct random *random, int32_t *experts);
 
-/* The skew that best explains so many tokens for each expert, in whatever order they come. */
+/* Returns the skew that best fits these counts of tokens, once they are sorted from the hottest
+ * expert down. */
 double zipf_fit(const uint64_t *expert_tokens, unsigned experts, unsigned top_k);

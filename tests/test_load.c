@@ -1,5 +1,6 @@
 /* moed-load against the real daemon. tests/monitoring/ looks at its traffic from the other side. */
 #include <math.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -250,10 +251,63 @@ static void test_reports_in_text(void **state)
 
     (void)state;
     expect_text(LIST(url, BRIEFLY, "--skew", "16"),
-                LIST("4 layers in turn", "0 failed", "    3        0     16.67", "│██████ "));
+                LIST("4 layers in turn", "0 failed", "capacity factor", "    3        0     16.67",
+                     "│██████ "));
     expect_text(LIST(url, "--layer", "2", "--sweep", "--duration", "0.05", "--p99-ms", "0.001"),
                 LIST("layer 2", "flat out", "no rate tried kept p99 within 0.001 ms"));
     daemon_stop(daemon);
+}
+
+static double tokens_served(struct daemon *daemon)
+{
+    json_auto_t *stats = answer_json(daemon_get(daemon, "/v1/stats"));
+    return number(stats, "tokens");
+}
+
+/* The daemon freezes after a few requests, and stays frozen for the rest of the run. */
+static void test_a_frozen_daemon_shows_in_the_text(void **state)
+{
+    struct daemon *daemon = daemon_start(LIST(ONE_THREAD));
+    struct daemon *load = load_spawn(LIST(daemon->url, "--rate", "500", "--concurrency", "2",
+                                          "--duration", "1.5", "--timeout", "1"));
+
+    (void)state;
+    while (tokens_served(daemon) < 10)
+        continue;
+    assert_int_equal(kill(daemon->pid, SIGSTOP), 0);
+    int code = daemon_wait(load);
+    assert_int_equal(kill(daemon->pid, SIGCONT), 0);
+
+    assert_int_equal(code, 1);
+    assert_holds(daemon_log(load), "timed out)");
+    assert_true(strtod(daemon_await_log(load, "p50 >=") + strlen("p50 >="), NULL) > 200);
+    daemon_stop(load);
+    daemon_stop(daemon);
+}
+
+/* Sends the signal to the daemon or to moed-load, once a rate has met the target. */
+static void expect_no_highest_rate(int signal, const char *reason)
+{
+    struct daemon *daemon = daemon_start(LIST(ONE_THREAD));
+    struct daemon *load =
+        load_spawn(LIST(daemon->url, "--sweep", "--duration", "0.2", "--p99-ms", "5000"));
+
+    daemon_await_log(load, "█");
+    assert_int_equal(kill(signal == SIGINT ? load->pid : daemon->pid, signal), 0);
+    assert_int_equal(daemon_wait(load), 1);
+    assert_null(strstr(daemon_log(load), "highest rate"));
+    assert_holds(daemon_log(load), reason);
+    daemon_stop(load);
+    if (signal != SIGINT)
+        assert_int_equal(daemon_wait(daemon), 0);
+    daemon_stop(daemon);
+}
+
+static void test_an_unfinished_sweep_has_no_highest_rate(void **state)
+{
+    (void)state;
+    expect_no_highest_rate(SIGTERM, "the sweep did not finish: ");
+    expect_no_highest_rate(SIGINT, "the sweep did not finish: it was interrupted");
 }
 
 int main(void)
@@ -268,6 +322,8 @@ int main(void)
         cmocka_unit_test(test_a_loading_daemon_is_waited_for),
         cmocka_unit_test(test_a_proxy_in_the_environment_is_not_used),
         cmocka_unit_test(test_reports_in_text),
+        cmocka_unit_test(test_a_frozen_daemon_shows_in_the_text),
+        cmocka_unit_test(test_an_unfinished_sweep_has_no_highest_rate),
     };
     return cmocka_run_group_tests(tests, write_model, scratch_remove);
 }

@@ -23,6 +23,9 @@ class Relay(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self, body=None):
+        if self.server.dead and self.path.startswith(self.server.dead):
+            self.answer(503, b'{"error": "no replica"}')
+            return
         request = Request(self.server.backend(self.path) + self.path, body, dict(self.headers))
         try:
             response = urlopen(request, timeout=60)
@@ -56,6 +59,7 @@ def proxy(serve):
         server.socket.listen(256)
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.bodies = []
+        server.dead = None  # or the start of the paths that get 503
         server.backend = lambda path: demo.url
         server.interfere = lambda nth: None
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
@@ -131,6 +135,58 @@ def test_a_rate_does_not_hide_queueing(proxy):
     assert report["latency_ms"]["max"] > 450  # although the server held none for much over 50
 
 
+def stall_after(proxy, seconds: float, until_second: float) -> None:
+    """Holds every request that comes in that span, which counts from the first request."""
+    first: list[float] = []
+
+    def interfere(nth: int) -> None:
+        first.append(time.monotonic())
+        if (now := time.monotonic() - first[0]) >= seconds:
+            time.sleep(max(0, until_second - now))
+
+    proxy.interfere = interfere
+
+
+def test_requests_never_sent_count_in_the_percentiles(proxy) -> None:
+    """The last two thirds wait from 1 s down to nothing, so the median of all waits 0.25 s."""
+    stall_after(proxy, 0.5, 1.7)
+    report, _ = run_load(proxy.url, "--rate 200 --concurrency 2 --duration 1.5")
+    assert report["latency_ms"]["p50"] == pytest.approx(250, abs=120)
+    assert report["latency_ms"]["p90"] == pytest.approx(850, abs=150)
+    assert report["latency_is_lower_bound"]
+    assert report["answered_latency_ms"]["p50"] < 130
+
+
+def test_requests_that_timed_out_count_in_the_percentiles(proxy) -> None:
+    proxy.interfere = lambda nth: time.sleep(1) if nth % 3 else None
+    report, _ = run_load(proxy.url, "--rate 100 --duration 0.5 --timeout 0.4", code=1)
+    assert 400 <= report["latency_ms"]["p50"] < 1000
+    assert report["timed_out"] == report["requests"]["failed"] > report["requests"]["answered"]
+    assert report["latency_is_lower_bound"]
+
+
+def test_a_stall_counts_in_the_percentiles_of_a_flat_out_run(proxy) -> None:
+    stall_after(proxy, 0.5, 1.5)
+    report, _ = run_load(proxy.url, "--concurrency 1 --duration 1.5")
+    assert report["latency_ms"]["p50"] == pytest.approx(350, abs=150)
+    assert report["held_back"] > report["requests"]["answered"] == len(proxy.bodies)
+
+
+def test_a_steady_slow_daemon_is_not_taken_for_a_stalled_one(proxy) -> None:
+    proxy.interfere = lambda nth: time.sleep(0.3 if nth == 2 else 0.12)
+    report, _ = run_load(proxy.url, "--concurrency 1 --duration 0.7")
+    assert report["held_back"] == 0
+    assert report["latency_ms"] == report["answered_latency_ms"]
+    assert 120 <= report["latency_ms"]["p50"] < 300 <= report["latency_ms"]["max"]
+
+
+def test_refused_requests_are_slower_than_any_other(proxy) -> None:
+    proxy.interfere = lambda nth: None if nth % 4 else 503
+    latency = run_load(proxy.url, "--duration 0.2")[0]["latency_ms"]
+    assert latency["p50"] > 0
+    assert latency["p90"] is latency["p99"] is latency["max"] is None
+
+
 def test_arrivals_are_poisson(proxy):
     """Then the number in a fixed time has a variance equal to its mean."""
     options = "--rate 100000 --duration 0.002 --concurrency 1 --seed"
@@ -177,6 +233,26 @@ def test_a_sweep_reports_the_highest_rate_that_met_the_target(proxy):
         if step["tokens"] and not step["requests"]["unsent"] and step["latency_ms"]["max"] <= 20
     ]
     assert report["best_rate"] == max(met, default=None)
+
+
+def test_a_sweep_tells_a_dead_shard_from_overload(proxy, serve, wide_model) -> None:
+    """A proxy answers 503 for both. The other shard goes on answering."""
+    daemon = serve(*wide_model[:2], "--layers=0-1")
+    proxy.backend = lambda path: daemon.url
+    proxy.interfere = lambda nth: 503 if nth == 2 else None
+    options = "--sweep --duration 0.1 --p99-ms 5000"
+    assert run_load(proxy.url, options)[0]["best_rate"] > 0
+
+    def kill_a_shard(nth: int) -> None:
+        if nth >= 4:
+            proxy.dead = "/v1/layers/1"
+
+    proxy.bodies.clear()
+    proxy.interfere = kill_a_shard
+    report, complaint = run_load(proxy.url, options, code=1)
+    assert report["best_rate"] is report["best_tokens_per_second"] is None
+    assert "/v1/layers/1: no replica (HTTP 503)" in report["error"]
+    assert report["error"] in complaint
 
 
 def test_ctrl_c_ends_with_a_report(proxy, spawn):

@@ -1,0 +1,21 @@
+/* histogram.h - counts of latencies, in a fixed amount of memory however long a run lasts. */
+#pragma once
+
+#include <stdint.h>
+
+/* A latency falls in one of 1,024 equal buckets between two powers of two, so a bucket is at most
+ * 0.1% wide. The 40 powers of two reach from 2^-10 ms (a microsecond) to 2^30 ms (12 days). */
+enum { HISTOGRAM_LEAST_POWER = -10, HISTOGRAM_POWERS = 40, HISTOGRAM_DIVISIONS = 1024 };
+
+/* All zeros is an empty histogram. */
+struct latency_histogram {
+    uint64_t count;
+    double sum_ms, max_ms; /* exact */
+    uint64_t buckets[HISTOGRAM_POWERS * HISTOGRAM_DIVISIONS];
+};
+
+void histogram_add(struct latency_histogram *histogram, double ms);
+
+/* The rank-th shortest latency, counting from 1, rounded up to the end of its bucket. NaN for rank
+ * 0, and infinity for a rank past the count. */
+double histogram_at_rank(const struct latency_histogram *histogram, uint64_t rank);
