@@ -1,5 +1,4 @@
 /* Opening checkpoints as people have them. test_fixtures.c checks what they compute. */
-#include <fcntl.h>
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -271,7 +270,7 @@ static void corrupt_headers_never_point_outside_the_file(void **state)
 }
 
 /* One ungated block, whose header is spelt in every way that JSON allows. */
-enum { SIDE = 256, ROW_BYTES = 4 * SIDE, MATRIX_BYTES = SIDE * ROW_BYTES, DATA = 512 };
+enum { SIDE = 256, MATRIX_BYTES = 4 * SIDE * SIDE, DATA = 512 };
 
 static struct {
     uint64_t length;
@@ -279,7 +278,7 @@ static struct {
     float up[SIDE][SIDE], down[SIDE][SIDE];
 } block;
 
-static void draw_block(void)
+static void describe_block(void)
 {
     static const char config[] = "{\"d_model\": 256, \"d_hidden\": 256, \"activation\": \"relu\"}";
 
@@ -293,60 +292,18 @@ static void draw_block(void)
         " \"\\\"}\"}, \"layers.0.mlp.down_proj.weight\":{\"data_offsets\":[%d,%d],"
         "\"dtype\":\"F32\",\"shape\":[256,256]}}",
         MATRIX_BYTES, MATRIX_BYTES, 2 * MATRIX_BYTES)] = ' ';
-    for (size_t i = 0; i < SIDE * SIDE; i++) {
-        block.up[i / SIDE][i % SIDE] = random_bell();
-        block.down[i / SIDE][i % SIDE] = random_bell();
-    }
 }
 
-/* Writes the block but for a hole, and says why it is refused: "" if it is not. */
-static const char *refusal_of_block(size_t hole, size_t hole_end)
+static void a_header_may_be_spelt_in_any_way(void **state)
 {
-    static struct error err;
-    struct checkpoint *c = NULL;
+    (void)state;
+    describe_block();
+    scratch_write("model.safetensors", &block, sizeof block);
 
-    scratch_write("model.safetensors", &block, hole);
-    int fd = open(scratch_path("model.safetensors"), O_WRONLY);
-    assert_int_equal(ftruncate(fd, sizeof block), 0);
-    assert_int_equal(
-        pwrite(fd, (char *)&block + hole_end, sizeof block - hole_end, (off_t)hole_end),
-        sizeof block - hole_end);
-    close(fd);
-    enum status status =
-        checkpoint_open(&(struct checkpoint_options){.model = scratch_path("")}, &c, &err);
+    struct checkpoint *c = open_model(scratch_path(""), NULL, false);
+    assert_int_equal(c->layers->experts->up.matrix.values.offset, DATA);
+    assert_int_equal(c->layers->experts->down.matrix.values.offset, DATA + MATRIX_BYTES);
     checkpoint_close(c);
-    return status == OK ? "" : err.message;
-}
-
-static void an_unfinished_download_is_refused(void **state)
-{
-    (void)state;
-    draw_block();
-    assert_non_null(strstr(refusal_of_block(8192, sizeof block),
-                           "model.safetensors: tensor layers.0.mlp.up_proj.weight breaks off into "
-                           "zeros at byte 8192, as an unfinished download does"));
-    assert_non_null(strstr(refusal_of_block(72 << 12, 96 << 12), "down_proj.weight breaks off"));
-    memset(&block.down[100][77], 0, (SIDE - 100) * ROW_BYTES - 77 * 4);
-    assert_non_null(strstr(refusal_of_block(0, 0), "down_proj.weight breaks off"));
-}
-
-static void zeros_that_are_weights_are_not(void **state)
-{
-    (void)state;
-    draw_block();
-    assert_string_equal(refusal_of_block(0, 0), "");
-    assert_string_equal(refusal_of_block(DATA + 100 * ROW_BYTES, sizeof block), ""); /* dead rows */
-    assert_string_equal(refusal_of_block(DATA, DATA + MATRIX_BYTES), "");
-    for (size_t r = 0; r < SIDE; r++) /* padding, to the right and below */
-        memset(&block.down[r][r < 100 ? 200 : 0], 0, r < 100 ? (SIDE - 200) * 4 : ROW_BYTES);
-    assert_string_equal(refusal_of_block(0, 0), "");
-    block.down[99][SIDE - 1] = block.down[100][9] = 1; /* an expert that has all but died */
-    assert_string_equal(refusal_of_block(0, 0), "");
-
-    draw_block(); /* pruned in runs along the rows, and then dead */
-    memset(&block.down[99][192], 0, 32 * 4);
-    memset(&block.down[100][128], 0, (SIDE - 100) * ROW_BYTES - 128 * 4);
-    assert_string_equal(refusal_of_block(0, 0), "");
 }
 
 #define IN_SCRATCH(test) cmocka_unit_test_setup_teardown(test, scratch_create, scratch_remove)
@@ -365,8 +322,7 @@ int main(void)
         IN_SCRATCH(an_index_may_repeat_itself_and_have_long_metadata),
         IN_SCRATCH(a_layer_needs_only_its_own_shards),
         IN_SCRATCH(models_are_named_as_people_know_them),
-        IN_SCRATCH(an_unfinished_download_is_refused),
-        IN_SCRATCH(zeros_that_are_weights_are_not),
+        IN_SCRATCH(a_header_may_be_spelt_in_any_way),
         IN_SCRATCH(corrupt_headers_never_point_outside_the_file),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

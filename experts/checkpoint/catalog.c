@@ -1,14 +1,14 @@
 #include "experts/checkpoint/catalog.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/text.h"
 #include "experts/checkpoint/gguf.h"
-#include "experts/checkpoint/model_file.h"
 #include "experts/checkpoint/safetensors.h"
-#include "experts/checkpoint/unfilled.h"
+#include "experts/checkpoint/wrappers.h"
 
 /* One file's header, on its way into a list. */
 struct reading {
@@ -18,9 +18,11 @@ struct reading {
     json_t *metadata; /* NULL for safetensors */
 };
 
-static enum status append(struct tensor_list *list, struct tensor tensor, struct error *err)
+static enum status append(struct arena *arena, struct tensor_list *list, struct tensor tensor,
+                          struct error *err)
 {
-    if (!tensor.name)
+    tensor.key = tensor.name ? unwrap_name(arena, tensor.name) : NULL;
+    if (!tensor.key)
         return no_memory_to_open(err);
     if (list->count == list->capacity) {
         size_t capacity = max_size(64, 2 * list->capacity);
@@ -42,7 +44,7 @@ static enum status add_tensor(const struct reading *r, struct tensor tensor, con
     tensor.shard = r->shard;
     for (size_t i = 0; i < MAX_TENSOR_RANK; i++)
         tensor.shape[i] = shape[i];
-    return tensor.type_name ? append(r->list, tensor, err) : no_memory_to_open(err);
+    return tensor.type_name ? append(r->arena, r->list, tensor, err) : no_memory_to_open(err);
 }
 
 static enum status add_safetensor(void *context, const struct safetensor *t, struct error *err)
@@ -73,9 +75,11 @@ static enum status add_gguf_tensor(void *context, const struct gguf_tensor *t, s
     return add_tensor(context, tensor, t->shape, err);
 }
 
-static int by_name(const void *a, const void *b)
+static int by_key(const void *left, const void *right)
 {
-    return strcmp(((const struct tensor *)a)->name, ((const struct tensor *)b)->name);
+    const struct tensor *a = left, *b = right;
+    int order = strcmp(a->key, b->key);
+    return order ? order : strcmp(a->name, b->name);
 }
 
 static int by_place(const void *left, const void *right)
@@ -97,14 +101,13 @@ static void sort(struct tensor *tensors, size_t count, int (*compare)(const void
     }
 }
 
-static enum status check_places(const void *bytes, size_t size, struct tensor *tensors,
-                                size_t count, struct error *err)
+static enum status check_places(struct tensor *tensors, size_t count, struct error *err)
 {
     sort(tensors, count, by_place);
     for (const struct tensor *t = tensors + 1; t < tensors + count; t++)
         if (t->offset < t[-1].offset + t[-1].bytes)
             return fail(err, ERR_INVALID, "tensors %s and %s overlap", t[-1].name, t->name);
-    return refuse_unfilled(bytes, size, tensors, count, err);
+    return OK;
 }
 
 static enum status parse_header(const void *bytes, size_t size, void *context, struct error *err)
@@ -114,7 +117,7 @@ static enum status parse_header(const void *bytes, size_t size, void *context, s
     enum status status = r->metadata ? gguf_parse(bytes, size, r->metadata, add_gguf_tensor, r, err)
                                      : safetensors_parse(bytes, size, add_safetensor, r, err);
     if (status == OK && r->list->count > first)
-        status = check_places(bytes, size, r->list->items + first, r->list->count - first, err);
+        status = check_places(r->list->items + first, r->list->count - first, err);
     if (status == ERR_INVALID)
         return fail(err, status, "%s; download the file again", err->message);
     return status;
@@ -131,11 +134,27 @@ struct shard *catalog_add_shard(struct catalog *c, const char *path)
     return shard;
 }
 
+static enum status parse_shard(struct shard *shard, file_parser *parse, void *context,
+                               struct error *err)
+{
+    if (!shard)
+        return no_memory_to_open(err);
+    TRY(file_parse(shard->path, parse, context, &shard->seen, err));
+    shard->is_read = true;
+    return OK;
+}
+
+enum status catalog_parse(struct catalog *c, const char *path, file_parser *parse, void *context,
+                          struct error *err)
+{
+    return parse_shard(catalog_add_shard(c, path), parse, context, err);
+}
+
 enum status catalog_add_file(struct catalog *c, const char *path, json_t *metadata,
                              struct error *err)
 {
     struct reading r = {c->arena, catalog_add_shard(c, path), &c->tensors, metadata};
-    return r.shard ? file_parse(path, parse_header, &r, &r.shard->fd, err) : no_memory_to_open(err);
+    return parse_shard(r.shard, parse_header, &r, err);
 }
 
 enum status catalog_sort(struct catalog *c, struct error *err)
@@ -144,9 +163,9 @@ enum status catalog_sort(struct catalog *c, struct error *err)
 
     if (!t)
         return fail(err, ERR_INVALID, "%s: it has no tensors", c->path);
-    sort(t, c->tensors.count, by_name);
+    sort(t, c->tensors.count, by_key);
     for (const struct tensor *next = t + 1, *end = t + c->tensors.count; next < end; next++) {
-        if (by_name(t, next) != 0)
+        if (by_key(t, next) != 0)
             *++t = *next;
         else if (t->type_name || t->shard != next->shard) /* an index may repeat itself */
             return fail(err, ERR_INVALID, "%s: tensor %s is also in %s; keep only one copy",
@@ -160,7 +179,7 @@ enum status catalog_promise(struct catalog *c, struct shard *shard, const char *
                             struct error *err)
 {
     struct tensor tensor = {.name = arena_copy(c->arena, name), .shard = shard};
-    return shard ? append(&c->tensors, tensor, err) : no_memory_to_open(err);
+    return shard ? append(c->arena, &c->tensors, tensor, err) : no_memory_to_open(err);
 }
 
 void catalog_close(struct catalog *c)
@@ -171,15 +190,32 @@ void catalog_close(struct catalog *c)
     free(c->tensors.items);
 }
 
+enum status catalog_check_unchanged(const struct catalog *c, struct error *err)
+{
+    for (const struct shard *shard = c->shards; shard; shard = shard->next)
+        if (shard->is_read)
+            TRY(file_check_unchanged(shard->path, &shard->seen, err));
+    return OK;
+}
+
+size_t catalog_open_files(const struct catalog *c)
+{
+    size_t count = 0;
+
+    for (const struct shard *shard = c->shards; shard; shard = shard->next)
+        count += shard->fd >= 0;
+    return count;
+}
+
 static struct tensor *if_prefixed(const struct catalog *c, size_t i, const char *prefix)
 {
-    bool found = i < c->tensors.count && starts_with(c->tensors.items[i].name, prefix);
+    bool found = i < c->tensors.count && starts_with(c->tensors.items[i].key, prefix);
     return found ? &c->tensors.items[i] : NULL;
 }
 
-static bool comes_before(const struct catalog *c, size_t i, const char *name)
+static bool comes_before(const struct catalog *c, size_t i, const char *key)
 {
-    return i < c->tensors.count && strcmp(c->tensors.items[i].name, name) < 0;
+    return i < c->tensors.count && strcmp(c->tensors.items[i].key, key) < 0;
 }
 
 struct tensor *catalog_first(struct catalog *c, const char *prefix)
@@ -210,15 +246,19 @@ struct tensor *catalog_next(const struct catalog *c, const char *prefix, struct 
     return if_prefixed(c, (size_t)(tensor - c->tensors.items) + 1, prefix);
 }
 
-static struct tensor *find(struct catalog *c, const char *name)
+static struct tensor *if_keyed(struct tensor *tensor, const char *key)
 {
-    struct tensor *tensor = catalog_first(c, name);
-    return tensor && strcmp(tensor->name, name) == 0 ? tensor : NULL;
+    return tensor && strcmp(tensor->key, key) == 0 ? tensor : NULL;
 }
 
-bool catalog_has(struct catalog *c, const char *name)
+static struct tensor *find(struct catalog *c, const char *key)
 {
-    return find(c, name) != NULL;
+    return if_keyed(catalog_first(c, key), key);
+}
+
+bool catalog_has(struct catalog *c, const char *key)
+{
+    return find(c, key) != NULL;
 }
 
 /* Fills in the tensors that the index places in this shard. */
@@ -226,42 +266,73 @@ static enum status read_shard(struct catalog *c, struct shard *shard, struct err
 {
     struct tensor_list list = {0};
     struct reading r = {c->arena, shard, &list, NULL};
-    enum status status = file_parse(shard->path, parse_header, &r, &shard->fd, err);
+    enum status status = parse_shard(shard, parse_header, &r, err);
 
     for (size_t i = 0; status == OK && i < list.count; i++) {
-        struct tensor *listed = find(c, list.items[i].name);
-        if (listed && listed->shard == shard)
+        struct tensor *listed = find(c, list.items[i].key);
+        if (listed && listed->shard == shard && by_key(listed, &list.items[i]) == 0)
             *listed = list.items[i];
     }
     free(list.items);
     return status;
 }
 
-enum status catalog_lacks(const struct catalog *c, const char *name, struct error *err)
+enum status catalog_lacks(struct catalog *c, const char *key, struct error *err)
 {
+    /* The message spells the name as the file would, with the wrappers that begin a neighbour's. */
+    char first_word[32];
+    snprintf(first_word, sizeof first_word, "%.*s.", (int)strcspn(key, "."), key);
+    const struct tensor *neighbour = catalog_first(c, first_word);
+    const char *name = neighbour ? neighbour->name : first_word, *word = strstr(name, first_word);
+    int wrappers = word ? (int)(word - name) : 0;
+
     if (c->trouble)
-        return fail(err, ERR_INVALID, "%s (tensor %s is in no other part)", c->trouble, name);
+        return fail(err, ERR_INVALID, "%s (tensor %s is in no other part)", c->trouble, key);
     return fail(err, ERR_INVALID,
-                "%s: tensor %s is missing; are the weights complete, and is the config theirs?",
-                c->path, name);
+                "%s: tensor %.*s%s is missing; are the weights complete, and is the config theirs?",
+                c->path, wrappers, name, key);
 }
 
-enum status catalog_use(struct catalog *c, const char *name, const struct tensor **tensor,
+/* Reads the header of the shard in which the index places a tensor. */
+static enum status redeem_promise(struct catalog *c, const struct tensor *t, struct error *err)
+{
+    enum status status = t->shard->is_read ? OK : read_shard(c, t->shard, err);
+
+    if (status == ERR_NOT_FOUND && c->unindexed)
+        return fail(
+            err, ERR_INVALID,
+            "%s: this index is stale: it names %s, which is not here, and omits the "
+            "complete set of shards that begins with %s; remove the index to serve that set",
+            c->path, t->shard->file, c->unindexed);
+    if (status == ERR_NOT_FOUND)
+        return fail(err, status, "%s: " MISSING_SHARD " (it holds %s)", t->shard->path, t->name);
+    if (status == OK && !t->type_name)
+        return fail(err, ERR_INVALID,
+                    "%s: tensor %s is missing, though the index places it here; download both "
+                    "again, or remove the index if it is left from an earlier sharding",
+                    t->shard->path, t->name);
+    return status;
+}
+
+enum status catalog_use(struct catalog *c, const char *key, const struct tensor **tensor,
                         struct error *err)
 {
-    struct tensor *t = find(c, name);
+    struct tensor *t = find(c, key);
 
     if (!t)
-        return catalog_lacks(c, name, err);
-    enum status status = t->shard->fd < 0 ? read_shard(c, t->shard, err) : OK;
-    if (status == ERR_NOT_FOUND)
-        return fail(err, status, "%s: " MISSING_SHARD " (it holds %s)", t->shard->path, name);
-    TRY(status);
-    if (!t->type_name)
+        return catalog_lacks(c, key, err);
+    const struct tensor *twin = if_keyed(catalog_next(c, key, t), key);
+    if (twin)
         return fail(err, ERR_INVALID,
-                    "%s: tensor %s is missing, though the index places it here; download "
-                    "both again",
-                    t->shard->path, name);
+                    "%s: tensors %s and %s are the same weight of two models, or of two copies of "
+                    "one; keep only the one to serve",
+                    c->path, t->name, twin->name);
+    if (!t->type_name)
+        TRY(redeem_promise(c, t, err));
+    if (t->shard->fd < 0) {
+        TRY(file_open(t->shard->path, &t->shard->fd, err));
+        TRY(file_check_unchanged(t->shard->path, &t->shard->seen, err));
+    }
     t->used = true;
     *tensor = t;
     return OK;

@@ -1,10 +1,14 @@
-/* catalog.h - a checkpoint's tensors by name, whichever files and container hold them. */
+/* catalog.h - a checkpoint's tensors by name, whichever files and container hold them.
+ *
+ * Tensors are looked up by key, which is the name without its wrappers (wrappers.h).
+ */
 #pragma once
 
 #include <jansson.h>
 
 #include "base/arena.h"
 #include "base/error.h"
+#include "experts/checkpoint/model_file.h"
 #include "experts/storage/stored.h"
 
 #define MISSING_SHARD "this shard is missing; download it, or choose --layers that do without it"
@@ -13,12 +17,14 @@ enum { MAX_TENSOR_RANK = 4 };
 
 struct shard {
     const char *path, *file; /* file is the path's last part */
-    int fd;                  /* -1 until its header has been read */
+    bool is_read;            /* its header has been read, and seen is set */
+    struct stat seen;
+    int fd; /* -1 until one of its tensors is used */
     struct shard *next;
 };
 
 struct tensor {
-    const char *name;
+    const char *name, *key;
     struct shard *shard;
     const char *type_name; /* as its container spells it; NULL while only an index has named it */
     enum storage storage;  /* STORAGE_COUNT unless the type alone says what the values are */
@@ -33,11 +39,12 @@ struct tensor_list {
 };
 
 struct catalog {
-    struct arena *arena; /* borrowed; it holds the shards and every string */
-    const char *path;    /* the file that lists the tensors, or their folder */
-    const char *trouble; /* NULL, or why a part of a split GGUF could not be read */
+    struct arena *arena;   /* borrowed; it holds the shards and every string */
+    const char *path;      /* the file that lists the tensors, or their folder */
+    const char *trouble;   /* NULL, or why a part of a split GGUF could not be read */
+    const char *unindexed; /* NULL, or the first of a complete set of shards that the index omits */
     struct shard *shards;
-    struct tensor_list tensors; /* sorted by name */
+    struct tensor_list tensors; /* sorted by key */
     size_t finger; /* where the last search ended, since the next is mostly for a name nearby */
 };
 
@@ -48,6 +55,11 @@ struct catalog {
 MUST_CHECK enum status catalog_add_file(struct catalog *c, const char *path, json_t *metadata,
                                         struct error *err);
 
+/* Reads a file that holds no weights, such as a config, and notes it for catalog_check_unchanged.
+ */
+MUST_CHECK enum status catalog_parse(struct catalog *c, const char *path, file_parser *parse,
+                                     void *context, struct error *err);
+
 /* A safetensors file that is not opened until a tensor promised in it is used. */
 struct shard *catalog_add_shard(struct catalog *c, const char *path);
 MUST_CHECK enum status catalog_promise(struct catalog *c, struct shard *shard, const char *name,
@@ -56,15 +68,21 @@ MUST_CHECK enum status catalog_promise(struct catalog *c, struct shard *shard, c
 MUST_CHECK enum status catalog_sort(struct catalog *c, struct error *err);
 void catalog_close(struct catalog *c);
 
-/* The first tensor whose name starts with prefix, or NULL; then the next such. */
+/* Fails if a file has changed since the catalog read it. */
+MUST_CHECK enum status catalog_check_unchanged(const struct catalog *c, struct error *err);
+
+size_t catalog_open_files(const struct catalog *c);
+
+/* The first tensor whose key starts with prefix, or NULL; then the next such. */
 struct tensor *catalog_first(struct catalog *c, const char *prefix);
 struct tensor *catalog_next(const struct catalog *c, const char *prefix, struct tensor *tensor);
 
-bool catalog_has(struct catalog *c, const char *name);
+bool catalog_has(struct catalog *c, const char *key);
 
-/* Marks a tensor as used, and makes sure that its file is open and its fields are filled. */
-MUST_CHECK enum status catalog_use(struct catalog *c, const char *name,
-                                   const struct tensor **tensor, struct error *err);
+/* Marks a tensor as used, and makes sure that its file is open and its fields are filled. Two
+ * tensors with this key are an error. */
+MUST_CHECK enum status catalog_use(struct catalog *c, const char *key, const struct tensor **tensor,
+                                   struct error *err);
 
 /* The error for a tensor that should be there. */
-MUST_CHECK enum status catalog_lacks(const struct catalog *c, const char *name, struct error *err);
+MUST_CHECK enum status catalog_lacks(struct catalog *c, const char *key, struct error *err);

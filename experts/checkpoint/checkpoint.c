@@ -1,17 +1,18 @@
 #include "experts/checkpoint/checkpoint.h"
 
 #include <errno.h>
-#include <libgen.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/text.h"
+#include "experts/checkpoint/adapter.h"
 #include "experts/checkpoint/assemble.h"
 #include "experts/checkpoint/folder.h"
+#include "experts/checkpoint/gguf_folder.h"
 #include "experts/checkpoint/gguf_parts.h"
+#include "experts/checkpoint/gguf_pieces.h"
 #include "experts/checkpoint/model_file.h"
 #include "experts/checkpoint/presets.h"
 #include "experts/checkpoint/selection.h"
@@ -26,7 +27,8 @@ struct open_checkpoint {
     struct checkpoint checkpoint; /* first, so that each pointer is the other */
     struct arena arena;
     struct catalog catalog;
-    json_t *config; /* or a GGUF's metadata */
+    const char *folder; /* of the safetensors files, or NULL if none are read */
+    json_t *config;     /* or a GGUF's metadata */
     struct blueprint blueprint;
     enum storage random_type;
     unsigned servable[MAX_LAYERS];
@@ -44,12 +46,6 @@ static enum status set_name(struct open_checkpoint *o, const char *text, size_t 
     return OK;
 }
 
-static const char *last_component(const char *path)
-{
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
 /* The hub's cache keeps OWNER/NAME in models--OWNER--NAME/snapshots/COMMIT. */
 static enum status name_after_folder(struct open_checkpoint *o, const char *folder,
                                      struct error *err)
@@ -58,7 +54,7 @@ static enum status name_after_folder(struct open_checkpoint *o, const char *fold
 
     if (!realpath(folder, path))
         return fail(err, ERR_SYSTEM, "%s: %s", folder, strerror(errno));
-    const char *name = last_component(path);
+    const char *name = basename(path);
     char *repository = strstr(path, "/models--");
     char *snapshots = repository ? strstr(repository, "/snapshots/") : NULL;
     if (snapshots) {
@@ -93,7 +89,7 @@ static enum status open_preset(struct open_checkpoint *o, const char *name, stru
 
 static enum status open_gguf(struct open_checkpoint *o, const char *path, struct error *err)
 {
-    const char *file = last_component(path);
+    const char *file = basename(path);
 
     if (o->checkpoint.random_weights)
         return fail(err, ERR_USAGE, "%s: --random-weights takes a config.json, not a GGUF", path);
@@ -110,16 +106,17 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
 static enum status open_config(struct open_checkpoint *o, const char *path, struct error *err)
 {
     bool with_weights = !o->checkpoint.random_weights;
-    const char *file = last_component(path);
-    char *copy = arena_copy(&o->arena, path);
-    if (!copy)
-        return no_memory_to_open(err);
-    const char *folder = dirname(copy);
+    const char *file = basename(path);
+    const char *folder = path_folder(&o->arena, path);
 
-    TRY(file_parse(path, file_parse_json, &o->config, NULL, err));
+    if (!folder)
+        return no_memory_to_open(err);
+    TRY(catalog_parse(&o->catalog, path, file_parse_json, &o->config, err));
     TRY(blueprint_from_config(path, o->config, with_weights, &o->blueprint, err));
-    if (with_weights)
-        TRY(folder_list(&o->catalog, folder, err));
+    if (with_weights) {
+        TRY(folder_list(&o->catalog, folder, o->config, err));
+        o->folder = folder;
+    }
     o->checkpoint.config_path = path;
     o->checkpoint.index_path = o->catalog.path == folder ? NULL : o->catalog.path;
     if (strcmp(file, "config.json") == 0)
@@ -127,19 +124,41 @@ static enum status open_config(struct open_checkpoint *o, const char *path, stru
     return set_name(o, file, strlen(file) - (ends_with(file, ".json") ? strlen(".json") : 0), err);
 }
 
-static enum status open_folder(struct open_checkpoint *o, const char *folder, struct error *err)
+/* Whether a config asks for weights of its own, whatever else its folder holds. */
+static bool names_its_weights(const char *path)
 {
-    const char *slash = ends_with(folder, "/") ? "" : "/";
-    const char *config = arena_printf(&o->arena, "%s%sconfig.json", folder, slash);
+    json_auto_t *config = NULL;
+    struct error ignored;
+
+    return file_parse(path, file_parse_json, &config, NULL, &ignored) == OK &&
+           json_is_string(json_object_get(config, "transformers_weights"));
+}
+
+/* Safetensors come first. A config.json does not tell, since GGUF repositories may have one too. */
+static enum status open_folder(struct open_checkpoint *o, const char *path, struct error *err)
+{
+    const char *config = path_join(&o->arena, path, "config.json"), *gguf = NULL;
+    struct listing folder;
 
     if (!config)
         return no_memory_to_open(err);
-    if (access(config, F_OK) != 0 && errno == ENOENT)
-        return fail(err, ERR_NOT_FOUND,
-                    "%s: there is no config.json; name the folder that has it (in the hub's cache, "
-                    "one under snapshots/), or a .gguf file",
-                    folder);
-    return open_config(o, config, err);
+    TRY(listing_read(&o->arena, path, &folder, err));
+    bool has_config = listing_has(&folder, "config.json");
+    if (has_config && (o->checkpoint.random_weights || folder_has_safetensors(&folder) ||
+                       names_its_weights(config)))
+        return open_config(o, config, err);
+
+    TRY(gguf_folder_choose(&o->arena, &folder, &gguf, err));
+    if (gguf)
+        return open_gguf(o, gguf, err);
+    if (has_config)
+        return open_config(o, config, err);
+    if (listing_has(&folder, ADAPTER_CONFIG) && !folder_has_safetensors(&folder))
+        return adapter_refuse_alone(path, err);
+    return fail(err, ERR_NOT_FOUND,
+                "%s: there is no config.json and no .gguf file; name the folder that has one (in "
+                "the hub's cache, one under snapshots/)",
+                path);
 }
 
 /* Some tools store GGUF files under their hashes, so a name does not tell. */
@@ -159,15 +178,19 @@ static enum status open_source(struct open_checkpoint *o, const char *model, str
 
     if (starts_with(model, PRESET_PREFIX))
         return open_preset(o, model + strlen(PRESET_PREFIX), err);
-    if (stat(model, &file) != 0)
+    if (stat(model, &file) == 0 && S_ISDIR(file.st_mode))
+        return open_folder(o, model, err);
+    if (!path_exists(model)) {
+        TRY(gguf_refuse_pieces(&o->arena, model, err));
         return fail(err, ERR_NOT_FOUND,
                     "%s: %s; a model is a downloaded folder, a config.json, a .gguf file or "
                     "preset:NAME",
-                    model, strerror(errno));
-    if (S_ISDIR(file.st_mode))
-        return open_folder(o, model, err);
+                    model, strerror(ENOENT));
+    }
+    if (is_adapter_file(basename(model)))
+        return adapter_refuse_alone(model, err);
 
-    bool is_gguf = ends_with(model, ".gguf");
+    bool is_gguf = ends_with(model, ".gguf") || gguf_joined_length(model);
     TRY(file_parse(model, sniff_gguf, &is_gguf, NULL, err));
     return is_gguf ? open_gguf(o, model, err) : open_config(o, model, err);
 }
@@ -199,6 +222,8 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
         chosen[c->servable[0]] = true;
     else
         TRY(select_layers(asked ? asked : "all", &o->blueprint, chosen, err));
+    if (o->folder)
+        TRY(adapter_check(&o->arena, o->folder, &o->blueprint, chosen, err));
     c->layer_count = list_layers(chosen, indexes);
     if (c->layer_count * o->blueprint.rule.experts > MAX_TOTAL_EXPERTS)
         return fail(
@@ -211,6 +236,7 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
         return no_memory_to_open(err);
     for (size_t i = 0; i < c->layer_count; i++)
         TRY(make_layer(o, indexes[i], &c->layers[i], err));
+    c->open_files = catalog_open_files(&o->catalog);
     return OK;
 }
 
@@ -248,6 +274,11 @@ enum status checkpoint_open(const struct checkpoint_options *options,
     else
         checkpoint_close(&o->checkpoint);
     return status;
+}
+
+enum status checkpoint_check_unchanged(const struct checkpoint *checkpoint, struct error *err)
+{
+    return catalog_check_unchanged(&((const struct open_checkpoint *)checkpoint)->catalog, err);
 }
 
 void checkpoint_close(struct checkpoint *checkpoint)

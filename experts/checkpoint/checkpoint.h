@@ -38,6 +38,7 @@ struct checkpoint {
     unsigned *servable; /* the indexes of all the layers that could have been asked for */
     size_t servable_count;
     const char *config_path, *index_path; /* files that any choice of layers needs, or NULL */
+    size_t open_files;                    /* descriptors that the checkpoint holds */
 };
 
 struct checkpoint_options {
@@ -50,3 +51,8 @@ struct checkpoint_options {
 MUST_CHECK enum status checkpoint_open(const struct checkpoint_options *options,
                                        struct checkpoint **checkpoint, struct error *err);
 void checkpoint_close(struct checkpoint *checkpoint);
+
+/* Fails, naming the file, if one has changed in size or times since checkpoint_open read it. Call
+ * it after loading: weights from a file that was being written may be a mixture of two models. */
+MUST_CHECK enum status checkpoint_check_unchanged(const struct checkpoint *checkpoint,
+                                                  struct error *err);

@@ -1,17 +1,18 @@
 #include "experts/checkpoint/folder.h"
 
-#include <dirent.h>
-#include <errno.h>
+#include <limits.h>
 #include <search.h>
-#include <string.h>
-#include <unistd.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #include "base/json_cursor.h"
 #include "base/text.h"
-#include "experts/checkpoint/model_file.h"
+#include "experts/checkpoint/adapter.h"
 
-#define SINGLE_FILE "model.safetensors"
-#define INDEX_FILE  "model.safetensors.index.json"
+#define WEIGHTS_ENDING ".safetensors"
+#define INDEX_ENDING   WEIGHTS_ENDING ".index.json"
+#define SINGLE_FILE    "model" WEIGHTS_ENDING
+#define INDEX_FILE     "model" INDEX_ENDING
 
 /* An index on its way into a catalog. It can list 200,000 tensors, so no tree is made of it. */
 struct index {
@@ -37,8 +38,7 @@ static struct shard *shard_named(struct index *index, const char *file)
 
     if (found)
         return *found;
-    struct shard *shard =
-        catalog_add_shard(c, arena_printf(c->arena, "%s/%s", index->folder, file));
+    struct shard *shard = catalog_add_shard(c, path_join(c->arena, index->folder, file));
     return shard && tsearch(shard, &index->shards, by_file) ? shard : NULL;
 }
 
@@ -76,65 +76,162 @@ static enum status parse_index(const void *bytes, size_t size, void *context, st
     return index->has_map ? OK : fail(err, ERR_INVALID, "it has no weight_map; download it again");
 }
 
+/* Whether file is NAME-00001-of-0000N.safetensors, and the folder has all N. */
+static bool begins_complete_set(const struct listing *folder, const char *file)
+{
+    const char *number = strstr(file, "-00001-of-");
+    char sibling[NAME_MAX + 1];
+
+    if (!number || !ends_with(file, WEIGHTS_ENDING))
+        return false;
+    const char *total = number + strlen("-00001-of-");
+    for (unsigned long i = strtoul(total, NULL, 10); i > 1; i--) {
+        snprintf(sibling, sizeof sibling, "%.*s-%05lu-of-%s", (int)(number - file), file, i, total);
+        if (!listing_has(folder, sibling))
+            return false;
+    }
+    return true;
+}
+
+/* Tools that shard a model anew may copy its old index along. */
+static const char *find_unindexed_set(const struct index *index)
+{
+    struct listing folder;
+    struct error ignored;
+
+    if (listing_read(index->catalog->arena, index->folder, &folder, &ignored) != OK)
+        return NULL;
+    for (size_t i = 0; i < folder.count; i++) {
+        const char *file = folder.files[i];
+        if (begins_complete_set(&folder, file) &&
+            !tfind(&(struct shard){.file = file}, &index->shards, by_file))
+            return file;
+    }
+    return NULL;
+}
+
 static enum status add_index(struct catalog *c, const char *folder, struct error *err)
 {
     struct index index = {.catalog = c, .folder = folder};
-    enum status status = file_parse(c->path, parse_index, &index, NULL, err);
+    enum status status = catalog_parse(c, c->path, parse_index, &index, err);
 
+    c->unindexed = find_unindexed_set(&index);
     tdestroy(index.shards, leave_to_arena);
     return status;
 }
 
-static enum status add_listed_files(struct catalog *c, DIR *listing, struct error *err)
+static bool is_weights_file(const char *file)
 {
-    error_set(
-        err,
-        "%s: no safetensors files in this folder; download the weights, or pass --random-weights",
-        c->path);
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        const char *file = entry->d_name;
-        if (file[0] == '.' || strcmp(file, "training_args.bin") == 0)
-            continue;
-        if (ends_with(file, ".safetensors"))
-            TRY(catalog_add_file(c, arena_printf(c->arena, "%s/%s", c->path, file), NULL, err));
-        else if (ends_with(file, ".gguf"))
-            error_set(err, "%s: no safetensors files; to serve %s, name that file", c->path, file);
-        else if (ends_with(file, ".bin") || ends_with(file, ".pt") || ends_with(file, ".pth"))
-            error_set(err,
-                      "%s/%s: a PyTorch pickle can run code, so moed does not read it; download "
-                      "the safetensors files, or convert it with transformers' save_pretrained",
-                      c->path, file);
-    }
-    return c->shards ? OK : ERR_INVALID;
+    return ends_with(file, WEIGHTS_ENDING) && !is_adapter_file(file);
 }
 
-static enum status add_every_file(struct catalog *c, struct error *err)
+bool folder_has_safetensors(const struct listing *folder)
 {
-    DIR *listing = opendir(c->path);
+    for (size_t i = 0; i < folder->count; i++)
+        if (is_weights_file(folder->files[i]) || ends_with(folder->files[i], INDEX_ENDING))
+            return true;
+    return false;
+}
 
-    if (!listing)
-        return fail(err, ERR_SYSTEM, "%s: %s", c->path, strerror(errno));
-    enum status status = add_listed_files(c, listing, err);
-    closedir(listing);
+static bool is_pickled_model(const char *file)
+{
+    return (ends_with(file, ".bin") || ends_with(file, ".pt") || ends_with(file, ".pth")) &&
+           !is_adapter_file(file) &&
+           !is_among(file, "training_args.bin optimizer.pt scheduler.pt rng_state.pth");
+}
+
+/* Says what the folder has in place of safetensors files. */
+static enum status refuse_folder(const struct listing *folder, struct error *err)
+{
+    for (size_t i = 0; i < folder->count; i++) {
+        const char *file = folder->files[i];
+        if (ends_with(file, ".gguf"))
+            return fail(err, ERR_INVALID, "%s: no safetensors files; to serve %s, name that file",
+                        folder->folder, file);
+        if (is_pickled_model(file))
+            return fail(err, ERR_INVALID,
+                        "%s/%s: a PyTorch pickle can run code, so moed does not read it; download "
+                        "the safetensors files, or convert it with transformers' save_pretrained",
+                        folder->folder, file);
+    }
+    if (listing_has(folder, ADAPTER_CONFIG))
+        return adapter_refuse_alone(folder->folder, err);
+    return fail(
+        err, ERR_INVALID,
+        "%s: no safetensors files in this folder; download the weights, or pass --random-weights",
+        folder->folder);
+}
+
+static enum status add_every_file(struct catalog *c, const char *path, struct error *err)
+{
+    struct listing folder;
+    bool any = false;
+
+    c->path = path;
+    TRY(listing_read(c->arena, path, &folder, err));
+    for (size_t i = 0; i < folder.count; i++) {
+        if (is_weights_file(folder.files[i])) {
+            TRY(catalog_add_file(c, path_join(c->arena, path, folder.files[i]), NULL, err));
+            any = true;
+        }
+    }
+    return any ? OK : refuse_folder(&folder, err);
+}
+
+/* Adds one safetensors file, or an index. ERR_NOT_FOUND if the folder has no such file. */
+static enum status add_named_file(struct catalog *c, const char *folder, const char *file,
+                                  struct error *err)
+{
+    c->path = path_join(c->arena, folder, file);
+    if (!c->path)
+        return no_memory_to_open(err);
+    return ends_with(file, INDEX_ENDING) ? add_index(c, folder, err)
+                                         : catalog_add_file(c, c->path, NULL, err);
+}
+
+/* In transformers' order of preference. */
+static enum status add_usual_files(struct catalog *c, const char *folder, struct error *err)
+{
+    enum status status = add_named_file(c, folder, SINGLE_FILE, err);
+
+    if (status == ERR_NOT_FOUND)
+        status = add_named_file(c, folder, INDEX_FILE, err);
+    return status == ERR_NOT_FOUND ? add_every_file(c, folder, err) : status;
+}
+
+static bool leaves_folder(const char *file)
+{
+    return file[0] == '/' || starts_with(file, "../") || strstr(file, "/../");
+}
+
+/* file is the value of the config's transformers_weights, or NULL if that is not a string. */
+static enum status add_configured_file(struct catalog *c, const char *folder, const char *file,
+                                       struct error *err)
+{
+    if (!file || leaves_folder(file) ||
+        !(ends_with(file, WEIGHTS_ENDING) || ends_with(file, INDEX_ENDING)))
+        return fail(err, ERR_INVALID,
+                    "%s: the config's transformers_weights must name a " WEIGHTS_ENDING
+                    " or " INDEX_ENDING " file inside this folder",
+                    folder);
+
+    enum status status = add_named_file(c, folder, file, err);
+    if (status == ERR_NOT_FOUND)
+        return fail(err, status,
+                    "%s: the config's transformers_weights names this file, but it is missing; "
+                    "download it, or remove that key",
+                    c->path);
     return status;
 }
 
-enum status folder_list(struct catalog *c, const char *folder, struct error *err)
+enum status folder_list(struct catalog *c, const char *folder, const json_t *config,
+                        struct error *err)
 {
-    const char *single = arena_printf(c->arena, "%s/" SINGLE_FILE, folder);
-    const char *index = arena_printf(c->arena, "%s/" INDEX_FILE, folder);
+    const json_t *file = json_object_get(config, "transformers_weights");
 
-    if (!single || !index)
-        return no_memory_to_open(err);
-    if (access(single, F_OK) == 0) { /* transformers prefers it too */
-        c->path = single;
-        TRY(catalog_add_file(c, single, NULL, err));
-    } else if (access(index, F_OK) == 0) {
-        c->path = index;
-        TRY(add_index(c, folder, err));
-    } else {
-        c->path = folder;
-        TRY(add_every_file(c, err));
-    }
+    if (file && !json_is_null(file))
+        TRY(add_configured_file(c, folder, json_string_value(file), err));
+    else
+        TRY(add_usual_files(c, folder, err));
     return catalog_sort(c, err);
 }

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "experts/checkpoint/model_file.h"
+#include "experts/checkpoint/gguf_pieces.h"
 
 enum { PART_SUFFIX = sizeof "-00001-of-00002.gguf" - 1 };
 
@@ -27,6 +27,12 @@ size_t gguf_stem_length(const char *path)
     if (count_parts(path))
         return strlen(path) - PART_SUFFIX;
     return strlen(path) - (ends_with(path, ".gguf") ? strlen(".gguf") : 0);
+}
+
+bool gguf_are_parts_of_one(const char *a, const char *b)
+{
+    return count_parts(a) && count_parts(a) == count_parts(b) && strlen(a) == strlen(b) &&
+           strncmp(a, b, gguf_stem_length(a)) == 0;
 }
 
 /* A part that is absent or damaged only matters once a tensor is missed. */
@@ -59,7 +65,10 @@ enum status gguf_list(struct catalog *c, const char *path, json_t *metadata, str
     unsigned parts = count_parts(path);
 
     c->path = parts ? part_path(c, path, 1) : arena_copy(c->arena, path);
-    TRY(catalog_add_file(c, c->path, metadata, err));
+    enum status status = catalog_add_file(c, c->path, metadata, err);
+    if (status == ERR_INVALID && gguf_joined_length(path))
+        TRY(gguf_refuse_pieces(c->arena, path, err));
+    TRY(status);
 
     double stated = json_number_value(json_object_get(metadata, "split.count"));
     if (stated > 1 && stated != parts)

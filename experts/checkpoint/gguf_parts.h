@@ -9,3 +9,6 @@ MUST_CHECK enum status gguf_list(struct catalog *c, const char *path, json_t *me
 
 /* The length of path without its ".gguf" or "-00001-of-00002.gguf". */
 size_t gguf_stem_length(const char *path);
+
+/* Whether two paths are named as parts of the same split model. */
+bool gguf_are_parts_of_one(const char *a, const char *b);

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/text.h"
+
 enum { MXFP4_BLOCK = 32, NIBBLES_IN_WORD = 8 };
 
 struct shape {
@@ -89,6 +91,11 @@ static bool is_float(const struct tensor *t)
 
 static enum status refuse_type(const struct tensor *t, struct error *err)
 {
+    if (has_type(t, "U32"))
+        return fail(err, ERR_INVALID,
+                    "%s: tensor %s is packed in U32, as MLX quantizes, which moed does not read; "
+                    "use the original release, a GGUF, or `mlx_lm.convert --dequantize`",
+                    t->shard->path, t->name);
     return fail(err, ERR_INVALID,
                 "%s: tensor %s is stored as %s, which moed does not read; use a release in one of "
                 "the storage types that docs/formats.md lists",
@@ -232,6 +239,8 @@ enum status locate_matrix(struct catalog *c, const struct blueprint *b, const st
     const struct tensor *t;
 
     *matrix = (struct stored){.rows = w->rows, .cols = w->cols};
+    if (ends_with(w->name, "_proj.weight")) /* a linear layer's, even where MLX has stacked them */
+        s.wanted.transposed = false;
     if (!blocks && !has_companion(&s, "_packed"))
         return locate_plain(&s, matrix);
 

@@ -2,10 +2,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -33,13 +34,12 @@ static bool bytes_start_with(const char *bytes, size_t size, const char *prefix)
     return size >= strlen(prefix) && memcmp(bytes, prefix, strlen(prefix)) == 0;
 }
 
-static enum status parse_open_file(int fd, file_parser *parse, void *context, struct error *err)
+static enum status parse_open_file(int fd, file_parser *parse, void *context, struct stat *file,
+                                   struct error *err)
 {
-    struct stat file;
-
-    if (fstat(fd, &file) != 0 || !S_ISREG(file.st_mode))
+    if (fstat(fd, file) != 0 || !S_ISREG(file->st_mode))
         return fail(err, ERR_INVALID, "not a regular file");
-    size_t size = (size_t)file.st_size;
+    size_t size = (size_t)file->st_size;
     if (size == 0)
         return fail(err, ERR_INVALID, "the file is empty; is the download complete?");
     void *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0);
@@ -54,23 +54,83 @@ static enum status parse_open_file(int fd, file_parser *parse, void *context, st
     return status;
 }
 
-enum status file_parse(const char *path, file_parser *parse, void *context, int *fd,
+static enum status explain_absence(const char *path, struct error *err)
+{
+    char target[PATH_MAX];
+    ssize_t length = readlink(path, target, sizeof target);
+
+    if (length < 0)
+        return fail(err, ERR_NOT_FOUND, "%s: %s", path, strerror(ENOENT));
+    return fail(err, ERR_INVALID,
+                "%s: it is a link to %.*s, which does not exist; a snapshot in the hub's cache "
+                "holds only links, so mount the whole cache, copy the snapshot with `cp -rL`, or "
+                "use `hf download --local-dir`",
+                path, (int)length, target);
+}
+
+/* The soft limit is commonly 1,024, and a model can have more files. Returns whether it rose. */
+static bool raise_file_limit(void)
+{
+    struct rlimit files;
+
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur == files.rlim_max)
+        return false;
+    files.rlim_cur = files.rlim_max;
+    return setrlimit(RLIMIT_NOFILE, &files) == 0;
+}
+
+enum status file_open(const char *path, int *fd, struct error *err)
+{
+    do
+        *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang us */
+    while (*fd < 0 && errno == EMFILE && raise_file_limit());
+
+    if (*fd >= 0)
+        return OK;
+    if (errno == ENOENT)
+        return explain_absence(path, err);
+    if (errno == EMFILE)
+        return fail(err, ERR_SYSTEM,
+                    "%s: the chosen layers are in more files than `ulimit -Hn` lets moed open; "
+                    "raise that limit, or choose fewer --layers",
+                    path);
+    return fail(err, ERR_SYSTEM, "%s: %s", path, strerror(errno));
+}
+
+enum status file_parse(const char *path, file_parser *parse, void *context, struct stat *seen,
                        struct error *err)
 {
-    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang us */
+    struct stat file;
+    int fd;
 
-    if (file < 0) {
-        enum status status = errno == ENOENT ? ERR_NOT_FOUND : ERR_SYSTEM;
-        return fail(err, status, "%s: %s", path, strerror(errno));
-    }
-    if (fd)
-        *fd = file;
-    enum status status = parse_open_file(file, parse, context, err);
-    if (status != OK || !fd)
-        close(file);
-    if (status != OK && fd)
-        *fd = -1;
-    return status == OK ? OK : fail(err, status, "%s: %s", path, err->message);
+    TRY(file_open(path, &fd, err));
+    enum status status = parse_open_file(fd, parse, context, &file, err);
+    close(fd);
+    if (status != OK)
+        return fail(err, status, "%s: %s", path, err->message);
+    if (seen)
+        *seen = file;
+    return OK;
+}
+
+static bool is_same_time(struct timespec a, struct timespec b)
+{
+    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+}
+
+/* A writer can put the modification time back, as `rsync -t` does, but not the change time. That
+ * also tells a file that was renamed into this one's place. */
+enum status file_check_unchanged(const char *path, const struct stat *seen, struct error *err)
+{
+    struct stat now;
+
+    if (stat(path, &now) == 0 && now.st_size == seen->st_size &&
+        is_same_time(now.st_mtim, seen->st_mtim) && is_same_time(now.st_ctim, seen->st_ctim))
+        return OK;
+    return fail(err, ERR_INVALID,
+                "%s: the file changed while the model was loading; start again once nothing is "
+                "downloading, copying or saving it",
+                path);
 }
 
 /* Overwrites the words that Python writes for numbers that JSON lacks, as transformers 5 does. */

@@ -12,13 +12,8 @@ struct stack {
 };
 
 static const struct stack stacks[] = {
-    {"model.layers.", "."},
-    {"model.language_model.layers.", "."},
-    {"language_model.model.layers.", "."},
-    {"language_model.model.blocks.", "."}, /* Kimi-K2.5, as transformers 5.17 saves it */
-    {"language_model.layers.", "."},
-    {"backbone.layers.", "."},
     {"layers.", "."},
+    {"blocks.", "."}, /* Kimi-K2.5, as transformers 5.17 saves it */
     {"encoder.block.", ".layer.1."},
     {"blk.", "."},
     {"enc.blk.", "."},
@@ -35,6 +30,9 @@ static const char *const blocks[] = {
 
 /* Parts of the block that are not named after it. */
 static const char *const block_patterns[] = {"@", "shared_mlp.", "exp_probs_b."};
+
+/* What PEFT and MLX put in the names of a module that has an adapter. */
+static const char *const adapter_marks[] = {".base_layer.", ".lora_", ".modules_to_save."};
 
 /* Endings of tensors that do not change what the block computes in float32. */
 static const char *const harmless[] = {
@@ -54,6 +52,9 @@ static const struct spelling *const spellings[] = {
     [EXPERT_ROUTED] = (const struct spelling[]){
         PROJECTIONS("@experts.#."),
         NUMBERED("@experts.#."),
+        PROJECTIONS("@switch_mlp."), /* MLX has these three */
+        PROJECTIONS("@experts."),
+        THREE("@switch_mlp.", "gate_proj", "fc1", "fc2"),
         {"@experts.gate_up_proj", "@experts.gate_up_proj", "@experts.down_proj"},
         {"@experts.gate_proj", "@experts.up_proj", "@experts.down_proj"},
         LINEARS("@"),
@@ -157,11 +158,13 @@ static bool has(const struct scope *scope, const char *pattern)
     return catalog_first(scope->catalog, scope_name(scope, pattern, 0).text) != NULL;
 }
 
-enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned layer,
-                       struct scope *scope, struct error *err)
+/* Sets the scope, and returns the first tensor of its block. NULL if the layer has no block. */
+static const struct tensor *enter_layer(struct catalog *c, const struct blueprint *b,
+                                        unsigned layer, struct scope *scope)
 {
     bool decoder = b->encoder_layers && layer >= b->encoder_layers;
     const struct stack *first = decoder ? decoder_stacks : stacks, *stack = first;
+    const struct tensor *t = NULL;
 
     while (stack->before && !catalog_first(c, stack->before))
         stack++;
@@ -170,12 +173,73 @@ enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned la
     *scope = (struct scope){.catalog = c};
     snprintf(scope->layer.text, sizeof scope->layer.text, "%s%u%s", stack->before,
              decoder ? layer - b->encoder_layers : layer, stack->after);
-    for (size_t i = 0; i < COUNT_OF(blocks); i++) {
+    for (size_t i = 0; i < COUNT_OF(blocks) && !t; i++) {
         scope->block = blocks[i];
-        if (has(scope, "@"))
-            return OK;
+        t = catalog_first(c, scope_name(scope, "@", 0).text);
     }
-    return catalog_lacks(c, scope_name(scope, "* (the feed-forward block)", 0).text, err);
+    return t;
+}
+
+const struct tensor *first_in_block(struct catalog *c, const struct blueprint *b, unsigned layer)
+{
+    struct scope scope;
+    return enter_layer(c, b, layer, &scope);
+}
+
+/* A tensor that would be in the scope's block, but for words in its name that are no wrappers. */
+static const struct tensor *find_lookalike(const struct scope *scope)
+{
+    const struct tensor_list *all = &scope->catalog->tensors;
+
+    for (size_t t = 0; t < all->count; t++) {
+        const char *layer = strstr(all->items[t].key, scope->layer.text);
+        for (size_t i = 0; layer && i < COUNT_OF(blocks); i++)
+            if (strstr(layer, name_join(".", blocks[i]).text))
+                return &all->items[t];
+    }
+    return NULL;
+}
+
+static enum status refuse_missing_block(const struct scope *scope, struct error *err)
+{
+    struct catalog *c = scope->catalog;
+    const struct tensor *lookalike = find_lookalike(scope);
+    enum status status =
+        catalog_lacks(c, scope_name(scope, "* (the feed-forward block)", 0).text, err);
+
+    if (!lookalike || c->trouble)
+        return status;
+    return fail(err, status,
+                "%s There is %s, but by its name it could belong to another network, such as a "
+                "vision tower or a draft model; if it is the one to serve, rename the tensors to "
+                "begin model.%s",
+                err->message, lookalike->name, scope->layer.text);
+}
+
+static enum status refuse_unmerged_adapter(const struct scope *scope, struct error *err)
+{
+    struct catalog *c = scope->catalog;
+
+    for (size_t i = 0; i < COUNT_OF(block_patterns); i++) {
+        struct name prefix = scope_name(scope, block_patterns[i], 0);
+        for (struct tensor *t = catalog_first(c, prefix.text); t;
+             t = catalog_next(c, prefix.text, t))
+            for (size_t mark = 0; mark < COUNT_OF(adapter_marks); mark++)
+                if (strstr(t->key, adapter_marks[mark]))
+                    return fail(err, ERR_INVALID,
+                                "%s: tensor %s shows that these weights were saved with a LoRA or "
+                                "other adapter still apart from them; " MERGE_ADAPTER,
+                                t->shard->path, t->name);
+    }
+    return OK;
+}
+
+enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned layer,
+                       struct scope *scope, struct error *err)
+{
+    if (!enter_layer(c, b, layer, scope))
+        return refuse_missing_block(scope, err);
+    return refuse_unmerged_adapter(scope, err);
 }
 
 const struct spelling *scope_spelling(const struct scope *scope, enum expert_kind kind, bool gated)
@@ -217,11 +281,11 @@ static bool is_harmless(const char *name)
 }
 
 /* transformers saves a shared expert of no width as tensors with no elements. */
-static enum status refuse_unless_empty(struct catalog *c, const char *name, struct error *err)
+static enum status refuse_unless_empty(struct catalog *c, const char *key, struct error *err)
 {
     const struct tensor *t;
 
-    TRY(catalog_use(c, name, &t, err));
+    TRY(catalog_use(c, key, &t, err));
     if (t->rank == 2 && (t->shape[0] == 0 || t->shape[1] == 0))
         return OK;
     return fail(err, ERR_INVALID,
@@ -238,8 +302,8 @@ enum status scope_refuse_leftovers(const struct scope *scope, struct error *err)
         struct name prefix = scope_name(scope, block_patterns[i], 0);
         for (struct tensor *t = catalog_first(c, prefix.text); t;
              t = catalog_next(c, prefix.text, t))
-            if (!t->used && !is_harmless(t->name))
-                TRY(refuse_unless_empty(c, t->name, err));
+            if (!t->used && !is_harmless(t->key))
+                TRY(refuse_unless_empty(c, t->key, err));
     }
     return OK;
 }

@@ -4,12 +4,16 @@
  * read by the names that it is found to use. That covers both the layout in which a model was
  * published and the one in which transformers holds it.
  *
- * In a pattern, @ stands for the block's name and # for an expert's number.
+ * In a pattern, @ stands for the block's name and # for an expert's number. Names are the
+ * catalog's keys, so they lack wrappers such as "model.".
  */
 #pragma once
 
 #include "experts/checkpoint/blueprint.h"
 #include "experts/checkpoint/catalog.h"
+
+#define MERGE_ADAPTER \
+    "merge the adapter into its base model, as PEFT's merge_and_unload does, and serve the result"
 
 enum { MAX_NAME = 160 }; /* of the tensor names that moed looks for */
 
@@ -20,7 +24,7 @@ struct name {
 /* Where one layer's tensors are. */
 struct scope {
     struct catalog *catalog;
-    struct name layer; /* such as "model.layers.3." */
+    struct name layer; /* such as "layers.3." */
     const char *block; /* such as "mlp." */
 };
 
@@ -34,6 +38,9 @@ enum block_part { PART_ROUTER, PART_SELECTION_BIAS, PART_SHARED_GATE };
 
 MUST_CHECK enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned layer,
                                   struct scope *scope, struct error *err);
+
+/* Any tensor of a layer's feed-forward block, or NULL. */
+const struct tensor *first_in_block(struct catalog *c, const struct blueprint *b, unsigned layer);
 
 /* The spelling that the scope has most of, so that what is missing gets its proper name. */
 const struct spelling *scope_spelling(const struct scope *scope, enum expert_kind kind, bool gated);

@@ -10,6 +10,8 @@
 #include "base/text.h"
 #include "tests/support/test.h"
 
+#define FIXTURES "tests/fixtures/"
+
 static char folder[64];
 
 int scratch_create(void **state)
@@ -62,20 +64,28 @@ void scratch_write(const char *file, const void *bytes, size_t size)
     assert_int_equal(fclose(out), 0);
 }
 
+void scratch_copy_file(const char *source, const char *file)
+{
+    char path[PATH_MAX];
+    size_t size = 0;
+
+    snprintf(path, sizeof path, FIXTURES "%s", source);
+    char *bytes = read_whole(path, &size);
+    scratch_write(file, bytes, size);
+    free(bytes);
+}
+
 void scratch_copy_fixture(const char *name)
 {
     char pattern[PATH_MAX];
     glob_t found;
-    size_t size = 0;
 
-    snprintf(pattern, sizeof pattern, "tests/fixtures/%s/*", name);
+    snprintf(pattern, sizeof pattern, FIXTURES "%s/*", name);
     assert_int_equal(glob(pattern, 0, NULL, &found), 0);
     for (size_t i = 0; i < found.gl_pathc; i++) {
         const char *path = found.gl_pathv[i];
-        char *bytes = read_whole(path, &size);
         if (!ends_with(path, "/expected.safetensors"))
-            scratch_write(strrchr(path, '/') + 1, bytes, size);
-        free(bytes);
+            scratch_copy_file(path + strlen(FIXTURES), strrchr(path, '/') + 1);
     }
     globfree(&found);
 }

@@ -13,6 +13,9 @@ const char *scratch_path(const char *file);
 /* Copies the files of tests/fixtures/NAME, without the expected results. */
 void scratch_copy_fixture(const char *name);
 
+/* Copies one file, such as "mixtral/config.json", from tests/fixtures. */
+void scratch_copy_file(const char *source, const char *file);
+
 /* Free the result, which has a NUL after its size bytes. */
 char *scratch_read(const char *file, size_t *size);
 void scratch_write(const char *file, const void *bytes, size_t size);

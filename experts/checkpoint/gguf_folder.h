@@ -1,0 +1,9 @@
+/* gguf_folder.h - the GGUF model in a folder. */
+#pragma once
+
+#include "experts/checkpoint/listing.h"
+
+/* Sets *path to a file of the one model in the folder or, if it has none, in its subfolders. With
+ * no GGUF file in either, *path is NULL. Several models are an error that lists them. */
+MUST_CHECK enum status gguf_folder_choose(struct arena *arena, const struct listing *folder,
+                                          const char **path, struct error *err);
