@@ -167,6 +167,24 @@ static void bad_requests_are_named(void **state)
                  "but the body has 2 bytes");
 }
 
+/* KServe's client reads these members, and takes a reply without them for a no. */
+static void health_replies_are_those_of_the_protocol(void **state)
+{
+    static const char *const replies[][2] = {
+        {"/v2/health/live", "{\"live\": true}"},
+        {"/v2/health/ready", "{\"ready\": true}"},
+        {"/v2/models/layer-0/ready", "{\"name\": \"layer-0\", \"ready\": true}"},
+        {"/v2/models/layer-0/versions/1/ready", "{\"name\": \"layer-0\", \"ready\": true}"},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(replies); i++) {
+        json_auto_t *given = answer_json(daemon_get(moed, replies[i][0]));
+        json_auto_t *wanted = json_loads(replies[i][1], 0, NULL);
+        assert_true(json_equal(given, wanted));
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -175,6 +193,7 @@ int main(void)
         cmocka_unit_test(asking_for_the_routing_runs_no_expert),
         cmocka_unit_test(the_id_comes_back_up_to_its_limit),
         cmocka_unit_test(bad_requests_are_named),
+        cmocka_unit_test(health_replies_are_those_of_the_protocol),
     };
 
     return cmocka_run_group_tests(tests, start, stop);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/text.h"
 
@@ -26,6 +27,11 @@ enum status reply_static(struct reply *reply, const char *type, const char *byte
     reply->bytes = bytes;
     reply->size = size;
     return OK;
+}
+
+enum status reply_static_json(struct reply *reply, const char *text)
+{
+    return reply_static(reply, JSON_TYPE, text, strlen(text));
 }
 
 static enum status reply_copy(struct reply *reply, struct budget *budget, const char *type,

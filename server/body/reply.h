@@ -29,6 +29,9 @@ PRINTF(3, 4) void reply_header(struct reply *reply, const char *name, const char
 /* The bytes are borrowed. Returns OK, so that a handler can end with it. */
 enum status reply_static(struct reply *reply, const char *type, const char *bytes, size_t size);
 
+/* The same, for JSON text that ends with a NUL. */
+enum status reply_static_json(struct reply *reply, const char *text);
+
 typedef void reply_writer(FILE *out, const void *context);
 
 /* The reply is whatever write writes. It need not check for errors. */

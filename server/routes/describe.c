@@ -1,6 +1,5 @@
 /* describe.c - /v1/model, /v1/layers/{n} and the health checks. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/json.h"
 #include "base/version.h"
@@ -9,10 +8,8 @@
 
 enum status handle_health(struct call *call, struct error *err)
 {
-    static const char body[] = "{\"status\": \"ok\"}\n";
-
     (void)err;
-    return reply_static(&call->reply, JSON_TYPE, body, strlen(body));
+    return reply_static_json(&call->reply, "{\"status\": \"ok\"}\n");
 }
 
 static json_t *describe_layer(const struct layer *layer)
@@ -112,8 +109,6 @@ enum status describe_model(struct service *service, struct error *err)
 
 enum status handle_model(struct call *call, struct error *err)
 {
-    const char *description = call->service->description;
-
     (void)err;
-    return reply_static(&call->reply, JSON_TYPE, description, strlen(description));
+    return reply_static_json(&call->reply, call->service->description);
 }

@@ -44,6 +44,27 @@ static json_t *model_name(const struct layer *layer)
     return json_sprintf("layer-%u", layer->index);
 }
 
+/* These three only ever say yes. A server that is not ready gives 503 before any handler runs. */
+
+enum status handle_server_live(struct call *call, struct error *err)
+{
+    (void)err;
+    return reply_static_json(&call->reply, "{\"live\": true}\n");
+}
+
+enum status handle_server_ready(struct call *call, struct error *err)
+{
+    (void)err;
+    return reply_static_json(&call->reply, "{\"ready\": true}\n");
+}
+
+enum status handle_model_ready(struct call *call, struct error *err)
+{
+    json_t *readiness = json_pack("{so sb}", "name", model_name(call->layer), "ready", true);
+
+    return reply_json(&call->reply, call->service->budget, readiness, err);
+}
+
 enum status handle_repository_index(struct call *call, struct error *err)
 {
     const struct model *model = call->service->model;

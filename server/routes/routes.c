@@ -19,10 +19,10 @@ const struct route routes[] = {
     {"POST", "/v2/models/layer-{n}[/versions/1]/infer", COMPUTES, handle_infer, "dtype top_k"},
     {"GET", "/v2/models/layer-{n}[/versions/1]", 0, handle_model_metadata, ""},
     {"GET", "/v2/models/layer-{n}[/versions/1]/config", 0, handle_model_config, ""},
-    {"GET", "/v2/models/layer-{n}[/versions/1]/ready", ROUTE_NEEDS_WEIGHTS, handle_health, ""},
+    {"GET", "/v2/models/layer-{n}[/versions/1]/ready", ROUTE_NEEDS_WEIGHTS, handle_model_ready, ""},
     {"POST", "/v2/repository/index", ROUTE_NEEDS_WEIGHTS, handle_repository_index, ""},
     {"GET", "/v2", 0, handle_server_metadata, ""},
-    {"GET", "/v2/health/live", ROUTE_OPEN, handle_health, ""},
-    {"GET", "/v2/health/ready", ROUTE_OPEN | ROUTE_NEEDS_WEIGHTS, handle_health, ""},
+    {"GET", "/v2/health/live", ROUTE_OPEN, handle_server_live, ""},
+    {"GET", "/v2/health/ready", ROUTE_OPEN | ROUTE_NEEDS_WEIGHTS, handle_server_ready, ""},
     {0},
 };

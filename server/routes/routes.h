@@ -17,7 +17,8 @@ handler handle_model, handle_layer, handle_health;
 
 /* inference.c and openapi.c */
 handler handle_infer, handle_model_metadata, handle_model_config, handle_repository_index,
-    handle_server_metadata, handle_openapi;
+    handle_server_metadata, handle_server_live, handle_server_ready, handle_model_ready,
+    handle_openapi;
 
 /* stats.c, metrics.c and dashboard.c */
 handler handle_stats, handle_metrics, handle_dashboard;
