@@ -3,7 +3,6 @@
  * The main thread is the compute thread, so loading and computing share one OpenMP team.
  * Another thread waits for a signal, and leads the drain.
  */
-#include <omp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -15,10 +14,10 @@
 #include "server/commands/commands.h"
 #include "server/http/http.h"
 #include "server/routes/routes.h"
+#include "server/work/compute.h"
 #include "server/work/team.h"
 
 static const double progress_seconds = 2;          /* between lines about the load */
-static const double awake_seconds = 0.001;         /* after a batch */
 static const double farewell_seconds = 1;          /* for the last replies to leave */
 static const unsigned settle_microseconds = 50000; /* for what has arrived to be read */
 
@@ -124,35 +123,6 @@ static void suggest_curl(const struct daemon *d)
     fflush(stdout);
 }
 
-static void run_batch(void *context, const struct layer *layer, struct span *spans, size_t count)
-{
-    struct daemon *d = context;
-    double start = clock_now();
-
-    layer_run(layer, d->workspace, spans, count);
-    stats_count_batch(d->service.stats, spans, count, clock_now() - start);
-}
-
-/* The team waits inside a region, from before the first reply is let go. Outside one, OpenMP would
- * spin without giving way, just when the HTTP threads and a client on this machine need the CPUs.
- * One thread sleeps at once, so that the kernel sees a free CPU for them. The rest stay awake,
- * since a client's next layer comes soon. */
-static void compute(struct daemon *d)
-{
-    struct batcher *batcher = d->service.batcher;
-
-    while (!batcher_closed(batcher)) {
-        batcher_run(batcher, workspace_limit(d->workspace), run_batch, d);
-#pragma omp parallel num_threads(d->service.options->threads) if (batcher_queued(batcher) == 0)
-        {
-            bool leads = omp_get_thread_num() == 0;
-            if (leads)
-                batcher_settle(batcher);
-            batcher_await(batcher, leads ? 0 : awake_seconds);
-        }
-    }
-}
-
 /* Waits until there are no such calls. Another signal cuts the wait short. */
 static void await_calls(const struct daemon *d, const atomic_size_t *calls, double seconds)
 {
@@ -192,7 +162,8 @@ static enum status run(struct daemon *d, struct error *err)
     if (status == OK) {
         if (!service->options->checkpoint.model && service->options->log_format == LOG_TEXT)
             suggest_curl(d);
-        compute(d);
+        compute_until_closed(&(struct compute){service->batcher, d->workspace, service->stats,
+                                               service->options->threads});
     } else if (status != ERR_CANCELLED) {
         d->failed = true;
         pthread_kill(drainer, SIGINT);
