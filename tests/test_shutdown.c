@@ -142,6 +142,42 @@ static void a_signal_at_any_moment_loses_no_request(void **state)
     free(x);
 }
 
+/* The daemon inherits that action for SIGHUP, as it does from a shell or from nohup. */
+static struct daemon *start_with_sighup(sighandler_t action)
+{
+    sighandler_t own = signal(SIGHUP, action);
+    struct daemon *moed = daemon_start(LIST(SLOW_MODEL, "--drain-seconds", "600"));
+
+    signal(SIGHUP, own);
+    return moed;
+}
+
+static void sighup_drains_however_often_it_comes(void **state)
+{
+    struct daemon *moed = start_with_sighup(SIG_DFL);
+    int queued = wire_post_slow(moed, FORWARD, 1000);
+
+    (void)state;
+    daemon_await_figure(moed, "batch_tokens", "count", 1, SIZE_MAX);
+    kill(moed->pid, SIGHUP);
+    daemon_await_log(moed, "SIGHUP: draining");
+    kill(moed->pid, SIGHUP);
+    assert_answer(wire_finish(queued), 200, "");
+    assert_exits_cleanly(moed);
+}
+
+static void sighup_stays_ignored_under_nohup(void **state)
+{
+    struct daemon *moed = start_with_sighup(SIG_IGN);
+
+    (void)state;
+    kill(moed->pid, SIGHUP);
+    assert_answer(wire_finish(wire_post_slow(moed, FORWARD, 20)), 200, "");
+    kill(moed->pid, SIGTERM);
+    daemon_await_log(moed, "SIGTERM: draining");
+    assert_exits_cleanly(moed);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -149,6 +185,8 @@ int main(void)
         cmocka_unit_test(what_is_left_at_the_deadline_gets_503),
         cmocka_unit_test(the_port_opens_before_the_weights_load),
         cmocka_unit_test(a_signal_at_any_moment_loses_no_request),
+        cmocka_unit_test(sighup_drains_however_often_it_comes),
+        cmocka_unit_test(sighup_stays_ignored_under_nohup),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

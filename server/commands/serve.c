@@ -12,12 +12,14 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "server/commands/commands.h"
+#include "server/commands/signals.h"
 #include "server/http/http.h"
 #include "server/routes/routes.h"
 #include "server/work/compute.h"
 #include "server/work/team.h"
 
 static const double progress_seconds = 2;          /* between lines about the load */
+static const double recount_seconds = 0.002;       /* between looks at the calls that are left */
 static const double farewell_seconds = 1;          /* for the last replies to leave */
 static const unsigned settle_microseconds = 50000; /* for what has arrived to be read */
 
@@ -29,7 +31,6 @@ struct daemon {
     struct workspace *workspace;
     struct http *http;
 
-    sigset_t stop_signals;
     atomic_bool failed;
     double load_started, last_progress;
 };
@@ -123,13 +124,12 @@ static void suggest_curl(const struct daemon *d)
     fflush(stdout);
 }
 
-/* Waits until there are no such calls. Another signal cuts the wait short. */
-static void await_calls(const struct daemon *d, const atomic_size_t *calls, double seconds)
+/* Waits until that count of calls is 0. A further SIGTERM or SIGINT cuts the wait short. */
+static void await_calls(const atomic_size_t *calls, double seconds)
 {
-    const struct timespec pause = {0, 2 * 1000 * 1000};
     double deadline = clock_now() + seconds;
 
-    while (*calls > 0 && clock_now() < deadline && sigtimedwait(&d->stop_signals, NULL, &pause) < 0)
+    while (*calls > 0 && clock_now() < deadline && !signals_await_hurry(recount_seconds))
         continue;
 }
 
@@ -137,14 +137,12 @@ static void *drain_on_signal(void *context)
 {
     struct daemon *d = context;
     struct service *service = &d->service;
-    int number;
+    const char *signal_name = signals_await_stop();
 
-    sigwait(&d->stop_signals, &number);
     service->draining = true;
     if (!d->failed)
-        log_line(LOG_INFO, "%s: draining %zu requests", number == SIGINT ? "SIGINT" : "SIGTERM",
-                 (size_t)service->active_calls);
-    await_calls(d, &service->active_calls, service->options->drain_seconds);
+        log_line(LOG_INFO, "%s: draining %zu requests", signal_name, (size_t)service->active_calls);
+    await_calls(&service->active_calls, service->options->drain_seconds);
     batcher_close(service->batcher);
     return NULL;
 }
@@ -175,7 +173,7 @@ static enum status run(struct daemon *d, struct error *err)
     usleep(settle_microseconds);
     http_stop_accepting(d->http);
     usleep(settle_microseconds);
-    await_calls(d, &service->open_calls, farewell_seconds);
+    await_calls(&service->open_calls, farewell_seconds);
     return d->failed ? status : OK;
 }
 
@@ -200,12 +198,7 @@ enum status serve(const struct options *options, struct error *err)
 {
     struct daemon d = {.service = {.options = options, .routes = routes}};
 
-    /* Blocked before there are other threads, so that they all inherit it. */
-    sigemptyset(&d.stop_signals);
-    sigaddset(&d.stop_signals, SIGTERM);
-    sigaddset(&d.stop_signals, SIGINT);
-    pthread_sigmask(SIG_BLOCK, &d.stop_signals, NULL);
-    signal(SIGPIPE, SIG_IGN);
+    signals_block();
     team_unbind();
 
     enum status status = plan(&d, err);
