@@ -281,6 +281,14 @@ static void a_log_that_nobody_reads_stops_nothing(void **state)
     close(saved);
 }
 
+/* systemd does not restart after a usage error, which exits 2. A name with an empty label fails
+ * without a query to any name server. */
+static void a_failed_lookup_is_no_usage_error(void **state)
+{
+    (void)state;
+    assert_exits(LIST("serve", "--host", "no..such"), 1, "cannot listen on --host no..such");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -295,6 +303,7 @@ int main(void)
         cmocka_unit_test(each_error_is_one_line_of_text),
         cmocka_unit_test(the_log_may_be_json_and_have_every_call),
         cmocka_unit_test(a_log_that_nobody_reads_stops_nothing),
+        cmocka_unit_test(a_failed_lookup_is_no_usage_error),
     };
 
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/random.h"
+#include "tests/support/scratch.h"
 #include "tests/support/test.h"
 #include "tests/support/wire.h"
 
@@ -178,6 +179,46 @@ static void sighup_stays_ignored_under_nohup(void **state)
     assert_exits_cleanly(moed);
 }
 
+/* An unfinished upload keeps the old daemon alive after it has stopped accepting, and SIGSTOP holds
+ * it there while its successor starts. */
+static void a_restart_on_a_unix_socket_keeps_the_new_socket(void **state)
+{
+    char *path = strdup(scratch_path("restart.sock"));
+    struct daemon *old = daemon_start(LIST("--unix", path));
+    int uploading = wire_connect(old);
+
+    (void)state;
+    assert_true(wire_send_head(uploading, FORWARD, "Expect: 100-continue\r\n", 1000));
+    assert_answer(wire_read(uploading), 100, "");
+    kill(old->pid, SIGTERM);
+    for (int probe; (probe = wire_connect(old)) >= 0; usleep(5000))
+        close(probe);
+    kill(old->pid, SIGSTOP);
+
+    struct daemon *successor = daemon_start(LIST("--unix", path));
+    kill(old->pid, SIGCONT);
+    close(uploading);
+    assert_exits_cleanly(old);
+    assert_answer(daemon_get(successor, "/readyz"), 200, "ok");
+    daemon_stop(successor);
+    free(path);
+}
+
+static void a_daemon_removes_no_socket_but_its_own(void **state)
+{
+    char *path = strdup(scratch_path("replaced.sock"));
+    struct daemon *old = daemon_start(LIST("--unix", path));
+
+    (void)state;
+    assert_int_equal(unlink(path), 0);
+    struct daemon *successor = daemon_start(LIST("--unix", path));
+    daemon_stop(old);
+    assert_answer(daemon_get(successor, "/readyz"), 200, "ok");
+    daemon_stop(successor);
+    assert_int_equal(access(path, F_OK), -1);
+    free(path);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -187,7 +228,9 @@ int main(void)
         cmocka_unit_test(a_signal_at_any_moment_loses_no_request),
         cmocka_unit_test(sighup_drains_however_often_it_comes),
         cmocka_unit_test(sighup_stays_ignored_under_nohup),
+        cmocka_unit_test(a_restart_on_a_unix_socket_keeps_the_new_socket),
+        cmocka_unit_test(a_daemon_removes_no_socket_but_its_own),
     };
 
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

@@ -18,7 +18,7 @@ struct http {
     struct exchanges exchanges;
     struct MHD_Daemon *daemon;
     char *certificate, *key;
-    int listener;
+    struct listener *listener;
 
     atomic_bool started;
     struct error complaint; /* the library's first, while it starts */
@@ -92,7 +92,7 @@ static enum status start_daemon(struct http *http, size_t connections, struct er
         MHD_OPTION_URI_LOG_CALLBACK, on_first_line, &http->exchanges,
         MHD_OPTION_NOTIFY_COMPLETED, on_request_end, &http->exchanges,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, &http->exchanges,
-        MHD_OPTION_LISTEN_SOCKET, http->listener,
+        MHD_OPTION_LISTEN_SOCKET, http->listener->fd,
         MHD_OPTION_THREAD_POOL_SIZE, threads,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)connections,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES,
@@ -109,7 +109,7 @@ static enum status start_daemon(struct http *http, size_t connections, struct er
     return OK;
 }
 
-enum status http_start(struct service *service, const struct listener *listener, struct http **out,
+enum status http_start(struct service *service, struct listener *listener, struct http **out,
                        struct error *err)
 {
     struct http *http = *out = calloc(1, sizeof *http);
@@ -118,7 +118,7 @@ enum status http_start(struct service *service, const struct listener *listener,
     if (!http)
         return fail(err, ERR_MEMORY, "out of memory");
     http->exchanges.service = service;
-    http->listener = listener->fd;
+    http->listener = listener;
     TRY(prepare(http, &connections, err));
     return start_daemon(http, connections, err);
 }
@@ -126,7 +126,7 @@ enum status http_start(struct service *service, const struct listener *listener,
 void http_stop_accepting(struct http *http)
 {
     if (http->daemon && MHD_quiesce_daemon(http->daemon) != MHD_INVALID_SOCKET)
-        shutdown(http->listener, SHUT_RDWR); /* or new clients would hang in the backlog */
+        listener_refuse(http->listener); /* or new clients would hang in the backlog */
 }
 
 void http_stop(struct http *http)

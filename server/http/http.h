@@ -6,7 +6,7 @@
 struct http;
 
 /* Answers calls on the open listener. Call http_stop afterwards, whatever the result. */
-MUST_CHECK enum status http_start(struct service *service, const struct listener *listener,
+MUST_CHECK enum status http_start(struct service *service, struct listener *listener,
                                   struct http **http, struct error *err);
 
 /* Refuses new connections. Those that are open go on. */

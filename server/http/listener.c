@@ -1,11 +1,13 @@
 #include "server/http/listener.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <sys/file.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -61,7 +63,7 @@ enum status listener_resolve(struct listener *listener, const struct options *op
     snprintf(port, sizeof port, "%u", options->port);
     int problem = getaddrinfo(host, port, &hints, &found);
     if (problem)
-        return fail(err, ERR_USAGE, "cannot listen on --host %s: %s", options->host,
+        return fail(err, ERR_SYSTEM, "cannot listen on --host %s: %s", options->host,
                     gai_strerror(problem));
     memcpy(&listener->address, found->ai_addr, found->ai_addrlen);
     listener->address_size = found->ai_addrlen;
@@ -84,12 +86,9 @@ static void remove_stale_socket(struct listener *listener)
     close(probe);
 }
 
-enum status listener_open(struct listener *listener, struct error *err)
+static enum status bind_and_listen(struct listener *listener, struct error *err)
 {
     int family = listener->address.ss_family, yes = 1, no = 0;
-
-    if (family == AF_UNIX)
-        remove_stale_socket(listener);
 
     int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
@@ -110,12 +109,60 @@ enum status listener_open(struct listener *listener, struct error *err)
     return OK;
 }
 
+/* Daemons that start together take turns, or one could judge the other's socket stale between its
+ * bind and its listen, and remove it. Closing the returned descriptor ends the turn. Any program
+ * may hold a lock on a folder such as /tmp, so the wait ends after a second. */
+static int lock_folder_of(const struct listener *listener)
+{
+    char path[sizeof listener->name];
+    int folder = open(dirname(memcpy(path, listener->name, sizeof path)),
+                      O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+
+    for (int ms = 0; ms < 1000 && flock(folder, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+         ms++)
+        usleep(1000);
+    return folder;
+}
+
+enum status listener_open(struct listener *listener, struct error *err)
+{
+    if (listener->address.ss_family != AF_UNIX)
+        return bind_and_listen(listener, err);
+
+    int folder = lock_folder_of(listener);
+    remove_stale_socket(listener);
+    enum status status = bind_and_listen(listener, err);
+    if (status == OK)
+        lstat(listener->name, &listener->file);
+    if (folder >= 0)
+        close(folder);
+    return status;
+}
+
+/* The path may lead to another daemon's socket by now, if someone has removed ours. */
+static void remove_own_socket(struct listener *listener)
+{
+    struct stat file;
+
+    if (S_ISSOCK(listener->file.st_mode) && lstat(listener->name, &file) == 0 &&
+        file.st_dev == listener->file.st_dev && file.st_ino == listener->file.st_ino)
+        unlink(listener->name);
+    listener->file = (struct stat){0};
+}
+
+/* The file goes first. A socket that refuses clients looks stale, so a new daemon may replace its
+ * file at any moment after the shutdown. */
+void listener_refuse(struct listener *listener)
+{
+    remove_own_socket(listener);
+    shutdown(listener->fd, SHUT_RDWR);
+}
+
 void listener_close(struct listener *listener)
 {
     if (!listener->open)
         return;
-    if (listener->address.ss_family == AF_UNIX)
-        unlink(listener->name);
+    listener_refuse(listener);
     close(listener->fd);
     listener->open = false;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include "config/options.h"
 
@@ -11,15 +12,18 @@ struct listener {
     bool local; /* on loopback or a Unix socket */
     bool open;
     int fd;
-    char name[128]; /* "127.0.0.1:8080", "[::1]:8080" or the Unix socket's path */
+    struct stat file; /* of a Unix socket; all zeros once the file is gone */
+    char name[128];   /* "127.0.0.1:8080", "[::1]:8080" or the Unix socket's path */
 };
 
-/* Finds the address, and opens nothing yet. */
+/* Finds the address, and opens nothing yet. A failed lookup is ERR_SYSTEM: it may work later. */
 MUST_CHECK enum status listener_resolve(struct listener *listener, const struct options *options,
                                         struct error *err);
 
 /* Afterwards the name has the port that was really bound. */
 MUST_CHECK enum status listener_open(struct listener *listener, struct error *err);
 
-/* Also removes a Unix socket's file. */
+/* Makes new clients fail at once, and frees the address for another daemon. */
+void listener_refuse(struct listener *listener);
+
 void listener_close(struct listener *listener);

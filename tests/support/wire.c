@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "tests/support/test.h"
@@ -13,14 +14,17 @@ int wire_connect(const struct daemon *daemon)
 {
     struct sockaddr_in address = {AF_INET, htons((uint16_t)daemon->port),
                                   .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_un path = {.sun_family = AF_UNIX};
     struct timeval patience = {60, 0};
-    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), yes = 1;
+    int fd = socket(*daemon->unix_path ? AF_UNIX : AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), yes = 1;
 
     assert_true(fd >= 0);
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
-    if (connect(fd, (struct sockaddr *)&address, sizeof address) == 0)
+    memcpy(path.sun_path, daemon->unix_path, sizeof path.sun_path - 1);
+    if (*daemon->unix_path ? connect(fd, (struct sockaddr *)&path, sizeof path) == 0
+                           : connect(fd, (struct sockaddr *)&address, sizeof address) == 0)
         return fd;
     close(fd);
     return -1;

@@ -3,7 +3,7 @@
 
 #include "tests/support/bodies.h"
 
-/* To the daemon's port on 127.0.0.1; -1 if it refuses. */
+/* To the daemon's Unix socket, or its port on 127.0.0.1; -1 if it refuses. */
 int wire_connect(const struct daemon *daemon);
 
 /* Whether all of it was sent. */
