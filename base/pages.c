@@ -12,6 +12,13 @@ void *pages_alloc(size_t bytes)
     return pages;
 }
 
+void *pages_grow(void *pages, size_t bytes, size_t new_bytes)
+{
+    void *grown = mremap(pages, bytes, new_bytes, MREMAP_MAYMOVE);
+
+    return grown == MAP_FAILED ? NULL : grown;
+}
+
 void pages_free(void *pages, size_t bytes)
 {
     if (pages)

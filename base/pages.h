@@ -6,5 +6,9 @@
 /* Returns NULL on failure. A page is only backed once written, on the writer's NUMA node. */
 void *pages_alloc(size_t bytes);
 
+/* Lengthens pages that were given for bytes, and may move them, though without copying. Returns
+ * NULL on failure, and then the pages are as before. */
+void *pages_grow(void *pages, size_t bytes, size_t new_bytes);
+
 /* bytes is what was asked for. NULL is ignored. */
 void pages_free(void *pages, size_t bytes);

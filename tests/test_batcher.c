@@ -235,7 +235,7 @@ static void *be_client(void *context)
 
     while (!batcher_closed(client->batcher)) {
         size_t bytes = sizeof(struct sample) << pick(client, 6);
-        if (buffer_take(&buffer, client->budget, bytes, FOR_WORK, &err) != OK)
+        if (buffer_take(&buffer, client->budget, bytes, &err) != OK)
             continue;
         struct sample *s = client->sample = (struct sample *)buffer.bytes;
         prepare(s, pick(client, 2), 1 + pick(client, MAX_TOKENS), 1 + pick(client, MAX_TOP_K));

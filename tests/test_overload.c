@@ -272,6 +272,74 @@ static void an_idle_daemon_uses_no_cpu(void **state)
     daemon_stop(moed);
 }
 
+/* Returns once the daemon has read the headers. */
+static int begin_upload(const struct daemon *moed, size_t size)
+{
+    int fd = wire_connect(moed);
+
+    assert_true(wire_send_head(fd, FORWARD, "Expect: 100-continue\r\n", size));
+    assert_answer(wire_read(fd), 100, "");
+    return fd;
+}
+
+/* The first request leaves a spare buffer of the same size, which one of the uploads borrows. */
+static void stalled_uploads_hold_only_what_has_arrived(void **state)
+{
+    enum { CLIENTS = 212, BODY = 4 * MIB, PART = MIB + 1 };
+    struct daemon *moed = daemon_start(LIST("--max-buffer-mb", "64", "--header-seconds", "60"));
+    struct body body = padded_body(BODY);
+    int fds[CLIENTS];
+
+    (void)state;
+    assert_answer(wire_finish(wire_post(moed, FORWARD, body)), 200, "outputs");
+    for (size_t i = 0; i < CLIENTS; i++) {
+        fds[i] = begin_upload(moed, BODY);
+        assert_true(wire_send(fds[i], body.bytes, 1));
+    }
+    daemon_await_figure(moed, "memory", "buffer_bytes", CLIENTS, 2 * (size_t)CLIENTS);
+    assert_answer(post_body(moed, FORWARD, padded_body(16 * (size_t)MIB), NULL), 200, "outputs");
+
+    for (size_t i = 0; i < 2; i++) {
+        assert_true(wire_send(fds[i], body.bytes + 1, PART - 1));
+        daemon_await_figure(moed, "memory", "buffer_bytes", PART, PART + PART / 4 + CLIENTS);
+        assert_true(wire_send(fds[i], body.bytes + PART, BODY - PART));
+        assert_answer(wire_read(fds[i]), 200, "outputs");
+    }
+    for (size_t i = 0; i < CLIENTS; i++)
+        close(fds[i]);
+    daemon_await_figure(moed, "memory", "buffer_bytes", 0, 0);
+    free(body.bytes);
+    daemon_stop(moed);
+}
+
+/* All are let in, and they then grow in step until the budget is full of unfinished bodies. */
+static void uploads_that_outgrow_the_budget_together_do_not_all_fail(void **state)
+{
+    enum { CLIENTS = 24, BODY = 4 * MIB, PIECE = BODY / 32 };
+    struct daemon *moed = daemon_start(LIST("--max-buffer-mb", "16", "--header-seconds", "60"));
+    struct body body = padded_body(BODY);
+    size_t served = 0;
+    int fds[CLIENTS];
+
+    (void)state;
+    for (size_t i = 0; i < CLIENTS; i++)
+        fds[i] = begin_upload(moed, BODY);
+    for (size_t sent = 0; sent < BODY; sent += PIECE) {
+        for (size_t i = 0; i < CLIENTS; i++)
+            assert_true(wire_send(fds[i], body.bytes + sent, PIECE));
+        assert_answer(daemon_post(moed, FORWARD, ONE_TOKEN), 200, "outputs");
+    }
+    for (size_t i = 0; i < CLIENTS; i++) {
+        struct answer answer = wire_finish(fds[i]);
+        served += answer.code == 200;
+        answer.code == 200 ? answer_free(answer) : assert_error(answer, 503, "memory for buffers");
+    }
+    assert_in_range(served, 2, CLIENTS - 1);
+    daemon_await_figure(moed, "memory", "buffer_bytes", 0, 0);
+    free(body.bytes);
+    daemon_stop(moed);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -285,6 +353,8 @@ int main(void)
         cmocka_unit_test(slow_clients_are_cut_off),
         cmocka_unit_test(waiting_in_the_queue_has_no_deadline),
         cmocka_unit_test(an_idle_daemon_uses_no_cpu),
+        cmocka_unit_test(stalled_uploads_hold_only_what_has_arrived),
+        cmocka_unit_test(uploads_that_outgrow_the_budget_together_do_not_all_fail),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

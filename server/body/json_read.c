@@ -273,7 +273,7 @@ enum status read_numbers(struct json_cursor *cursor, struct request *request, st
 
     size_t most = max_size(all.numbers, 1);
     TRY(request_check_size(request, input, most - 1, err));
-    TRY(buffer_take(&input->buffer, request->budget, most * sizeof(float), FOR_WORK, err));
+    TRY(buffer_take(&input->buffer, request->budget, most * sizeof(float), err));
     input->data = input->buffer.bytes;
     input->dtype = DTYPE_F32;
 

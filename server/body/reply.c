@@ -37,7 +37,7 @@ enum status reply_static_json(struct reply *reply, const char *text)
 static enum status reply_copy(struct reply *reply, struct budget *budget, const char *type,
                               const char *bytes, size_t size, struct error *err)
 {
-    TRY(buffer_take(&reply->buffer, budget, size, FOR_WORK, err));
+    TRY(buffer_take(&reply->buffer, budget, size, err));
     return reply_static(reply, type, memcpy(reply->buffer.bytes, bytes, size), size);
 }
 
@@ -63,7 +63,7 @@ enum status reply_json(struct reply *reply, struct budget *budget, json_t *json,
 {
     const size_t flags = JSON_COMPACT | JSON_REAL_PRECISION(9);
     size_t size = json_dumpb(json, NULL, 0, flags);
-    enum status status = buffer_take(&reply->buffer, budget, size + 1, FOR_WORK, err);
+    enum status status = buffer_take(&reply->buffer, budget, size + 1, err);
     char *bytes = reply->buffer.bytes;
 
     if (status == OK && (size == 0 || json_dumpb(json, bytes, size, flags) != size))

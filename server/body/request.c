@@ -194,13 +194,13 @@ static enum status fill_span(struct request *request, struct error *err)
     span->x = (float *)tokens->buffer.bytes;
     span->y = request->route_only ? NULL : (float *)tokens->buffer.bytes;
 
-    TRY(buffer_take(&request->experts, request->budget, routing_bytes, FOR_WORK, err));
+    TRY(buffer_take(&request->experts, request->budget, routing_bytes, err));
     span->experts = (int32_t *)request->experts.bytes;
     if (span->routed) {
         TRY(read_experts(request, err));
         TRY(tensor_to_f32(weights, request->budget, request->workers, err));
     } else {
-        TRY(buffer_take(&request->weights, request->budget, routing_bytes, FOR_WORK, err));
+        TRY(buffer_take(&request->weights, request->budget, routing_bytes, err));
     }
     span->weights = (float *)(span->routed ? weights->buffer : request->weights).bytes;
     return OK;

@@ -185,7 +185,7 @@ enum status tensor_to_f32(struct tensor *t, struct budget *budget, struct worker
 
     if (t->buffer.bytes)
         return OK;
-    TRY(buffer_take(&t->buffer, budget, count * sizeof(float), FOR_WORK, err));
+    TRY(buffer_take(&t->buffer, budget, count * sizeof(float), err));
 
     struct widening w = {t, count ? count / width : 0, width, pieces_for(count, WORTH_SHARING),
                          .out = (float *)t->buffer.bytes};

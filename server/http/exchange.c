@@ -31,7 +31,7 @@ static void allow(struct exchanges *all, int fd, unsigned seconds)
 }
 
 /* An upload must keep the pace that would end it in time, so a stalled one soon lets go of the
- * memory that was reserved for it. */
+ * connection and the memory that it holds. */
 static void pace_upload(const struct exchange *x)
 {
     const struct options *options = x->all->service->options;

@@ -5,8 +5,6 @@
 #include "base/text.h"
 #include "server/http/route.h"
 
-enum { FIRST_CHUNKED_BYTES = 16 << 10 };
-
 enum status upload_check_size(const struct call *call, size_t size, struct error *err)
 {
     size_t limit = call->service->limits.body_bytes;
@@ -19,37 +17,20 @@ enum status upload_check_size(const struct call *call, size_t size, struct error
                 limit, size_text(limit).text);
 }
 
-enum status upload_begin(struct call *call, struct error *err)
-{
-    if (!(call->route->flags & ROUTE_TAKES_BODY))
-        return OK;
-    return buffer_take(&call->body, call->service->budget, call->declared_size, FOR_UPLOAD, err);
-}
-
-static enum status grow_body(struct call *call, size_t size, struct error *err)
-{
-    struct service *service = call->service;
-    struct buffer larger;
-
-    /* Halving from the limit keeps both buffers together within one and a half times it. */
-    size_t capacity = service->limits.body_bytes;
-    while (capacity / 2 >= max_size(size, FIRST_CHUNKED_BYTES))
-        capacity /= 2;
-    TRY(buffer_take(&larger, service->budget, capacity, FOR_UPLOAD, err));
-    memcpy(larger.bytes, call->body.bytes, call->body_size);
-    buffer_release(&call->body);
-    call->body = larger;
-    return OK;
-}
-
 enum status upload_append(struct call *call, const char *bytes, size_t size, struct error *err)
 {
+    size_t new_size = call->body_size + size;
+
     if (!(call->route->flags & ROUTE_TAKES_BODY))
         return OK;
-    TRY(upload_check_size(call, call->body_size + size, err));
-    if (size > call->body.capacity - call->body_size)
-        TRY(grow_body(call, call->body_size + size, err));
+    TRY(upload_check_size(call, new_size, err));
+    TRY(buffer_grow(&call->body, call->service->budget, new_size, call->declared_size, err));
     memcpy(call->body.bytes + call->body_size, bytes, size);
-    call->body_size += size;
+    call->body_size = new_size;
     return OK;
+}
+
+enum status upload_begin(struct call *call, struct error *err)
+{
+    return upload_append(call, "", 0, err);
 }

@@ -76,7 +76,7 @@ static enum status decode(struct call *call, struct error *err)
     TRY(request_prepare(request, err));
     buffer_release(&call->body);
     return buffer_take(&call->reply.buffer, request->budget, call->format_out->reply_bytes(request),
-                       FOR_WORK, err);
+                       err);
 }
 
 static void decode_and_submit(struct task *task)
@@ -131,7 +131,7 @@ static enum status read_top_k(struct request *request, const char *text, struct 
     if (end == text || *end)
         return fail(err, ERR_INVALID, "?top_k takes a number, not \"%.40s\"", text);
     TRY(request_input(request, "top_k", &input, err));
-    TRY(buffer_take(&input->buffer, budget, sizeof top_k, FOR_WORK, err));
+    TRY(buffer_take(&input->buffer, budget, sizeof top_k, err));
     input->data = memcpy(input->buffer.bytes, &top_k, sizeof top_k);
     input->dtype = DTYPE_F32;
     return OK;

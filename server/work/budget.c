@@ -14,6 +14,9 @@ enum {
     SPARE_SHARE = 16, /* the spares have this fraction of the budget to themselves */
 };
 
+/* How many times its own size a buffer must leave free. budget.h gives the reasons. */
+enum purpose { FOR_WORK = 1, FOR_UPLOAD = 3 };
+
 struct budget {
     size_t total;
     atomic_size_t used;
@@ -21,6 +24,9 @@ struct budget {
     pthread_mutex_t lock;
     struct buffer spares[MAX_SPARES]; /* oldest first */
     size_t spare_count, spare_bytes;
+    atomic_size_t lent_bytes; /* the sum of on_loan, which counts against the spares' share too */
+
+    pthread_mutex_t refusal_lock; /* uploads give way one at a time */
 };
 
 struct budget *budget_create(size_t bytes)
@@ -30,6 +36,7 @@ struct budget *budget_create(size_t bytes)
     if (budget) {
         budget->total = bytes;
         pthread_mutex_init(&budget->lock, NULL);
+        pthread_mutex_init(&budget->refusal_lock, NULL);
     }
     return budget;
 }
@@ -41,6 +48,7 @@ void budget_destroy(struct budget *budget)
     for (size_t i = 0; i < budget->spare_count; i++)
         pages_free(budget->spares[i].bytes, budget->spares[i].capacity);
     pthread_mutex_destroy(&budget->lock);
+    pthread_mutex_destroy(&budget->refusal_lock);
     free(budget);
 }
 
@@ -59,16 +67,30 @@ static size_t capacity_for(size_t size)
     return size < LARGE ? max_size(size, 1) : round_up(size, unit);
 }
 
-static bool reserve(struct budget *budget, size_t bytes, enum purpose purpose)
+/* The most that all buffers together may hold, if one of that capacity is to be granted. */
+static size_t ceiling_for(const struct budget *budget, size_t capacity, enum purpose purpose)
 {
-    size_t margin = purpose * min_size(bytes, budget->total / 8);
-    size_t ceiling = budget->total - budget->total / SPARE_SHARE - margin;
+    size_t margin = purpose * min_size(capacity, budget->total / 8);
+
+    return budget->total - budget->total / SPARE_SHARE - margin;
+}
+
+/* Counts bytes as used, provided that they and then_bytes more would stay within the ceiling. */
+static bool reserve(struct budget *budget, size_t bytes, size_t then_bytes, size_t ceiling)
+{
     size_t used = budget->used;
 
-    while (used + bytes <= ceiling)
+    while (used + bytes + then_bytes <= ceiling)
         if (atomic_compare_exchange_weak(&budget->used, &used, used + bytes))
             return true;
     return false;
+}
+
+static enum status no_room(const struct budget *budget, struct error *err)
+{
+    error_set(err, "other requests hold the %s of memory for buffers; try again",
+              size_text(budget->total).text);
+    return ERR_BUSY;
 }
 
 static struct buffer remove_spare(struct budget *budget, size_t i)
@@ -81,49 +103,141 @@ static struct buffer remove_spare(struct budget *budget, size_t i)
     return spare;
 }
 
-static char *allocate_large(struct budget *budget, size_t capacity)
+/* Returns NULL if no spare has that capacity. Otherwise on_loan bytes of it count as lent. */
+static char *take_spare(struct budget *budget, size_t capacity, size_t on_loan)
 {
     char *bytes = NULL;
 
+    if (capacity < LARGE)
+        return NULL;
     pthread_mutex_lock(&budget->lock);
     for (size_t i = budget->spare_count; !bytes && i-- > 0;)
         if (budget->spares[i].capacity == capacity)
             bytes = remove_spare(budget, i).bytes;
+    budget->lent_bytes += bytes ? on_loan : 0;
     pthread_mutex_unlock(&budget->lock);
-    return bytes ? bytes : pages_alloc(capacity);
+    return bytes;
 }
 
-static void keep_spare(struct budget *budget, const struct buffer *buffer)
+/* Frees the oldest spares to make room. Returns false if loans leave too little of the share. */
+static bool keep_spare(struct budget *budget, char *bytes, size_t capacity)
 {
+    const size_t share = budget->total / SPARE_SHARE;
+    bool kept = false;
+
     pthread_mutex_lock(&budget->lock);
-    while (budget->spare_count == MAX_SPARES ||
-           budget->spare_bytes + buffer->capacity > budget->total / SPARE_SHARE) {
-        struct buffer oldest = remove_spare(budget, 0);
-        pthread_mutex_unlock(&budget->lock);
-        pages_free(oldest.bytes, oldest.capacity);
-        pthread_mutex_lock(&budget->lock);
+    for (size_t needed; !kept && (needed = budget->lent_bytes + capacity) <= share;) {
+        kept = budget->spare_count < MAX_SPARES && budget->spare_bytes + needed <= share;
+        if (kept) {
+            budget->spares[budget->spare_count++] =
+                (struct buffer){.bytes = bytes, .capacity = capacity};
+            budget->spare_bytes += capacity;
+        } else {
+            struct buffer oldest = remove_spare(budget, 0);
+            pthread_mutex_unlock(&budget->lock);
+            pages_free(oldest.bytes, oldest.capacity);
+            pthread_mutex_lock(&budget->lock);
+        }
     }
-    budget->spares[budget->spare_count++] = *buffer;
-    budget->spare_bytes += buffer->capacity;
     pthread_mutex_unlock(&budget->lock);
+    return kept;
+}
+
+static char *allocate(struct budget *budget, size_t capacity)
+{
+    char *spare = take_spare(budget, capacity, 0);
+
+    if (spare)
+        return spare;
+    return capacity < LARGE ? malloc(capacity) : pages_alloc(capacity);
 }
 
 enum status buffer_take(struct buffer *buffer, struct budget *budget, size_t size,
-                        enum purpose purpose, struct error *err)
+                        struct error *err)
 {
     size_t capacity = capacity_for(size);
 
-    if (!reserve(budget, capacity, purpose))
-        return fail(err, ERR_BUSY, "other requests hold the %s of memory for buffers; try again",
-                    size_text(budget->total).text);
+    if (!reserve(budget, capacity, 0, ceiling_for(budget, capacity, FOR_WORK)))
+        return no_room(budget, err);
 
-    char *bytes = capacity < LARGE ? malloc(capacity) : allocate_large(budget, capacity);
+    char *bytes = allocate(budget, capacity);
     if (!bytes) {
         budget->used -= capacity;
         return out_of_memory(err);
     }
-    *buffer = (struct buffer){bytes, capacity, budget};
+    *buffer = (struct buffer){.bytes = bytes, .capacity = capacity, .budget = budget};
     return OK;
+}
+
+/* The bytes of a buffer that count in budget->used. */
+static size_t charge_of(const struct buffer *buffer)
+{
+    return buffer->capacity - buffer->on_loan;
+}
+
+/* Raises an upload's charge, or else releases its buffer. Uploads on several threads may run out of
+ * room at the same moment, when it is enough for one of them to give way. So each tries once more
+ * under a lock, and by then finds the memory of those that gave way before it. */
+static bool charge_or_give_way(struct buffer *buffer, struct budget *budget, size_t charge,
+                               size_t final_charge)
+{
+    size_t now = charge - charge_of(buffer), later = final_charge - charge;
+    size_t ceiling = ceiling_for(budget, final_charge, FOR_UPLOAD);
+
+    if (reserve(budget, now, later, ceiling))
+        return true;
+    pthread_mutex_lock(&budget->refusal_lock);
+    bool granted = reserve(budget, now, later, ceiling);
+    if (!granted)
+        buffer_release(buffer);
+    pthread_mutex_unlock(&budget->refusal_lock);
+    return granted;
+}
+
+/* Gives an upload memory for its new charge. An upload that begins when there is a spare of its
+ * final size borrows that spare, and so needs no page fault and no further move. The part that it
+ * has not filled yet stays in the spares' share of the budget, where no other request misses it. */
+static bool make_room(struct buffer *buffer, struct budget *budget, size_t charge,
+                      size_t final_charge)
+{
+    size_t on_loan = final_charge - charge;
+    char *bytes;
+
+    if (charge <= buffer->capacity) {
+        budget->lent_bytes -= charge - charge_of(buffer);
+        buffer->on_loan = buffer->capacity - charge;
+        return true;
+    }
+    if (!buffer->bytes && (bytes = take_spare(budget, final_charge, on_loan))) {
+        *buffer = (struct buffer){bytes, final_charge, budget, on_loan};
+        return true;
+    }
+
+    if (buffer->capacity >= LARGE) {
+        bytes = pages_grow(buffer->bytes, buffer->capacity, charge);
+    } else if ((bytes = allocate(budget, charge)) && buffer->bytes) {
+        memcpy(bytes, buffer->bytes, buffer->capacity);
+        free(buffer->bytes);
+    }
+    if (bytes)
+        *buffer = (struct buffer){.bytes = bytes, .capacity = charge, .budget = budget};
+    return bytes;
+}
+
+enum status buffer_grow(struct buffer *buffer, struct budget *budget, size_t size,
+                        size_t final_size, struct error *err)
+{
+    size_t charge = capacity_for(size), final_charge = capacity_for(max_size(size, final_size));
+
+    if (charge <= charge_of(buffer))
+        return OK;
+    if (!charge_or_give_way(buffer, budget, charge, final_charge))
+        return no_room(budget, err);
+    if (make_room(buffer, budget, charge, final_charge))
+        return OK;
+    budget->used -= charge - charge_of(buffer);
+    buffer_release(buffer);
+    return out_of_memory(err);
 }
 
 void buffer_release(struct buffer *buffer)
@@ -132,12 +246,12 @@ void buffer_release(struct buffer *buffer)
 
     if (!budget)
         return;
+    if (buffer->on_loan)
+        budget->lent_bytes -= buffer->on_loan;
     if (buffer->capacity < LARGE)
         free(buffer->bytes);
-    else if (buffer->capacity > budget->total / SPARE_SHARE)
+    else if (!keep_spare(budget, buffer->bytes, buffer->capacity))
         pages_free(buffer->bytes, buffer->capacity);
-    else
-        keep_spare(budget, buffer);
-    budget->used -= buffer->capacity;
+    budget->used -= charge_of(buffer);
     *buffer = (struct buffer){0};
 }

@@ -1,7 +1,11 @@
 /* budget.h - the one memory budget, for bodies, decoded tensors and unsent replies.
  *
- * Memory is counted before it is allocated. Large buffers are kept for reuse, inside the same
- * budget, so that a steady load causes no page faults. Any thread may call.
+ * Memory is counted before it is allocated. Large buffers are kept for reuse as spares, inside the
+ * same budget, so that a steady load causes no page faults. Any thread may call.
+ *
+ * A buffer is only granted if it leaves as much again free, up to an eighth of the budget, so large
+ * requests cannot shut out small ones. An upload leaves three times that, so that uploads cannot
+ * take the memory needed to decode them.
  */
 #pragma once
 
@@ -14,12 +18,8 @@ struct buffer {
     char *bytes; /* aligned for any type; not zeroed */
     size_t capacity;
     struct budget *budget;
+    size_t on_loan; /* of an upload's capacity, the bytes that still count as spare */
 };
-
-/* A buffer is only granted if it leaves as much again free, up to an eighth of the budget, so
- * large requests cannot shut out small ones. An upload leaves three times that, so that uploads
- * cannot take the memory needed to decode them. */
-enum purpose { FOR_WORK = 1, FOR_UPLOAD = 3 };
 
 /* An unused budget always grants an upload of BODY_EIGHTHS, and work of REQUEST_EIGHTHS in all. */
 enum { BODY_EIGHTHS = 2, REQUEST_EIGHTHS = 5 };
@@ -32,7 +32,18 @@ size_t budget_used(struct budget *budget);
 
 /* Fills an empty buffer, or fails with ERR_BUSY or ERR_MEMORY. */
 MUST_CHECK enum status buffer_take(struct buffer *buffer, struct budget *budget, size_t size,
-                                   enum purpose purpose, struct error *err);
+                                   struct error *err);
+
+/* Makes room for the first size bytes of an upload, and keeps those that the buffer holds. The
+ * buffer may be empty. final_size is where the upload will end, or 0 if that is unknown.
+ *
+ * The budget is charged for size and at most a quarter more, so an upload that stalls holds only
+ * what it has sent. But it is ERR_BUSY as soon as the rest, up to final_size, would not fit.
+ *
+ * Any failure releases the buffer. Uploads therefore never wait for each other's memory: when they
+ * do not all fit, those with the most still to come give way, until the others can finish. */
+MUST_CHECK enum status buffer_grow(struct buffer *buffer, struct budget *budget, size_t size,
+                                   size_t final_size, struct error *err);
 
 /* For any allocation that fails while a request is served. */
 #define out_of_memory(err) fail(err, ERR_MEMORY, "out of memory; try again")

@@ -32,8 +32,7 @@ static void encode(const struct body_format *format, const struct request *reque
     struct reply reply = {0};
     struct error err;
 
-    require(buffer_take(&reply.buffer, request->budget, format->reply_bytes(request), FOR_WORK,
-                        &err) == OK);
+    require(buffer_take(&reply.buffer, request->budget, format->reply_bytes(request), &err) == OK);
     require(format->encode(request, &reply, &err) == OK);
     require(reply.size <= format->reply_bytes(request));
     if (format == &json_format) {
