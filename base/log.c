@@ -1,23 +1,32 @@
 #include "base/log.h"
 
-#include <poll.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "base/spool.h"
 #include "base/text.h"
 
-enum { MAX_MESSAGE = 1280, MAX_LINE = 8192, PATIENCE_MS = 50 };
+enum { MAX_MESSAGE = 1280, MAX_LINE = 8192 };
 
 const char *const log_format_names[LOG_FORMAT_COUNT] = {"text", "json"};
 
 static const char *const level_names[] = {"info", "warning", "error"};
 static enum log_format chosen_format;
+static struct spool *spool;   /* NULL until log_start_spool */
+static atomic_size_t dropped; /* lines that the log has not yet reported as lost */
 
 void log_use(enum log_format format)
 {
     chosen_format = format;
+}
+
+bool log_start_spool(void)
+{
+    spool = spool_start(STDERR_FILENO);
+    return spool;
 }
 
 static void print_time(char *out, size_t size)
@@ -39,56 +48,73 @@ static void print_json(const json_t *json, char out[MAX_LINE])
     out[length < MAX_LINE ? length : 0] = '\0';
 }
 
-/* Lines are lost while nobody reads them, since a full pipe must not stop the daemon. */
-static void write_line(const char *line)
-{
-    static bool stalled;
-    struct pollfd out = {STDERR_FILENO, POLLOUT, 0};
+/* These two write an entry as one line. print_as_json leaves it empty if memory runs out. */
 
-    flockfile(stderr);
-    stalled = poll(&out, 1, stalled ? 0 : PATIENCE_MS) == 0;
-    if (!stalled)
-        fprintf(stderr, "%s\n", line);
-    funlockfile(stderr);
-}
-
-static void write_json(const char *time, const char *level, const char *message, json_t *fields)
+static void print_as_json(const char *time, const char *level, const char *message, json_t *fields,
+                          char line[MAX_LINE])
 {
     json_t *entry = json_pack("{ss ss ss}", "time", time, "level", level, "message", message);
-    char line[MAX_LINE];
 
     json_object_update(entry, fields);
     print_json(entry, line);
     json_decref(entry);
-    if (*line)
-        write_line(line);
 }
 
-static void write_text(const char *time, const char *level, const char *message, json_t *fields)
+static void print_as_text(const char *time, const char *level, const char *message, json_t *fields,
+                          char line[MAX_LINE])
 {
-    char line[MAX_LINE], printed[MAX_LINE];
-    int length = snprintf(line, sizeof line, "%s %-7s %s", time, level, message);
+    int length = snprintf(line, MAX_LINE, "%s %-7s %s", time, level, message);
+    char printed[MAX_LINE];
     const char *key;
     json_t *value;
 
     json_object_foreach (fields, key, value) {
         print_json(value, printed);
         if (length < MAX_LINE)
-            length += snprintf(line + length, sizeof line - (size_t)length, " %s=%s", key, printed);
+            length += snprintf(line + length, MAX_LINE - (size_t)length, " %s=%s", key, printed);
     }
-    write_line(line);
+}
+
+/* These two return false if the line was dropped. */
+
+static bool write_line(const char *line)
+{
+    return spool ? spool_line(spool, line) : fprintf(stderr, "%s\n", line) > 0;
+}
+
+static bool write_entry(enum log_level level, const char *message, json_t *fields)
+{
+    char time[48], line[MAX_LINE];
+
+    print_time(time, sizeof time);
+    (chosen_format == LOG_JSON ? print_as_json : print_as_text)(time, level_names[level], message,
+                                                                fields, line);
+    return !*line || write_line(line);
+}
+
+static void report_dropped(void)
+{
+    size_t count = atomic_exchange(&dropped, 0);
+    char message[128];
+
+    if (count == 0)
+        return;
+    snprintf(message, sizeof message, "log lines dropped while stderr was not being read: %zu",
+             count);
+    if (!write_entry(LOG_WARNING, message, NULL))
+        dropped += count;
 }
 
 PRINTF(3, 0)
-static void write_entry(enum log_level level, json_t *fields, const char *format, va_list arguments)
+static void log_entry(enum log_level level, json_t *fields, const char *format, va_list arguments)
 {
-    char time[48], message[MAX_MESSAGE];
+    char message[MAX_MESSAGE];
 
-    print_time(time, sizeof time);
     vsnprintf(message, sizeof message, format, arguments);
     make_printable(message);
-    (chosen_format == LOG_JSON ? write_json : write_text)(time, level_names[level], message,
-                                                          fields);
+    report_dropped();
+    if (!write_entry(level, message, fields))
+        dropped++;
 }
 
 void log_line(enum log_level level, const char *format, ...)
@@ -96,7 +122,7 @@ void log_line(enum log_level level, const char *format, ...)
     va_list arguments;
 
     va_start(arguments, format);
-    write_entry(level, NULL, format, arguments);
+    log_entry(level, NULL, format, arguments);
     va_end(arguments);
 }
 
@@ -105,7 +131,26 @@ void log_fields(enum log_level level, json_t *fields, const char *format, ...)
     va_list arguments;
 
     va_start(arguments, format);
-    write_entry(level, fields, format, arguments);
+    log_entry(level, fields, format, arguments);
     va_end(arguments);
     json_decref(fields);
+}
+
+void log_fatal(const char *message)
+{
+    char line[MAX_MESSAGE];
+
+    if (chosen_format == LOG_JSON) {
+        log_line(LOG_ERROR, "%s", message);
+    } else {
+        snprintf(line, sizeof line, "moed: %s", message);
+        make_printable(line);
+        write_line(line);
+    }
+}
+
+void log_flush(void)
+{
+    if (spool)
+        spool_flush(spool);
 }

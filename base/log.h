@@ -3,6 +3,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <stdbool.h>
 
 #include "base/compiler.h"
 
@@ -14,6 +15,17 @@ extern const char *const log_format_names[LOG_FORMAT_COUNT];
 
 /* Call it before other threads start. */
 void log_use(enum log_format format);
+
+/* From now on, lines go through a spool (spool.h), so a stderr that nobody reads holds up no
+ * caller. Lines that do not fit in the spool are dropped, and a later line says how many. Call it
+ * before other threads start, and call log_flush before exiting. Returns false on failure. */
+MUST_CHECK bool log_start_spool(void);
+
+/* Gives the lines that are still in the spool a short time to be written. */
+void log_flush(void);
+
+/* Says why the program is about to exit: as "moed: MESSAGE", or in JSON as an error. */
+void log_fatal(const char *message);
 
 PRINTF(2, 3) void log_line(enum log_level level, const char *format, ...);
 

@@ -72,10 +72,11 @@ static enum status run(char *const *arguments, struct options *options, struct e
     if (!entry)
         return fail(err, ERR_USAGE, "unknown command %s; `moed --help` lists them", arguments[0]);
 
-    TRY(options_parse(entry->command, arguments + 1, environ, options, err));
+    enum status status = options_parse(entry->command, arguments + 1, environ, options, err);
+    log_use(options->log_format); /* also for the report of a bad option */
+    TRY(status);
     if (entry->needs_model && !options->checkpoint.model)
         return fail(err, ERR_USAGE, "%s needs a MODEL, such as preset:mixtral-8x7b", entry->name);
-    log_use(options->log_format);
     return entry->run(options, err);
 }
 
@@ -87,15 +88,10 @@ int main(int count, char **arguments)
     json_object_seed(0); /* before there are threads */
     enum status status = run(arguments + (count > 0), &options, &err);
     options_release(&options);
+    if (status != OK)
+        log_fatal(err.message);
+    log_flush();
     if (status == OK)
         return EXIT_SUCCESS;
-
-    make_printable(err.message);
-    if (options.log_format == LOG_JSON) {
-        log_use(LOG_JSON);
-        log_line(LOG_ERROR, "%s", err.message);
-    } else {
-        fprintf(stderr, "moed: %s\n", err.message);
-    }
     return status == ERR_USAGE ? EXIT_USAGE : EXIT_FAILURE;
 }

@@ -5,7 +5,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/log.h"
 #include "tests/support/scratch.h"
 #include "tests/support/test.h"
 #include "tests/support/wire.h"
@@ -261,26 +260,6 @@ static void the_log_may_be_json_and_have_every_call(void **state)
     daemon_stop(moed);
 }
 
-static void a_log_that_nobody_reads_stops_nothing(void **state)
-{
-    char start[64] = "";
-    int ends[2], saved = dup(STDERR_FILENO);
-
-    (void)state;
-    assert_int_equal(pipe(ends), 0);
-    dup2(ends[1], STDERR_FILENO);
-    alarm(60);
-    for (int i = 0; i < 5000; i++)
-        log_line(LOG_INFO, "line %d", i);
-    alarm(0);
-    dup2(saved, STDERR_FILENO);
-    assert_int_equal(read(ends[0], start, sizeof start - 1), sizeof start - 1);
-    assert_holds(start, "line 0\n");
-    close(ends[0]);
-    close(ends[1]);
-    close(saved);
-}
-
 /* systemd does not restart after a usage error, which exits 2. A name with an empty label fails
  * without a query to any name server. */
 static void a_failed_lookup_is_no_usage_error(void **state)
@@ -302,7 +281,6 @@ int main(void)
         cmocka_unit_test(it_speaks_tls),
         cmocka_unit_test(each_error_is_one_line_of_text),
         cmocka_unit_test(the_log_may_be_json_and_have_every_call),
-        cmocka_unit_test(a_log_that_nobody_reads_stops_nothing),
         cmocka_unit_test(a_failed_lookup_is_no_usage_error),
     };
 

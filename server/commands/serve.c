@@ -10,6 +10,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/spool.h"
 #include "base/text.h"
 #include "server/commands/commands.h"
 #include "server/commands/signals.h"
@@ -108,20 +109,24 @@ static enum status load(struct daemon *d, struct error *err)
     return OK;
 }
 
+/* Through a spool, because stdout may be a terminal or a pipe that nobody reads. */
 static void suggest_curl(const struct daemon *d)
 {
     const struct options *options = d->service.options;
-    const char *host = d->listener.name;
+    struct spool *out = spool_start(STDOUT_FILENO);
+    char socket[sizeof d->listener.name + 32] = "", text[1024];
 
-    printf("\nThis is the demo model. Send it a token:\n\n  curl ");
-    if (d->service.access.key_length)
-        printf("-H \"Authorization: Bearer $MOED_API_KEY\" ");
     if (options->unix_path)
-        printf("--unix-socket '%s' ", host);
-    printf("%s://%s/v1/layers/%u/forward -d '{\"tokens\": [[0.1, -2, 0.3, 0.4, 0, 1, 0.5, "
-           "-0.5]]}'\n\n",
-           scheme(options), options->unix_path ? "localhost" : host, d->model->layers[0].index);
-    fflush(stdout);
+        snprintf(socket, sizeof socket, "--unix-socket '%s' ", d->listener.name);
+    snprintf(
+        text, sizeof text,
+        "\nThis is the demo model. Send it a token:\n\n  curl %s%s%s://%s/v1/layers/%u/forward "
+        "-d '{\"tokens\": [[0.1, -2, 0.3, 0.4, 0, 1, 0.5, -0.5]]}'\n",
+        d->service.access.key_length ? "-H \"Authorization: Bearer $MOED_API_KEY\" " : "", socket,
+        scheme(options), options->unix_path ? "localhost" : d->listener.name,
+        d->model->layers[0].index);
+    if (out)
+        spool_line(out, text);
 }
 
 /* Waits until that count of calls is 0. A further SIGTERM or SIGINT cuts the wait short. */
@@ -200,6 +205,8 @@ enum status serve(const struct options *options, struct error *err)
 
     signals_block();
     team_unbind();
+    if (!log_start_spool())
+        return fail(err, ERR_SYSTEM, "cannot start a thread");
 
     enum status status = plan(&d, err);
     if (status == OK)

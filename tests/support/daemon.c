@@ -36,9 +36,10 @@ static const char *path_in(const char *variable, const char *fallback)
     return path ? path : fallback;
 }
 
-/* command goes between the assignments and the other arguments. */
+/* command goes between the assignments and the other arguments. Its stdout and stderr are output,
+ * or the file that daemon_log reads if output is -1. */
 static struct daemon *spawn(const char *program, const char *const *command,
-                            const char *const *arguments)
+                            const char *const *arguments, int output)
 {
     struct daemon *daemon = calloc(1, sizeof *daemon);
     const char *line[MAX_ARGUMENTS] = {"env"};
@@ -57,8 +58,8 @@ static struct daemon *spawn(const char *program, const char *const *command,
     daemon->pid = fork();
     if (daemon->pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        dup2(daemon->log_fd, STDOUT_FILENO);
-        dup2(daemon->log_fd, STDERR_FILENO);
+        dup2(output < 0 ? daemon->log_fd : output, STDOUT_FILENO);
+        dup2(STDOUT_FILENO, STDERR_FILENO);
         unsetenv("MOED_API_KEY");
         execvp(line[0], (char *const *)line);
         _exit(127);
@@ -67,14 +68,19 @@ static struct daemon *spawn(const char *program, const char *const *command,
     return daemon;
 }
 
+struct daemon *daemon_spawn_into(int output, const char *const *arguments)
+{
+    return spawn(path_in("MOED", "build/moed"), NULL, arguments, output);
+}
+
 struct daemon *daemon_spawn(const char *const *arguments)
 {
-    return spawn(path_in("MOED", "build/moed"), NULL, arguments);
+    return daemon_spawn_into(-1, arguments);
 }
 
 struct daemon *load_spawn(const char *const *arguments)
 {
-    return spawn(path_in("MOED_LOAD", "build/moed-load"), NULL, arguments);
+    return spawn(path_in("MOED_LOAD", "build/moed-load"), NULL, arguments, -1);
 }
 
 const char *daemon_log(struct daemon *daemon)
@@ -111,7 +117,7 @@ const char *daemon_await_log(struct daemon *daemon, const char *text)
 struct daemon *daemon_launch(const char *const *arguments)
 {
     struct daemon *daemon =
-        spawn(path_in("MOED", "build/moed"), LIST("serve", "--port", "0"), arguments);
+        spawn(path_in("MOED", "build/moed"), LIST("serve", "--port", "0"), arguments, -1);
     const char *url = daemon_await_log(daemon, "listening on ") + strlen("listening on ");
 
     snprintf(daemon->url, sizeof daemon->url, "%.*s", (int)strcspn(url, "\"\n"), url);

@@ -40,7 +40,10 @@ struct daemon *daemon_launch(const char *const *arguments);
 /* Runs `moed ARGUMENTS...` and waits for nothing. */
 struct daemon *daemon_spawn(const char *const *arguments);
 
-/* The same for `moed-load ARGUMENTS...`, which is $MOED_LOAD. */
+/* The same, with its stdout and stderr on that descriptor, so that daemon_log stays empty. */
+struct daemon *daemon_spawn_into(int output, const char *const *arguments);
+
+/* As daemon_spawn, for `moed-load ARGUMENTS...`, which is $MOED_LOAD. */
 struct daemon *load_spawn(const char *const *arguments);
 
 /* Waits for it to exit, and returns its exit code. */
