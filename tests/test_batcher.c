@@ -297,6 +297,81 @@ static void every_job_is_done_once_whenever_it_closes(void **state)
     }
 }
 
+enum { UPLOAD_BUDGET = 4 << 20, UPLOADERS = 8, UPLOAD_ROUNDS = 60 };
+
+struct uploader {
+    struct budget *budget;
+    pthread_barrier_t *start;
+    struct random random;
+    size_t wrong;
+    bool finished[UPLOAD_ROUNDS];
+};
+
+static bool upload(struct uploader *uploader, size_t final_size, bool chunked)
+{
+    struct buffer buffer = {0};
+    struct error err;
+
+    for (size_t size = 0, piece; size < final_size; size += piece) {
+        piece =
+            min_size(1 + (size_t)(random_uniform(&uploader->random) * 20000), final_size - size);
+        if (buffer_grow(&buffer, uploader->budget, size + piece, chunked ? 0 : final_size, &err) !=
+            OK)
+            return false;
+        for (size_t i = size; i < size + piece; i++)
+            buffer.bytes[i] = (char)(i % 251);
+        uploader->wrong += budget_used(uploader->budget) > UPLOAD_BUDGET;
+        sched_yield();
+    }
+    for (size_t i = 0; i < final_size; i++)
+        uploader->wrong += buffer.bytes[i] != (char)(i % 251);
+    buffer_release(&buffer);
+    return true;
+}
+
+/* The largest uploads do not fit together, and the middle ones are reused as spares. */
+static void *be_uploader(void *context)
+{
+    static const size_t sizes[] = {UPLOAD_BUDGET / 8 * (size_t)BODY_EIGHTHS, 100000, 100000, 9000,
+                                   70000};
+    struct uploader *uploader = context;
+
+    for (size_t round = 0; round < UPLOAD_ROUNDS; round++) {
+        pthread_barrier_wait(uploader->start);
+        uploader->finished[round] =
+            upload(uploader, sizes[round % COUNT_OF(sizes)], round % 3 == 0);
+    }
+    return NULL;
+}
+
+static void of_uploads_that_grow_together_one_always_finishes_intact(void **state)
+{
+    struct budget *budget = budget_create(UPLOAD_BUDGET);
+    struct uploader uploaders[UPLOADERS];
+    pthread_t threads[UPLOADERS];
+    pthread_barrier_t start;
+
+    (void)state;
+    pthread_barrier_init(&start, NULL, UPLOADERS);
+    for (size_t i = 0; i < UPLOADERS; i++) {
+        uploaders[i] = (struct uploader){budget, &start, .random = {i, 0}};
+        assert_int_equal(pthread_create(&threads[i], NULL, be_uploader, &uploaders[i]), 0);
+    }
+    for (size_t i = 0; i < UPLOADERS; i++) {
+        pthread_join(threads[i], NULL);
+        assert_int_equal(uploaders[i].wrong, 0);
+    }
+    for (size_t round = 0; round < UPLOAD_ROUNDS; round++) {
+        size_t finished = 0;
+        for (size_t i = 0; i < UPLOADERS; i++)
+            finished += uploaders[i].finished[round];
+        assert_true(finished > 0);
+    }
+    assert_int_equal(budget_used(budget), 0);
+    budget_destroy(budget);
+    pthread_barrier_destroy(&start);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -305,6 +380,7 @@ int main(void)
         cmocka_unit_test(the_queue_is_bounded_and_leaves_room_beside_the_longest),
         cmocka_unit_test(a_failed_job_gives_up_its_other_slices),
         cmocka_unit_test(every_job_is_done_once_whenever_it_closes),
+        cmocka_unit_test(of_uploads_that_grow_together_one_always_finishes_intact),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
