@@ -9,6 +9,7 @@ struct recipe {
     const struct scope *scope;
     const struct blueprint *blueprint;
     const struct spelling *spelling;
+    struct activation activation;
     size_t width;
     size_t stack; /* the experts in one tensor, or 0 */
     bool biased, transposed, interleaved;
@@ -57,7 +58,7 @@ static enum status read_expert(const struct recipe *r, unsigned index, struct st
     const struct spelling *names = r->spelling;
     size_t d_model = r->blueprint->d_model;
 
-    e->activation = r->blueprint->activation;
+    e->activation = r->activation;
     if (strcmp(names->gate, names->up) == 0) {
         TRY(read_fused(r, index, e));
     } else {
@@ -92,7 +93,7 @@ static enum status detect_transposed(struct recipe *r)
     return OK;
 }
 
-static enum status make_recipe(const struct scope *scope, const struct blueprint *b,
+static enum status make_recipe(const struct scope *scope, const struct blueprint *b, unsigned layer,
                                enum expert_kind kind, struct recipe *r, struct error *err)
 {
     const struct spelling *names = scope_spelling(scope, kind, !(b->traits & TRAIT_UNGATED));
@@ -102,6 +103,7 @@ static enum status make_recipe(const struct scope *scope, const struct blueprint
         .scope = scope,
         .blueprint = b,
         .spelling = names,
+        .activation = blueprint_activation(b, layer),
         .width = kind == EXPERT_SHARED ? b->d_shared : b->d_hidden,
         .stack = stacked ? b->rule.experts : 0,
         .biased = b->traits & (kind == EXPERT_SHARED ? TRAIT_SHARED_BIAS : TRAIT_EXPERT_BIAS),
@@ -109,6 +111,11 @@ static enum status make_recipe(const struct scope *scope, const struct blueprint
         .interleaved = stacked && b->traits & TRAIT_INTERLEAVED,
         .err = err,
     };
+    if (b->traits & TRAIT_NEVER_FUSED && strcmp(names->gate, names->up) == 0)
+        return fail(err, ERR_INVALID,
+                    "%s: tensor %s interleaves gate and up, in the layout of Ollama's first "
+                    "gpt-oss files, which moed does not read; use a current GGUF of the model",
+                    scope->catalog->path, scope_name(scope, names->up, 0).text);
     if (b->traits & TRAIT_BIAS_AS_STORED)
         r->biased =
             catalog_has(scope->catalog, bias_name(scope_name(scope, names->up, 0).text).text);
@@ -118,12 +125,12 @@ static enum status make_recipe(const struct scope *scope, const struct blueprint
 }
 
 static enum status read_experts(const struct scope *scope, const struct blueprint *b,
-                                enum expert_kind kind, struct stored_expert *experts,
-                                struct error *err)
+                                unsigned layer, enum expert_kind kind,
+                                struct stored_expert *experts, struct error *err)
 {
     struct recipe recipe;
 
-    TRY(make_recipe(scope, b, kind, &recipe, err));
+    TRY(make_recipe(scope, b, layer, kind, &recipe, err));
     for (unsigned i = 0; i < (kind == EXPERT_ROUTED ? b->rule.experts : 1); i++)
         TRY(read_expert(&recipe, i, &experts[i]));
     return OK;
@@ -144,6 +151,12 @@ static enum status read_routing(const struct scope *scope, const struct blueprin
         name = bias_name(name.text);
         TRY(locate_vector(c, &bias, &layer->router.bias, err));
     }
+    if (b->traits & TRAIT_SCORE_ASSUMED && scope_part(scope, PART_SELECTION_BIAS, &name, err) == OK)
+        return fail(err, ERR_INVALID,
+                    "%s: %s.expert_gating_func is missing, which means softmax, but tensor %s "
+                    "belongs to a sigmoid router; add \"scoring_func\": \"sigmoid\" to the model's "
+                    "config.json and convert it again",
+                    c->path, b->model_type, name.text);
     if (b->traits & TRAIT_SELECTION_BIAS) {
         TRY(scope_part(scope, PART_SELECTION_BIAS, &name, err));
         TRY(locate_vector(c, &bias, &layer->selection_bias, err));
@@ -166,8 +179,9 @@ enum status assemble_layer(struct catalog *c, const struct blueprint *b, struct 
     TRY(scope_find(c, b, layer->index, &scope, err));
     if (!dense)
         TRY(read_routing(&scope, b, layer, err));
-    TRY(read_experts(&scope, b, dense ? EXPERT_DENSE : EXPERT_ROUTED, layer->experts, err));
+    TRY(read_experts(&scope, b, layer->index, dense ? EXPERT_DENSE : EXPERT_ROUTED, layer->experts,
+                     err));
     if (b->d_shared)
-        TRY(read_experts(&scope, b, EXPERT_SHARED, &layer->shared, err));
+        TRY(read_experts(&scope, b, layer->index, EXPERT_SHARED, &layer->shared, err));
     return scope_refuse_leftovers(&scope, err);
 }

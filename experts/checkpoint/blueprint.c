@@ -4,49 +4,45 @@
 
 #include "base/text.h"
 #include "experts/checkpoint/family.h"
+#include "experts/checkpoint/function_names.h"
+#include "experts/checkpoint/known_keys.h"
+#include "experts/checkpoint/quantization.h"
 
-static const struct {
-    const char *names;
-    enum activation_function function;
-    float beta;
-} activation_names[] = {
-    {"silu swish", ACTIVATION_SWISH, 1},
-    {"quick_gelu", ACTIVATION_SWISH, 1.702F},
-    {"gelu gelu_python", ACTIVATION_GELU, 1},
-    {"gelu_pytorch_tanh gelu_new gelu_fast gelu_accurate gelu_python_tanh", ACTIVATION_GELU_TANH,
-     1},
-    {"relu", ACTIVATION_RELU, 1},
-    {"relu2", ACTIVATION_RELU_SQUARED, 1},
-    {"sigmoid", ACTIVATION_SIGMOID, 1},
-    {"linear", ACTIVATION_IDENTITY, 1},
-};
-
-void read_activation_name(struct reader *r, const char *name, struct blueprint *b)
+void read_activation_name(struct reader *r, const char *key, const char *fallback,
+                          struct blueprint *b)
 {
-    for (size_t i = 0; i < COUNT_OF(activation_names); i++) {
-        if (is_among(name, activation_names[i].names)) {
-            b->activation.function = activation_names[i].function;
-            b->activation.beta = activation_names[i].beta;
-            return;
-        }
-    }
-    reader_refuse(r,
-                  "unknown activation \"%s\"; moed knows silu, gelu, gelu_pytorch_tanh, "
-                  "quick_gelu, relu, relu2, sigmoid and linear",
-                  name);
+    const char *name = reader_text(r, key, fallback);
+
+    if (!activation_by_name(name, &b->activation))
+        reader_refuse(r,
+                      "%s is the unknown activation \"%s\"; moed knows silu, gelu, "
+                      "gelu_pytorch_tanh, quick_gelu, relu, relu2, sigmoid and linear",
+                      key, name);
 }
 
 static void read_activation(struct reader *r, const struct family *f, struct blueprint *b)
 {
-    const char *usual = f->activation ? f->activation : "silu";
-
-    read_activation_name(r, reader_text(r, f->activation_key, usual), b);
+    read_activation_name(r, f->activation_key, f->activation ? f->activation : "silu", b);
     if (f->beta.fallback != 0)
         b->activation.beta = reader_real(r, f->beta);
-    b->activation.limit = reader_real(r, f->limit);
     b->activation.up_offset = f->up_offset;
-    if (b->activation.limit < 0)
-        reader_refuse(r, "%s must not be negative", f->limit.keys);
+
+    /* A family that always clamps would take a limit of 0 literally, and output nothing. */
+    bool always_clamps = f->limit.fallback != 0;
+    for (unsigned i = 0; i < b->layers; i++) {
+        b->limits[i] = reader_layer_real(r, f->limit, i);
+        if (b->limits[i] < 0 || (b->limits[i] == 0 && always_clamps))
+            reader_refuse(r, "%s must be %s", f->limit.keys,
+                          always_clamps ? "above 0" : "0 or more");
+    }
+}
+
+struct activation blueprint_activation(const struct blueprint *b, unsigned layer)
+{
+    struct activation activation = b->activation;
+
+    activation.limit = b->limits[layer];
+    return activation;
 }
 
 /* For figures where both nothing and 0 mean one. */
@@ -61,6 +57,9 @@ static void read_rule(struct reader *r, const struct family *f, struct routing_r
     bool dense = !f->experts.keys;
 
     *rule = (struct routing_rule){.score = f->score, .group_best = f->group_best == 2 ? 2 : 1};
+    const char *score = reader_text(r, f->score_key, NULL);
+    if (score && !score_by_name(score, &rule->score))
+        reader_refuse(r, "%s is \"%s\"; moed knows softmax and sigmoid", f->score_key, score);
     rule->experts = dense ? 1 : reader_count(r, f->experts, 1, MAX_EXPERTS);
     rule->top_k = dense ? 1 : reader_count(r, f->top_k, 1, MAX_EXPERTS);
     rule->normalize = dense || reader_flag(r, f->normalize);
@@ -140,14 +139,17 @@ static void read_schedule(struct reader *r, const struct family *f, struct bluep
     const json_t *dense = read_indexes(r, f->dense_list);
     unsigned first = reader_count(r, f->first_moe, 0, MAX_LAYERS);
     unsigned step = count_or_one(r, f->moe_step, MAX_LAYERS);
+    unsigned period = count_or_one(r, f->moe_period, MAX_LAYERS);
 
     if (kinds && json_array_size(kinds) + json_string_length(kinds) < b->layers)
         reader_refuse(r, "%s must have an entry for each of the %u layers", f->kind_list,
                       b->layers);
-    for (unsigned i = 0; i < b->layers; i++)
+    for (unsigned i = 0; i < b->layers; i++) {
+        bool on_beat = (i + 1) % step == 0 && i % period == 0;
         b->servable[i] = kinds ? kind_is_moe(kinds, i)
                          : moe ? lists_index(moe, i)
-                               : i >= first && (i + 1) % step == 0 && !lists_index(dense, i);
+                               : i >= first && on_beat && !lists_index(dense, i);
+    }
 }
 
 void add_decoder(struct reader *r, const char *count_key, struct blueprint *b)
@@ -161,11 +163,6 @@ void add_decoder(struct reader *r, const char *count_key, struct blueprint *b)
 /* b already has its width and its number of layers. */
 static void read_family(struct reader *r, const struct family *f, struct blueprint *b)
 {
-    for (void *at = json_object_iter(r->json); at; at = json_object_iter_next(r->json, at)) {
-        const char *key = json_object_iter_key(at);
-        if (is_among(key, f->unsupported) && reader_flag(r, (struct setting){key, false}))
-            reader_refuse(r, "moed does not serve %s models that set %s", b->model_type, key);
-    }
     b->traits = f->traits | (f->experts.keys ? 0 : TRAIT_DENSE);
     if (reader_flag(r, f->flag))
         b->traits |= f->flag_traits;
@@ -176,6 +173,7 @@ static void read_family(struct reader *r, const struct family *f, struct bluepri
     if (f->amend)
         f->amend(r, b);
     check_rule(r, &b->rule);
+    refuse_unapplied_keys(r, b, f->overridden);
 }
 
 /* The type's first row, unless the model has no experts and there is a second. */
@@ -191,43 +189,6 @@ static const struct family *find_family(const struct family *f, const char *type
             break;
     }
     return found;
-}
-
-static void add_tile(struct blueprint *b, double rows, double cols)
-{
-    if (b->tile_count < MAX_TILES && rows >= 1 && rows <= MAX_WIDTH && cols >= 1 &&
-        cols <= MAX_WIDTH)
-        b->tiles[b->tile_count++] = (struct tile){(size_t)rows, (size_t)cols};
-}
-
-static void add_block(struct blueprint *b, const json_t *pair)
-{
-    add_tile(b, json_number_value(json_array_get(pair, 0)),
-             json_number_value(json_array_get(pair, 1)));
-}
-
-/* The tensors say how each matrix is stored. This only adds what their shapes leave open. */
-static void read_quantization(struct reader *r, json_t *quantization, struct blueprint *b)
-{
-    const char *method = json_string_value(json_object_get(quantization, "quant_method"));
-    json_t *groups = json_object_get(quantization, "config_groups");
-
-    if (method && !is_among(method, "fp8 fbgemm_fp8 mxfp4 compressed-tensors"))
-        reader_refuse(r,
-                      "moed does not read weights with quant_method \"%s\"; use the model's "
-                      "bf16, FP8, MXFP4, compressed-tensors int4 or GGUF release",
-                      method);
-    if (json_object_size(json_object_get(quantization, "transform_config")))
-        reader_refuse(r, "moed does not apply a transform_config; use a release without one");
-
-    add_block(b, json_object_get(quantization, "weight_block_size"));
-    for (void *at = json_object_iter(groups); at; at = json_object_iter_next(groups, at)) {
-        const json_t *weights = json_object_get(json_object_iter_value(at), "weights");
-        add_block(b, json_object_get(weights, "block_structure"));
-        add_tile(b, 1, json_number_value(json_object_get(weights, "group_size")));
-    }
-    if (!b->tile_count)
-        add_tile(b, 128, 128);
 }
 
 /* A multimodal model keeps its language model's settings under text_config. */
@@ -274,12 +235,33 @@ enum status blueprint_from_config(const char *path, json_t *config, bool with_we
     return r.status;
 }
 
+/* llama.cpp's tools keep more than models in GGUF files, and repositories list them side by side.
+ */
+static void refuse_other_content(struct reader *r, const char *architecture)
+{
+    const char *type = reader_text(r, "general.type", "model");
+
+    if (strcmp(type, "adapter") == 0)
+        reader_refuse(r, "it is a LoRA adapter, not a model; merge it into its base model with "
+                         "llama-export-lora, and name the merged file");
+    else if (strcmp(type, "mmproj") == 0 || strcmp(architecture, "clip") == 0)
+        reader_refuse(r, "it is a vision or audio projector (mmproj), not the language model; "
+                         "name the model's own .gguf file");
+    else if (strcmp(type, "imatrix") == 0)
+        reader_refuse(r, "it is an importance matrix (imatrix) for quantizing, not a model; name "
+                         "the model's own .gguf file");
+    else if (strcmp(architecture, "controlvector") == 0)
+        reader_refuse(r, "it is a control vector, not a model; name the model's own .gguf file");
+}
+
 enum status blueprint_from_gguf(const char *path, json_t *metadata, struct blueprint *b,
                                 struct error *err)
 {
     struct reader r = {.path = path, .json = metadata, .err = err};
 
     *b = (struct blueprint){.model_type = reader_text(&r, "general.architecture", "")};
+    refuse_other_content(&r, b->model_type);
+    TRY(r.status);
     r.prefix = b->model_type;
     const struct family *family = find_family(gguf_families, b->model_type, &r);
     if (!family)

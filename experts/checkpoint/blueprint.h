@@ -25,6 +25,10 @@ enum trait {
     TRAIT_TRANSPOSED = 1 << 9,        /* [expert][input][output] */
     TRAIT_MAYBE_TRANSPOSED = 1 << 10, /* either way, so the shapes must tell */
     TRAIT_INTERLEAVED = 1 << 11,      /* gate and up alternate, rather than gate coming first */
+    TRAIT_NEVER_FUSED = 1 << 12, /* gate and up in one tensor are in a layout that moed lacks */
+
+    /* A GGUF names no scoring function, so it is softmax, unless a selection bias belies that. */
+    TRAIT_SCORE_ASSUMED = 1 << 13,
 };
 
 /* The weights that share a scale. */
@@ -37,15 +41,19 @@ struct blueprint {
     unsigned traits;
     size_t d_model, d_hidden, d_shared; /* d_shared is 0 if no expert is shared */
     struct routing_rule rule;
-    struct activation activation;
+    struct activation activation; /* without its limit: see blueprint_activation */
 
     unsigned layers;
     unsigned encoder_layers; /* if not 0, the decoder's layers are numbered after these */
     bool servable[MAX_LAYERS];
+    float limits[MAX_LAYERS]; /* each layer's clamp, or 0 for none */
 
     struct tile tiles[MAX_TILES]; /* those that the quantization settings name */
     size_t tile_count;
 };
+
+/* The activation of a layer's experts, routed and shared. */
+struct activation blueprint_activation(const struct blueprint *b, unsigned layer);
 
 /* Reads a config.json, of a known family or hand-written. Unless the weights will be read, how
  * they are quantized is of no concern. */

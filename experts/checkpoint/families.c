@@ -1,9 +1,14 @@
-/* families.c - the families of Hugging Face folders. Keys and defaults are those of transformers 5,
- * and a key that it ignores is ignored here. Where it takes two spellings, the winner is first. */
+/* families.c - the families of Hugging Face folders.
+ *
+ * Keys and defaults are those of transformers 5, with the keys that only vLLM or llama.cpp read.
+ * Where a setting has two spellings, the winner is first. A routing or activation key that a row
+ * does not read must agree with the row, or known_keys.c refuses the model.
+ */
 #include <string.h>
 
 #include "base/text.h"
 #include "experts/checkpoint/family.h"
+#include "experts/checkpoint/function_names.h"
 
 static void amend_deepseek_v2(struct reader *r, struct blueprint *b)
 {
@@ -35,6 +40,13 @@ static void amend_ernie(struct reader *r, struct blueprint *b)
         b->servable[i] &= last < 0 || i <= last;
 }
 
+/* Gemma 1 was published with "gelu", but trained with the tanh form. */
+static void amend_gemma(struct reader *r, struct blueprint *b)
+{
+    if (strcmp(reader_text(r, "hidden_act", ""), "gelu") == 0)
+        b->activation.function = ACTIVATION_GELU_TANH;
+}
+
 /* feed_forward_proj is such as "relu" or "gated-gelu", which means the tanh form. */
 static void amend_t5(struct reader *r, struct blueprint *b)
 {
@@ -44,7 +56,10 @@ static void amend_t5(struct reader *r, struct blueprint *b)
 
     if (strcmp(kind, "gated-gelu") == 0)
         function = "gelu_new";
-    read_activation_name(r, reader_text(r, "dense_act_fn", function), b);
+    if (reader_get(r, "dense_act_fn"))
+        read_activation_name(r, "dense_act_fn", NULL, b);
+    else if (!activation_by_name(function, &b->activation))
+        reader_refuse(r, "feed_forward_proj is the unknown activation \"%s\"", kind);
     if (!reader_flag(r, (struct setting){"is_gated_act", gated}))
         b->traits |= TRAIT_UNGATED;
 
@@ -64,6 +79,8 @@ static void amend_t5(struct reader *r, struct blueprint *b)
 #define SHARED(count)           .shared_count = {"n_shared_experts", count}
 #define FIRST_MOE(layer)        .first_moe = {"first_k_dense_replace", layer}
 #define LAYER_KINDS             .kind_list = "mlp_layer_types"
+#define LAYER_FREQ              .moe_period = {"moe_layer_freq", 1}
+#define SCORING_FUNC            .score_key = "scoring_func"
 #define HIDDEN_ACT              .activation_key = "hidden_act"
 #define BIAS_IF(key, biases)    .flag = {key, false}, .flag_traits = (biases)
 
@@ -71,6 +88,7 @@ static void amend_t5(struct reader *r, struct blueprint *b)
     .groups = {"n_group", count}, .top_groups = {"topk_group", top}, .group_best = (best)
 #define BIASED_SIGMOID .score = SCORE_SIGMOID, .traits = TRAIT_SELECTION_BIAS
 #define V3_ROUTER(factor) BIASED_SIGMOID, GROUPS(1, 1, 2), NORMALIZE(true), SCALE(factor)
+#define CLAMPED_SWIGLU .beta = {"swiglu_alpha", 1.702}, .limit = {"swiglu_limit", 7}, .up_offset = 1
 #define QWEN_LAYERS .moe_step = {"decoder_sparse_step", 1}, .dense_list = "mlp_only_layers"
 #define QWEN_SHARED(n) \
     .d_shared = {"shared_expert_intermediate_size", n}, .traits = TRAIT_SHARED_GATE
@@ -98,15 +116,14 @@ const struct family config_families[] = {
     {"qwen3_moe",
      EXPERTS(UNPREFIXED, 128, 8), MOE_WIDTH(768), HIDDEN_ACT, NORMALIZE(false), QWEN_LAYERS},
     {"qwen3_vl_moe qwen3_vl_moe_text",
-     EXPERTS(UNPREFIXED, 60, 4), MOE_WIDTH(1408), HIDDEN_ACT, .normalize = ALWAYS, QWEN_LAYERS,
+     EXPERTS(UNPREFIXED, 60, 4), MOE_WIDTH(1408), HIDDEN_ACT, NORMALIZE(true), QWEN_LAYERS,
      .traits = TRAIT_MAYBE_TRANSPOSED},
     {"qwen3_next",
      EXPERTS("num_experts", 512, 10), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true),
      QWEN_SHARED(512), QWEN_LAYERS},
     {"qwen3_5_moe qwen3_5_moe_text",
-     EXPERTS("num_experts", 256, 8), MOE_WIDTH(512), HIDDEN_ACT, .normalize = ALWAYS,
-     QWEN_SHARED(512)},
-    {"qwen4_exp qwen4_exp_text",
+     EXPERTS("num_experts", 256, 8), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true), QWEN_SHARED(512)},
+    {"qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text",
      EXPERTS("num_experts", 512, 10), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true), QWEN_SHARED(512)},
     {"mellum",
      EXPERTS(UNPREFIXED, 64, 8), MOE_WIDTH(896), HIDDEN_ACT, NORMALIZE(true), LAYER_KINDS},
@@ -124,30 +141,33 @@ const struct family config_families[] = {
 
     {"deepseek_v2",
      EXPERTS("num_experts n_routed_experts", 64, 0), MOE_WIDTH(1407), HIDDEN_ACT, GROUPS(1, 1, 1),
-     SCALE(1), SHARED(2), FIRST_MOE(0), BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS),
+     SCORING_FUNC, NORMALIZE(false), SCALE(1), SHARED(2), FIRST_MOE(0), LAYER_FREQ,
+     BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS), .overridden = "n_group topk_group",
      .amend = amend_deepseek_v2},
     {"deepseek_v3 deepseek_v32 kimi_k2 kimi_k25",
-     EXPERTS(ROUTED, 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, BIASED_SIGMOID, GROUPS(8, 4, 2),
-     NORMALIZE(true), SCALE(2.5), SHARED(1), FIRST_MOE(3), LAYER_KINDS},
+     EXPERTS(ROUTED " num_experts", 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, BIASED_SIGMOID,
+     SCORING_FUNC, GROUPS(8, 4, 2), NORMALIZE(true), SCALE(2.5), SHARED(1), FIRST_MOE(3),
+     LAYER_FREQ, LAYER_KINDS},
     {"glm4_moe glm4v_moe glm4v_moe_text",
      EXPERTS(ROUTED, 128, 8), MOE_WIDTH(1408), HIDDEN_ACT, V3_ROUTER(1), SHARED(1), FIRST_MOE(1)},
     {"glm4_moe_lite",
-     EXPERTS(ROUTED, 64, 4), MOE_WIDTH(1536), HIDDEN_ACT, V3_ROUTER(1.8), SHARED(1),
-     .first_moe = {NULL, 1}, LAYER_KINDS},
+     EXPERTS(ROUTED, 64, 4), MOE_WIDTH(1536), HIDDEN_ACT, V3_ROUTER(1.8), SHARED(1), FIRST_MOE(1),
+     LAYER_FREQ, LAYER_KINDS},
     {"glm_moe_dsa",
-     EXPERTS(ROUTED, 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(2.5), SHARED(1), FIRST_MOE(3),
-     LAYER_KINDS},
+     EXPERTS(ROUTED " num_experts", 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(2.5),
+     SCORING_FUNC, SHARED(1), FIRST_MOE(3), LAYER_FREQ, LAYER_KINDS},
     {"glm5_next glm5_next_text",
-     EXPERTS(ROUTED, 288, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(2.5), SHARED(1),
+     EXPERTS(ROUTED, 288, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(2.5), SCORING_FUNC, SHARED(1),
      .limit = {"swiglu_limit", 10}, .first_moe = {NULL, 3}, LAYER_KINDS},
     {"solar_open",
      EXPERTS(ROUTED, 128, 8), MOE_WIDTH(1280), HIDDEN_ACT, V3_ROUTER(1), SHARED(1)},
     {"mimo_v2_flash",
      EXPERTS(ROUTED, 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, V3_ROUTER(1), .first_moe = {NULL, 1},
-     LAYER_KINDS},
+     .kind_list = "mlp_layer_types moe_layer_freq"},
     {"exaone_moe",
      EXPERTS("num_experts", 64, 8), MOE_WIDTH(1024), HIDDEN_ACT, V3_ROUTER(2.5),
-     .shared_count = {"num_shared_experts", 1}, FIRST_MOE(1), LAYER_KINDS},
+     .shared_count = {"num_shared_experts", 1}, .limit = {"swiglu_limits", 0},
+     .first_moe = {"first_k_dense_replace first_last_k_dense_replace", 1}, LAYER_KINDS},
     {"dots1",
      EXPERTS(ROUTED, 0, 0), MOE_WIDTH(1408), HIDDEN_ACT, BIASED_SIGMOID, GROUPS(1, 1, 2),
      NORMALIZE(false), SCALE(1), SHARED(0), FIRST_MOE(0)},
@@ -156,6 +176,7 @@ const struct family config_families[] = {
      MOE_WIDTH(1024), HIDDEN_ACT, BIASED_SIGMOID, .groups = {"num_expert_group n_group", 1},
      .top_groups = {"topk_group", 1}, .group_best = 2, SCALE(2.446),
      .normalize = {"moe_renormalize norm_topk_prob", true}, FIRST_MOE(1), LAYER_KINDS,
+     LAYER_FREQ, .score_key = "moe_router_activation_func",
      .shared_count = {"num_shared_experts n_shared_experts", 1}},
     {"mistral4",
      EXPERTS(ROUTED, 128, 4), MOE_WIDTH(2048), HIDDEN_ACT, GROUPS(1, 1, 2), NORMALIZE(true),
@@ -165,33 +186,34 @@ const struct family config_families[] = {
      .activation = "relu2", .traits = TRAIT_SELECTION_BIAS | TRAIT_UNGATED, .score = SCORE_SIGMOID,
      GROUPS(1, 1, 2), NORMALIZE(true), SCALE(1), BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS),
      .d_shared = {"moe_shared_expert_intermediate_size", 7688},
-     .kind_list = "layers_block_type hybrid_override_pattern", .unsupported = "moe_latent_size"},
+     .kind_list = "layers_block_type hybrid_override_pattern"},
 
     {"gpt_oss",
-     EXPERTS(LOCAL, 128, 4), WIDTH(2880), .normalize = ALWAYS,
-     .beta = {NULL, 1.702}, .limit = {NULL, 7}, .up_offset = 1,
+     EXPERTS(LOCAL, 128, 4), WIDTH(2880), .normalize = ALWAYS, CLAMPED_SWIGLU,
      .traits = TRAIT_ROUTER_BIAS | TRAIT_EXPERT_BIAS | TRAIT_TRANSPOSED | TRAIT_INTERLEAVED},
     {"llama4 llama4_text",
      EXPERTS("num_local_experts", 16, 1), WIDTH(8192), HIDDEN_ACT, .score = SCORE_SIGMOID,
      .shared_count = {NULL, 1}, .traits = TRAIT_SCALES_INPUT | TRAIT_TRANSPOSED,
      .moe_list = "moe_layers", .moe_step = {"interleave_moe_layer_step", 1}},
     {"minimax_m2",
-     EXPERTS(LOCAL, 256, 8), WIDTH(1536), HIDDEN_ACT, BIASED_SIGMOID, .normalize = ALWAYS},
+     EXPERTS(LOCAL, 256, 8), WIDTH(1536), HIDDEN_ACT, BIASED_SIGMOID, SCORING_FUNC,
+     .normalize = ALWAYS},
     {"minimax_m3_vl minimax_m3_vl_text",
      EXPERTS(LOCAL, 128, 4), WIDTH(3072), BIASED_SIGMOID, .normalize = ALWAYS, SCALE(2),
      .d_shared = {"shared_intermediate_size", 3072}, .kind_list = "mlp_layer_types moe_layer_freq",
-     .beta = {"swiglu_alpha", 1.702}, .limit = {"swiglu_limit", 7}, .up_offset = 1},
+     CLAMPED_SWIGLU},
     {"hunyuan_v1_moe",
      .experts = {UNPREFIXED, 1}, .top_k = {"num_experts_per_tok moe_topk", 1}, WIDTH(11008),
      HIDDEN_ACT, .normalize = ALWAYS, .shared_count = {NULL, 1}},
     {"hy_v3",
-     EXPERTS(UNPREFIXED, 192, 8), MOE_WIDTH(1536), HIDDEN_ACT, BIASED_SIGMOID, .normalize = ALWAYS,
+     EXPERTS(UNPREFIXED, 192, 8), .d_hidden = {"moe_intermediate_size expert_hidden_dim", 1536},
+     HIDDEN_ACT, BIASED_SIGMOID, .normalize = {"route_norm", true},
      .scale = {"router_scaling_factor", 2.826}, .shared_count = {"num_shared_experts", 1},
-     .first_moe = {NULL, 1}, LAYER_KINDS, BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS)},
+     FIRST_MOE(1), LAYER_KINDS, BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS)},
     {"afmoe",
-     EXPERTS("num_experts", 64, 6), MOE_WIDTH(1408), HIDDEN_ACT, BIASED_SIGMOID,
-     .normalize = ALWAYS, .scale = {"route_scale", 1}, .shared_count = {"num_shared_experts", 2},
-     .first_moe = {"num_dense_layers", 1}},
+     EXPERTS("num_experts", 64, 6), MOE_WIDTH(1408), HIDDEN_ACT, BIASED_SIGMOID, GROUPS(1, 1, 2),
+     .normalize = {"route_norm", true}, .scale = {"route_scale", 1},
+     .shared_count = {"num_shared_experts", 2}, .first_moe = {"num_dense_layers", 1}},
     {"lfm2_moe",
      EXPERTS("num_experts", 32, 4), MOE_WIDTH(1792), .score = SCORE_SIGMOID, NORMALIZE(true),
      SCALE(1), .flag = {"use_expert_bias", true}, .flag_traits = TRAIT_SELECTION_BIAS,
@@ -205,13 +227,12 @@ const struct family config_families[] = {
 
     {"llama granite",
      WIDTH(11008), HIDDEN_ACT, BIAS_IF("mlp_bias", TRAIT_EXPERT_BIAS)},
-    {"mistral qwen2 qwen3 qwen3_5 qwen3_5_text olmo2 phi3 glm4",
+    {"mistral ministral ministral3 qwen2 qwen3 qwen3_5 qwen3_5_text olmo2 phi3 glm4",
      WIDTH(0), HIDDEN_ACT},
     {"gemma",
-     WIDTH(24576), HIDDEN_ACT, .activation = "gelu_pytorch_tanh"},
+     WIDTH(24576), HIDDEN_ACT, .activation = "gelu_pytorch_tanh", .amend = amend_gemma},
     {"gemma2 gemma3 gemma3_text gemma4 gemma4_text",
-     WIDTH(9216), .activation_key = "hidden_activation", .activation = "gelu_pytorch_tanh",
-     .unsupported = "enable_moe_block use_double_wide_mlp"},
+     WIDTH(9216), .activation_key = "hidden_activation", .activation = "gelu_pytorch_tanh"},
     {"t5",
      .d_hidden = {"d_ff", 2048}, .amend = amend_t5},
     {0},

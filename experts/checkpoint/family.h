@@ -13,13 +13,14 @@ struct family {
     struct setting d_shared;       /* the shared expert's width, */
     struct setting shared_count;   /* or that as a multiple of d_hidden */
 
-    enum score score;
+    const char *score_key;
+    enum score score; /* the default */
     unsigned group_best;
     float epsilon;
     struct setting normalize, scale, jitter, groups, top_groups;
 
     const char *activation_key, *activation; /* the default; SiLU if left out */
-    struct setting beta, limit;
+    struct setting beta, limit; /* the limit may be a list, with a number for each layer */
     float up_offset;
 
     /* If the flag is true, these traits are added. */
@@ -27,11 +28,14 @@ struct family {
     unsigned flag_traits;
 
     /* Which layers have experts: as kind_list says of each, or else the indexes in moe_list, or
-     * else every moe_step-th layer that is neither before first_moe nor in dense_list. */
+     * else those on the beat that are neither before first_moe nor in dense_list. A moe_step of 3
+     * beats on layers 2, 5, 8 and so on, and a moe_period of 3 on layers 0, 3, 6. */
     const char *kind_list, *moe_list, *dense_list;
-    struct setting first_moe, moe_step;
+    struct setting first_moe, moe_step, moe_period;
 
-    const char *unsupported; /* keys that must not be set */
+    /* Keys of known_keys.c that another key of this family can switch off, so that they may
+     * rightly disagree with the block. */
+    const char *overridden;
 
     /* For the rare rule that the fields above cannot say. */
     void (*amend)(struct reader *r, struct blueprint *b);
@@ -41,8 +45,9 @@ struct family {
  * models without experts. */
 extern const struct family config_families[], gguf_families[];
 
-/* Sets b's activation function from its name in transformers. */
-void read_activation_name(struct reader *r, const char *name, struct blueprint *b);
+/* Sets b's activation function from the name, as transformers spells it, that key holds. */
+void read_activation_name(struct reader *r, const char *key, const char *fallback,
+                          struct blueprint *b);
 
 /* Numbers a decoder's layers after b's, as many as count_key says, or else equally many. */
 void add_decoder(struct reader *r, const char *count_key, struct blueprint *b);

@@ -7,6 +7,9 @@
 
 enum { MAX_STRING = 256, MAX_KEYS = 65536, MAX_NESTING = 8, DEFAULT_ALIGNMENT = 32 };
 
+/* Arrays of numbers are kept for their per-layer settings, up to these lengths. */
+enum { MAX_ARRAY = 1024, MAX_NUMBERS_IN_ARRAYS = 65536 };
+
 enum value_type {
     U8,
     I8,
@@ -31,6 +34,7 @@ struct cursor {
     const char *bytes;
     size_t at, size;
     const char *fault;
+    size_t numbers_kept; /* in all arrays so far */
 };
 
 static void set_fault(struct cursor *c, const char *fault)
@@ -123,24 +127,47 @@ static double to_number(enum value_type type, uint64_t bits)
     }
 }
 
-/* NULL for an array. What JSON cannot hold becomes {}, which no reader of a setting accepts. */
+static json_t *take_scalar(struct cursor *c, enum value_type type)
+{
+    char text[MAX_STRING];
+
+    if (type == STRING) {
+        take_string(c, text);
+        return json_string(text);
+    }
+    uint64_t bits = take_uint(c, value_bytes[type]);
+    return type == BOOL ? json_boolean(bits) : json_real(to_number(type, bits));
+}
+
+/* NULL unless the array is a short one of finite numbers. The cursor passes it either way. */
+static json_t *take_array(struct cursor *c)
+{
+    struct cursor items = *c;
+    enum value_type type = take_type(&items);
+    uint64_t count = take_uint(&items, 8);
+
+    skip_array(c, 0);
+    if (c->fault || !value_bytes[type] || count > MAX_ARRAY ||
+        c->numbers_kept + count > MAX_NUMBERS_IN_ARRAYS)
+        return NULL;
+    c->numbers_kept += count;
+
+    json_t *array = json_array();
+    for (; count; count--) {
+        if (json_array_append_new(array, take_scalar(&items, type)) != 0) {
+            json_decref(array);
+            return NULL;
+        }
+    }
+    return array;
+}
+
+/* What is not kept, or JSON cannot hold, becomes {}, which no reader of a setting accepts. */
 static json_t *take_value(struct cursor *c)
 {
     enum value_type type = take_type(c);
-    char text[MAX_STRING];
-    json_t *value;
+    json_t *value = type == ARRAY ? take_array(c) : take_scalar(c, type);
 
-    if (type == ARRAY) {
-        skip_array(c, 0);
-        return NULL;
-    }
-    if (type == STRING) {
-        take_string(c, text);
-        value = json_string(text);
-    } else {
-        uint64_t bits = take_uint(c, value_bytes[type]);
-        value = type == BOOL ? json_boolean(bits) : json_real(to_number(type, bits));
-    }
     return value ? value : json_object();
 }
 

@@ -19,8 +19,9 @@ struct gguf_tensor {
 
 typedef enum status gguf_visit(void *context, const struct gguf_tensor *tensor, struct error *err);
 
-/* Adds the file's numbers (as reals), booleans and short strings to the object metadata, then
- * visits each tensor until a visit fails. Arrays, which are mostly the tokenizer, are skipped.
+/* Adds the file's numbers (as reals), booleans, short strings and short arrays of numbers to the
+ * object metadata, then visits each tensor until a visit fails. Other arrays, which are mostly the
+ * tokenizer, become empty objects.
  *
  * Nothing is trusted: a visited tensor lies inside the size bytes, and its rows are whole blocks.
  * A malformed input is ERR_INVALID; the caller adds what the input was. */

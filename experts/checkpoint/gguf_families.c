@@ -1,8 +1,7 @@
 /* gguf_families.c - the architectures of GGUF files. Keys follow the architecture's name and a dot.
  * Where llama.cpp routes otherwise than the original model does, the rows follow the original. */
 #include "experts/checkpoint/family.h"
-
-enum { GATING_SOFTMAX = 1, GATING_SIGMOID = 2 };
+#include "experts/checkpoint/function_names.h"
 
 static void read_gating(struct reader *r, unsigned fallback, struct blueprint *b)
 {
@@ -29,6 +28,8 @@ static void amend_deepseek(struct reader *r, struct blueprint *b)
 
     bool glm = json_number_value(reader_get(r, "vocab_size")) == GLM_FLASH_VOCABULARY;
     read_gating(r, glm ? GATING_SIGMOID : GATING_SOFTMAX, b);
+    if (!glm && !reader_get(r, "expert_gating_func"))
+        b->traits |= TRAIT_SCORE_ASSUMED;
     for (size_t i = 0; i < COUNT_OF(grouped) && !reader_get(r, "expert_group_count"); i++) {
         if (b->d_model == grouped[i].d_model && b->rule.experts == grouped[i].experts) {
             b->rule.groups = grouped[i].groups;
@@ -60,13 +61,14 @@ const struct family gguf_families[] = {
     {"olmoe", EXPERTS, WIDTH},
     {"qwen2moe", EXPERTS, QWEN_SHARED},
     {"qwen3moe qwen3vlmoe", EXPERTS, .normalize = ALWAYS},
-    {"qwen3next qwen35moe", EXPERTS, .normalize = ALWAYS, QWEN_SHARED},
+    {"qwen3next qwen35moe qwen4exp", EXPERTS, .normalize = ALWAYS, QWEN_SHARED},
     {"granitemoe granitehybrid", EXPERTS, WIDTH, .normalize = ALWAYS,
      .d_shared = {"expert_shared_feed_forward_length", 0}},
     {"deepseek2", EXPERTS, AS_STATED, .amend = amend_deepseek},
     {"glm4moe", EXPERTS, AS_STATED, .amend = amend_sigmoid_by_default},
     {"minimax-m2", EXPERTS, WIDTH, .normalize = ALWAYS, .amend = amend_sigmoid_by_default},
-    {"gpt-oss", EXPERTS, .normalize = ALWAYS, .traits = TRAIT_ROUTER_BIAS | TRAIT_EXPERT_BIAS,
+    {"gpt-oss gptoss" /* Ollama's name */, EXPERTS, .normalize = ALWAYS,
+     .traits = TRAIT_ROUTER_BIAS | TRAIT_EXPERT_BIAS | TRAIT_NEVER_FUSED,
      .beta = {NULL, 1.702}, .limit = {NULL, 7}, .up_offset = 1},
     {"llama4", EXPERTS, .score = SCORE_SIGMOID, .traits = TRAIT_SCALES_INPUT,
      .shared_count = {NULL, 1}, .moe_step = {"interleave_moe_layer_step", 1}},

@@ -7,6 +7,7 @@
 struct inventor {
     enum storage type;
     uint64_t seed;
+    struct activation activation;
 };
 
 static struct stored invent(struct inventor *from, size_t rows, size_t cols, float deviation)
@@ -41,12 +42,13 @@ static void invent_expert(struct inventor *from, const struct blueprint *b, size
         e->gate = invent_projection(from, width, b->d_model, biased);
     e->up = invent_projection(from, width, b->d_model, biased);
     e->down = invent_projection(from, b->d_model, width, biased);
-    e->activation = b->activation;
+    e->activation = from->activation;
 }
 
 void invent_layer(const struct blueprint *b, enum storage type, struct stored_layer *layer)
 {
-    struct inventor from = {type, (uint64_t)layer->index << 32};
+    struct inventor from = {type, (uint64_t)layer->index << 32,
+                            blueprint_activation(b, layer->index)};
     unsigned experts = b->rule.experts, traits = b->traits;
 
     for (unsigned i = 0; i < experts; i++)

@@ -94,6 +94,20 @@ float reader_real(struct reader *r, struct setting setting)
     return 0;
 }
 
+float reader_layer_real(struct reader *r, struct setting setting, unsigned layer)
+{
+    struct entry entry = look_up(r, setting.keys);
+
+    if (!json_is_array(entry.value))
+        return reader_real(r, setting);
+    const json_t *item = json_array_get(entry.value, layer);
+    if (json_is_number(item) && fabs(json_number_value(item)) <= FLT_MAX)
+        return (float)json_number_value(item);
+    reader_refuse(r, "%s must have a finite number for each layer, and has none for layer %u",
+                  entry.key, layer);
+    return 0;
+}
+
 bool reader_flag(struct reader *r, struct setting setting)
 {
     struct entry entry = look_up(r, setting.keys);

@@ -36,6 +36,9 @@ unsigned reader_count(struct reader *r, struct setting setting, unsigned least, 
 /* A number that is finite as a float. */
 float reader_real(struct reader *r, struct setting setting);
 
+/* The same, but the key may instead hold a list with a number for each layer. */
+float reader_layer_real(struct reader *r, struct setting setting, unsigned layer);
+
 /* Here a null is false, as it is to Python. */
 bool reader_flag(struct reader *r, struct setting setting);
 const char *reader_text(struct reader *r, const char *keys, const char *fallback);

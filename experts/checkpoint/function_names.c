@@ -1,0 +1,44 @@
+#include "experts/checkpoint/function_names.h"
+
+#include "base/compiler.h"
+#include "base/text.h"
+
+static const struct {
+    const char *names;
+    enum activation_function function;
+    float beta;
+} activation_names[] = {
+    {"silu swish", ACTIVATION_SWISH, 1},
+    {"quick_gelu", ACTIVATION_SWISH, 1.702F},
+    {"gelu gelu_python", ACTIVATION_GELU, 1},
+    {"gelu_pytorch_tanh gelu_new gelu_fast gelu_accurate gelu_python_tanh", ACTIVATION_GELU_TANH,
+     1},
+    {"relu", ACTIVATION_RELU, 1},
+    {"relu2", ACTIVATION_RELU_SQUARED, 1},
+    {"sigmoid", ACTIVATION_SIGMOID, 1},
+    {"linear", ACTIVATION_IDENTITY, 1},
+};
+
+bool activation_by_name(const char *name, struct activation *activation)
+{
+    for (size_t i = 0; i < COUNT_OF(activation_names); i++) {
+        if (is_among(name, activation_names[i].names)) {
+            activation->function = activation_names[i].function;
+            activation->beta = activation_names[i].beta;
+            return true;
+        }
+    }
+    return false;
+}
+
+bool score_by_name(const char *name, enum score *score)
+{
+    /* dots.llm1 was published with DeepSeek-V3's topk_method as its scoring_func. */
+    if (is_among(name, "sigmoid noaux_tc"))
+        *score = SCORE_SIGMOID;
+    else if (strcmp(name, "softmax") == 0)
+        *score = SCORE_SOFTMAX;
+    else
+        return false;
+    return true;
+}

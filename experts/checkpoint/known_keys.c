@@ -1,0 +1,267 @@
+#include "experts/checkpoint/known_keys.h"
+
+#include <stdio.h>
+
+#include "base/text.h"
+#include "experts/checkpoint/function_names.h"
+
+/* Whether a key's value, which is not null, describes the block that b describes. */
+typedef bool agreement(const json_t *value, const struct blueprint *b);
+
+/* Python counts false as 0 and true as 1, and configs use them so. */
+static bool is_number(const json_t *value, float number)
+{
+    if (json_is_boolean(value))
+        return number == (json_is_true(value) ? 1.0F : 0.0F);
+    return json_is_number(value) && (float)json_number_value(value) == number;
+}
+
+/* A list stands for one number in each layer. */
+static bool is_everywhere(const json_t *value, float number)
+{
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (!is_number(json_array_get(value, i), number))
+            return false;
+    return json_is_array(value) || is_number(value, number);
+}
+
+/* For counts and factors, where configs write 0 or false for "not used", which equals 1. */
+static bool is_factor(const json_t *value, float number)
+{
+    return is_everywhere(value, number) || (number == 1 && is_everywhere(value, 0));
+}
+
+static const char *text_of(const json_t *value)
+{
+    return json_is_string(value) ? json_string_value(value) : "";
+}
+
+static bool limits_groups(const struct blueprint *b)
+{
+    return b->rule.top_groups < b->rule.groups;
+}
+
+static bool same_top_k(const json_t *value, const struct blueprint *b)
+{
+    return is_everywhere(value, (float)b->rule.top_k);
+}
+
+static bool same_score(const json_t *value, const struct blueprint *b)
+{
+    enum score score;
+    return score_by_name(text_of(value), &score) && score == b->rule.score;
+}
+
+static bool same_use_of_sigmoid(const json_t *value, const struct blueprint *b)
+{
+    return is_number(value, b->rule.score == SCORE_SIGMOID);
+}
+
+static bool same_gating(const json_t *value, const struct blueprint *b)
+{
+    if (is_number(value, GATING_UNSTATED))
+        return true;
+    if (b->rule.score == SCORE_SIGMOID)
+        return is_number(value, GATING_SIGMOID);
+    return is_number(value, GATING_SOFTMAX) ||
+           (is_number(value, GATING_SOFTMAX_OF_CHOSEN) && b->rule.normalize);
+}
+
+static bool same_normalizing(const json_t *value, const struct blueprint *b)
+{
+    return is_number(value, b->rule.normalize);
+}
+
+static bool same_scale(const json_t *value, const struct blueprint *b)
+{
+    return is_factor(value, b->rule.scale);
+}
+
+static bool same_groups(const json_t *value, const struct blueprint *b)
+{
+    return is_factor(value, (float)b->rule.groups);
+}
+
+static bool same_top_groups(const json_t *value, const struct blueprint *b)
+{
+    return is_factor(value, (float)b->rule.top_groups);
+}
+
+/* With a single group, it makes no difference whether groups are used. */
+static bool same_use_of_groups(const json_t *value, const struct blueprint *b)
+{
+    return is_number(value, true) || !limits_groups(b);
+}
+
+static bool same_use_of_bias(const json_t *value, const struct blueprint *b)
+{
+    return is_number(value, (b->traits & TRAIT_SELECTION_BIAS) != 0);
+}
+
+/* DeepSeek's names. noaux_tc adds a selection bias; the others have none, and
+ * group_limited_greedy ranks a group by its best expert. */
+static bool same_method(const json_t *value, const struct blueprint *b)
+{
+    const char *method = text_of(value);
+
+    if (b->traits & TRAIT_SELECTION_BIAS)
+        return strcmp(method, "noaux_tc") == 0;
+    if (limits_groups(b))
+        return strcmp(method, "group_limited_greedy") == 0 && b->rule.group_best == 1;
+    return is_among(method, "greedy group_limited_greedy");
+}
+
+static bool same_weighting(const json_t *value, const struct blueprint *b)
+{
+    return is_number(value, (b->traits & TRAIT_SCALES_INPUT) != 0);
+}
+
+/* Configs name two functions loosely: gpt-oss's clamped SwiGLU goes by "silu" or "swigluoai", and
+ * Gemma's tanh GELU by "gelu". */
+static bool same_function(const json_t *value, const struct blueprint *b)
+{
+    const char *name = text_of(value);
+    struct activation named;
+
+    if (b->activation.up_offset != 0)
+        return is_among(name, "silu swish swigluoai");
+    if (b->activation.function == ACTIVATION_GELU_TANH && strcmp(name, "gelu") == 0)
+        return true;
+    return activation_by_name(name, &named) && named.function == b->activation.function &&
+           named.beta == b->activation.beta;
+}
+
+static bool same_beta(const json_t *value, const struct blueprint *b)
+{
+    return is_everywhere(value, b->activation.beta);
+}
+
+static bool same_up_offset(const json_t *value, const struct blueprint *b)
+{
+    return is_everywhere(value, b->activation.up_offset);
+}
+
+static bool same_limits(const json_t *value, const struct blueprint *b)
+{
+    for (unsigned i = 0; i < b->layers; i++) {
+        const json_t *limit = json_is_array(value) ? json_array_get(value, i) : value;
+        if (b->servable[i] && !is_number(limit, b->limits[i]))
+            return false;
+    }
+    return true;
+}
+
+static bool is_on(const json_t *value, const struct blueprint *b)
+{
+    (void)b;
+    return is_number(value, true);
+}
+
+static bool is_off(const json_t *value, const struct blueprint *b)
+{
+    (void)b;
+    return is_everywhere(value, 0);
+}
+
+struct known_keys {
+    agreement *agrees;
+    const char *keys;
+};
+
+/* The spellings of transformers, vLLM and llama.cpp's converter, then those of GGUF files. */
+// clang-format off
+static const struct known_keys routing_keys[] = {
+    {same_top_k,          "num_experts_per_tok num_experts_per_token top_k_experts moe_topk "
+                          "moe_top_k moe_k"},
+    {same_score,          "scoring_func score_func score_function router_score_func "
+                          "router_score_function moe_router_activation moe_router_activation_func "
+                          "expert_selection_fn"},
+    {same_use_of_sigmoid, "moe_router_use_sigmoid"},
+    {same_gating,         "expert_gating_func"},
+    {same_normalizing,    "norm_topk_prob route_norm moe_renormalize norm_expert_weight "
+                          "expert_weights_norm"},
+    {same_scale,          "routed_scaling_factor route_scale router_scaling_factor "
+                          "moe_routed_scaling_factor moe_router_scaling_factor"},
+    {same_groups,         "n_group num_expert_group num_expert_groups expert_group_count"},
+    {same_top_groups,     "topk_group num_limited_groups expert_group_used_count"},
+    {same_use_of_groups,  "use_grouped_topk"},
+    {same_use_of_bias,    "use_routing_bias use_expert_bias moe_router_enable_expert_bias "
+                          "use_moe_router_bias"},
+    {same_method,         "topk_method"},
+    {same_weighting,      "moe_apply_router_weight_on_input"},
+    {is_on,               "use_moe"},
+    {is_off,              "moe_router_logit_softcapping router_logit_softcapping num_hash_layers "
+                          "zero_expert_num moe_latent_size routed_expert_hidden_size "
+                          "expert_latent_length expert_group_scale"},
+    {0},
+};
+
+static const struct known_keys activation_keys[] = {
+    {same_function,  "hidden_act hidden_activation mlp_hidden_act"},
+    {same_beta,      "swiglu_alpha"},
+    {same_up_offset, "swiglu_beta"},
+    {same_limits,    "swiglu_limit swiglu_limits swiglu_limits_shared expert_swiglu_limit_list "
+                     "share_expert_swiglu_limit_list swiglu_clamp swiglu_clamp_exp "
+                     "swiglu_clamp_shexp"},
+    {is_off,         "activation_sparsity_pattern enable_moe_block use_double_wide_mlp "
+                     "activation.situ_beta activation.situ_linear_beta"},
+    {0},
+};
+// clang-format on
+
+/* What the keys are held against, and where a refusal goes. */
+struct audit {
+    struct reader *reader;
+    const struct blueprint *blueprint;
+    const char *overridden;
+};
+
+static void refuse_key(const struct audit *a, const char *key, const json_t *value,
+                       const char *place)
+{
+    char shown[64] = "";
+    size_t flags = JSON_ENCODE_ANY | JSON_REAL_PRECISION(6);
+
+    if (json_dumpb(value, shown, sizeof shown - 1, flags) >= sizeof shown)
+        snprintf(shown, sizeof shown, "%s", json_is_array(value) ? "a list" : "a long value");
+    reader_refuse(a->reader,
+                  "%s%s is %s, which moed does not apply to %s models, and ignoring it could give "
+                  "wrong results",
+                  key, place, shown, a->blueprint->model_type);
+}
+
+static void check_keys(const struct audit *a, json_t *settings, const char *place,
+                       const struct known_keys *known)
+{
+    const struct reader source = {.json = settings, .prefix = a->reader->prefix};
+
+    for (; known->keys; known++) {
+        for (const char *word = known->keys; word; word = next_word(word)) {
+            char key[48];
+            snprintf(key, sizeof key, "%.*s", (int)strcspn(word, " "), word);
+            const json_t *value = reader_get(&source, key);
+            if (value && !is_among(key, a->overridden) && !known->agrees(value, a->blueprint))
+                refuse_key(a, key, value, place);
+        }
+    }
+}
+
+/* A dense model may keep the routing keys of a mixture that shares its config class. */
+static void check_settings(const struct audit *a, json_t *settings, const char *place)
+{
+    if (!(a->blueprint->traits & TRAIT_DENSE))
+        check_keys(a, settings, place, routing_keys);
+    check_keys(a, settings, place, activation_keys);
+}
+
+void refuse_unapplied_keys(struct reader *r, const struct blueprint *b, const char *overridden)
+{
+    const struct audit audit = {r, b, overridden};
+    json_t *by_layer = reader_get(r, "per_layer_config"), *blocks = reader_get(r, "block_configs");
+
+    check_settings(&audit, r->json, "");
+    for (void *at = json_object_iter(by_layer); at; at = json_object_iter_next(by_layer, at))
+        check_settings(&audit, json_object_iter_value(at), " in per_layer_config");
+    for (size_t i = 0; i < json_array_size(blocks); i++)
+        check_settings(&audit, json_array_get(blocks, i), " in block_configs");
+}

@@ -1,0 +1,71 @@
+#include "experts/checkpoint/quantization.h"
+
+#include <strings.h>
+
+#include "base/text.h"
+
+#define OTHER_RELEASES "use the model's bf16, FP8, MXFP4, compressed-tensors int4 or GGUF release"
+
+enum { FP8_BLOCK = 128, MX_BLOCK = 32 };
+
+static void add_tile(struct blueprint *b, double rows, double cols)
+{
+    if (b->tile_count < MAX_TILES && rows >= 1 && rows <= MAX_WIDTH && cols >= 1 &&
+        cols <= MAX_WIDTH)
+        b->tiles[b->tile_count++] = (struct tile){(size_t)rows, (size_t)cols};
+}
+
+static void add_block(struct blueprint *b, const json_t *pair)
+{
+    add_tile(b, json_number_value(json_array_get(pair, 0)),
+             json_number_value(json_array_get(pair, 1)));
+}
+
+/* NVIDIA's ModelOpt has one quant_method for all its formats, and quant_algo tells them apart.
+ * Under MIXED_PRECISION, each tensor's type decides whether moed reads it. */
+static void check_modelopt(struct reader *r, const json_t *quantization)
+{
+    static const char *const readable[] = {
+        "FP8",   "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_BLOCK_SCALES", "W8A16_FP8",
+        "MXFP8", "MIXED_PRECISION",
+    };
+    const json_t *nested = json_object_get(quantization, "quantization");
+    const char *algorithm =
+        json_string_value(json_object_get(nested ? nested : quantization, "quant_algo"));
+
+    if (!algorithm) {
+        reader_refuse(r, "its quantization_config is ModelOpt's, but has no quant_algo");
+        return;
+    }
+    for (size_t i = 0; i < COUNT_OF(readable); i++)
+        if (strcasecmp(algorithm, readable[i]) == 0)
+            return;
+    reader_refuse(r, "moed does not read modelopt weights with quant_algo \"%s\"; " OTHER_RELEASES,
+                  algorithm);
+}
+
+void read_quantization(struct reader *r, json_t *quantization, struct blueprint *b)
+{
+    const char *method = json_string_value(json_object_get(quantization, "quant_method"));
+    json_t *groups = json_object_get(quantization, "config_groups");
+
+    if (method && starts_with(method, "modelopt"))
+        check_modelopt(r, quantization);
+    else if (method &&
+             !is_among(method, "fp8 fbgemm_fp8 mxfp8 mxfp4 gpt_oss_mxfp4 compressed-tensors"))
+        reader_refuse(r, "moed does not read weights with quant_method \"%s\"; " OTHER_RELEASES,
+                      method);
+    if (json_object_size(json_object_get(quantization, "transform_config")))
+        reader_refuse(r, "moed does not apply a transform_config; use a release without one");
+
+    add_block(b, json_object_get(quantization, "weight_block_size"));
+    for (void *at = json_object_iter(groups); at; at = json_object_iter_next(groups, at)) {
+        const json_t *weights = json_object_get(json_object_iter_value(at), "weights");
+        add_block(b, json_object_get(weights, "block_structure"));
+        add_tile(b, 1, json_number_value(json_object_get(weights, "group_size")));
+    }
+    if (!b->tile_count) {
+        add_tile(b, FP8_BLOCK, FP8_BLOCK);
+        add_tile(b, 1, MX_BLOCK);
+    }
+}
