@@ -31,6 +31,7 @@ struct daemon {
     struct model *model;
     struct workspace *workspace;
     struct http *http;
+    struct spool *demo_output; /* stdout, which nobody may be reading; NULL if it is not used */
 
     atomic_bool failed;
     double load_started, last_progress;
@@ -109,11 +110,9 @@ static enum status load(struct daemon *d, struct error *err)
     return OK;
 }
 
-/* Through a spool, because stdout may be a terminal or a pipe that nobody reads. */
 static void suggest_curl(const struct daemon *d)
 {
     const struct options *options = d->service.options;
-    struct spool *out = spool_start(STDOUT_FILENO);
     char socket[sizeof d->listener.name + 32] = "", text[1024];
 
     if (options->unix_path)
@@ -125,8 +124,7 @@ static void suggest_curl(const struct daemon *d)
         d->service.access.key_length ? "-H \"Authorization: Bearer $MOED_API_KEY\" " : "", socket,
         scheme(options), options->unix_path ? "localhost" : d->listener.name,
         d->model->layers[0].index);
-    if (out)
-        spool_line(out, text);
+    spool_line(d->demo_output, text);
 }
 
 /* Waits until that count of calls is 0. A further SIGTERM or SIGINT cuts the wait short. */
@@ -160,10 +158,13 @@ static enum status run(struct daemon *d, struct error *err)
     if (pthread_create(&drainer, NULL, drain_on_signal, d) != 0)
         return fail(err, ERR_SYSTEM, "cannot start a thread");
 
-    team_bind(service->options->threads);
+    if (!service->options->checkpoint.model && service->options->log_format == LOG_TEXT)
+        d->demo_output = spool_start(STDOUT_FILENO);
+
+    team_bind(service->options->threads); /* a thread started later would inherit one CPU */
     enum status status = load(d, err);
     if (status == OK) {
-        if (!service->options->checkpoint.model && service->options->log_format == LOG_TEXT)
+        if (d->demo_output)
             suggest_curl(d);
         compute_until_closed(&(struct compute){service->batcher, d->workspace, service->stats,
                                                service->options->threads});
