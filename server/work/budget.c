@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -103,20 +104,30 @@ static struct buffer remove_spare(struct budget *budget, size_t i)
     return spare;
 }
 
-/* Returns NULL if no spare has that capacity. Otherwise on_loan bytes of it count as lent. */
-static char *take_spare(struct budget *budget, size_t capacity, size_t on_loan)
+/* Takes the largest spare whose capacity is from least to most, or returns an empty buffer.
+ * Whatever it has beyond charge bytes is on loan. */
+static struct buffer take_spare(struct budget *budget, size_t charge, size_t least, size_t most)
 {
-    char *bytes = NULL;
+    struct buffer spare = {0};
+    size_t best = MAX_SPARES;
 
-    if (capacity < LARGE)
-        return NULL;
+    if (least < LARGE)
+        return spare;
     pthread_mutex_lock(&budget->lock);
-    for (size_t i = budget->spare_count; !bytes && i-- > 0;)
-        if (budget->spares[i].capacity == capacity)
-            bytes = remove_spare(budget, i).bytes;
-    budget->lent_bytes += bytes ? on_loan : 0;
+    for (size_t i = budget->spare_count; least <= most && i-- > 0;) {
+        size_t capacity = budget->spares[i].capacity;
+        if (capacity >= least && capacity <= most) {
+            best = i;
+            least = capacity + 1;
+        }
+    }
+    if (best < MAX_SPARES) {
+        spare = remove_spare(budget, best);
+        spare.on_loan = spare.capacity - charge;
+        budget->lent_bytes += spare.on_loan;
+    }
     pthread_mutex_unlock(&budget->lock);
-    return bytes;
+    return spare;
 }
 
 /* Frees the oldest spares to make room. Returns false if loans leave too little of the share. */
@@ -129,8 +140,7 @@ static bool keep_spare(struct budget *budget, char *bytes, size_t capacity)
     for (size_t needed; !kept && (needed = budget->lent_bytes + capacity) <= share;) {
         kept = budget->spare_count < MAX_SPARES && budget->spare_bytes + needed <= share;
         if (kept) {
-            budget->spares[budget->spare_count++] =
-                (struct buffer){.bytes = bytes, .capacity = capacity};
+            budget->spares[budget->spare_count++] = (struct buffer){bytes, capacity, budget, 0};
             budget->spare_bytes += capacity;
         } else {
             struct buffer oldest = remove_spare(budget, 0);
@@ -143,13 +153,16 @@ static bool keep_spare(struct budget *budget, char *bytes, size_t capacity)
     return kept;
 }
 
-static char *allocate(struct budget *budget, size_t capacity)
+/* Returns a buffer of capacity charge, or a spare that take_spare finds. Its bytes are NULL on
+ * failure. */
+static struct buffer allocate(struct budget *budget, size_t charge, size_t least, size_t most)
 {
-    char *spare = take_spare(budget, capacity, 0);
+    struct buffer spare = take_spare(budget, charge, least, most);
 
-    if (spare)
+    if (spare.bytes)
         return spare;
-    return capacity < LARGE ? malloc(capacity) : pages_alloc(capacity);
+    return (struct buffer){charge < LARGE ? malloc(charge) : pages_alloc(charge), charge, budget,
+                           0};
 }
 
 enum status buffer_take(struct buffer *buffer, struct budget *budget, size_t size,
@@ -160,12 +173,12 @@ enum status buffer_take(struct buffer *buffer, struct budget *budget, size_t siz
     if (!reserve(budget, capacity, 0, ceiling_for(budget, capacity, FOR_WORK)))
         return no_room(budget, err);
 
-    char *bytes = allocate(budget, capacity);
-    if (!bytes) {
+    struct buffer taken = allocate(budget, capacity, capacity, capacity);
+    if (!taken.bytes) {
         budget->used -= capacity;
         return out_of_memory(err);
     }
-    *buffer = (struct buffer){.bytes = bytes, .capacity = capacity, .budget = budget};
+    *buffer = taken;
     return OK;
 }
 
@@ -194,34 +207,39 @@ static bool charge_or_give_way(struct buffer *buffer, struct budget *budget, siz
     return granted;
 }
 
-/* Gives an upload memory for its new charge. An upload that begins when there is a spare of its
- * final size borrows that spare, and so needs no page fault and no further move. The part that it
- * has not filled yet stays in the spares' share of the budget, where no other request misses it. */
-static bool make_room(struct buffer *buffer, struct budget *budget, size_t charge,
-                      size_t final_charge)
+/* Moves an upload out of a buffer that is small or empty. If it can, it borrows a spare that holds
+ * its final size, or the largest if that is unknown, and then needs no page fault. The part of the
+ * spare that is not filled yet stays in the spares' share of the budget, where no other request
+ * misses it. */
+static bool move_upload(struct buffer *buffer, struct budget *budget, size_t charge,
+                        size_t final_size)
 {
-    size_t on_loan = final_charge - charge;
-    char *bytes;
+    size_t least = max_size(charge, capacity_for(final_size));
+    struct buffer larger = allocate(budget, charge, least, final_size ? least : SIZE_MAX);
 
-    if (charge <= buffer->capacity) {
-        budget->lent_bytes -= charge - charge_of(buffer);
-        buffer->on_loan = buffer->capacity - charge;
-        return true;
-    }
-    if (!buffer->bytes && (bytes = take_spare(budget, final_charge, on_loan))) {
-        *buffer = (struct buffer){bytes, final_charge, budget, on_loan};
-        return true;
-    }
+    if (!larger.bytes)
+        return false;
+    if (buffer->bytes)
+        memcpy(larger.bytes, buffer->bytes, buffer->capacity);
+    free(buffer->bytes);
+    *buffer = larger;
+    return true;
+}
 
-    if (buffer->capacity >= LARGE) {
-        bytes = pages_grow(buffer->bytes, buffer->capacity, charge);
-    } else if ((bytes = allocate(budget, charge)) && buffer->bytes) {
-        memcpy(bytes, buffer->bytes, buffer->capacity);
-        free(buffer->bytes);
+/* Gives a large upload its new charge out of what it has on loan, and beyond that out of new pages.
+ */
+static bool extend_upload(struct buffer *buffer, size_t charge)
+{
+    if (charge > buffer->capacity) {
+        char *bytes = pages_grow(buffer->bytes, buffer->capacity, charge);
+        if (!bytes)
+            return false;
+        buffer->bytes = bytes;
+        buffer->capacity = charge;
     }
-    if (bytes)
-        *buffer = (struct buffer){.bytes = bytes, .capacity = charge, .budget = budget};
-    return bytes;
+    buffer->budget->lent_bytes -= buffer->on_loan - (buffer->capacity - charge);
+    buffer->on_loan = buffer->capacity - charge;
+    return true;
 }
 
 enum status buffer_grow(struct buffer *buffer, struct budget *budget, size_t size,
@@ -233,7 +251,8 @@ enum status buffer_grow(struct buffer *buffer, struct budget *budget, size_t siz
         return OK;
     if (!charge_or_give_way(buffer, budget, charge, final_charge))
         return no_room(budget, err);
-    if (make_room(buffer, budget, charge, final_charge))
+    if (buffer->capacity < LARGE ? move_upload(buffer, budget, charge, final_size)
+                                 : extend_upload(buffer, charge))
         return OK;
     budget->used -= charge - charge_of(buffer);
     buffer_release(buffer);
