@@ -73,7 +73,7 @@ static void check_samples(sample_reader *read, const struct sample *samples, siz
 
 // clang-format off
 static const struct sample unapplied[] = {
-    {"phimoe", "'num_experts_per_tok': 3", "num_experts_per_tok is 3"},
+    {"phimoe", "'num_experts_per_tok': 3", "num_experts_per_tok is 3,"},
     {"qwen3_moe", "'moe_topk': [8, 8, 4, 8]", "moe_topk"},
     {"mixtral", "'scoring_func': 'sigmoid'", "scoring_func is \"sigmoid\""},
     {"glm4_moe", "'scoring_func': 'softmax'", "scoring_func"},

@@ -222,7 +222,9 @@ static void refuse_key(const struct audit *a, const char *key, const json_t *val
     char shown[64] = "";
     size_t flags = JSON_ENCODE_ANY | JSON_REAL_PRECISION(6);
 
-    if (json_dumpb(value, shown, sizeof shown - 1, flags) >= sizeof shown)
+    if (json_is_number(value))
+        snprintf(shown, sizeof shown, "%g", json_number_value(value));
+    else if (json_dumpb(value, shown, sizeof shown - 1, flags) >= sizeof shown)
         snprintf(shown, sizeof shown, "%s", json_is_array(value) ? "a list" : "a long value");
     reader_refuse(a->reader,
                   "%s%s is %s, which moed does not apply to %s models, and ignoring it could give "
