@@ -11,10 +11,12 @@ RUN apt-get update && apt-get install -y --no-install-recommends \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 COPY --from=build /src/build/moed /src/build/moed-load /usr/local/bin/
 
-# Beyond loopback, moed insists on MOED_API_KEY or --no-auth.
+# A published port reaches only a daemon that listens on all interfaces. moed then refuses to start
+# without MOED_API_KEY or --no-auth.
 ENV MOED_HOST=0.0.0.0
 EXPOSE 8080
 USER 65534:65534
+# A large model may take many minutes to load, and /readyz fails until it has.
 HEALTHCHECK --interval=10s --start-period=1h \
     CMD curl --fail --silent --noproxy '*' "http://127.0.0.1:${MOED_PORT:-8080}/readyz" || exit 1
 ENTRYPOINT ["moed"]

@@ -2,8 +2,13 @@
 #
 #   MODEL=/srv/models/mixtral MOED_API_KEY=... docker compose -f config/deploy/compose.yaml up
 #
-# For another model, take each shard's layers and haproxy.cfg from `moed inspect MODEL --nodes N`.
-# Add replicas with --scale moed-0=2.
+# The containers see only the folder MODEL, so no link in it may lead outside it. For a model in
+# the Hugging Face cache, set MODEL to the whole cache, and MODEL_SUBFOLDER to the snapshot in it:
+#
+#   MODEL=~/.cache/huggingface/hub MODEL_SUBFOLDER=models--OWNER--NAME/snapshots/COMMIT
+#
+# For another model than Mixtral, `moed inspect MODEL --nodes N` gives each shard's --layers, and
+# with --haproxy it writes haproxy.cfg. To run two replicas of shard 0, add --scale moed-0=2.
 
 x-confined: &confined
   read_only: true
@@ -22,10 +27,10 @@ x-shard: &shard
 services:
   moed-0:
     <<: *shard
-    command: serve /model --layers 0-15
+    command: [serve, "/model/${MODEL_SUBFOLDER:-}", --layers, 0-15]
   moed-1:
     <<: *shard
-    command: serve /model --layers 16-31
+    command: [serve, "/model/${MODEL_SUBFOLDER:-}", --layers, 16-31]
   proxy:
     <<: *confined
     image: haproxy:3.0

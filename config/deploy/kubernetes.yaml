@@ -1,8 +1,13 @@
 # Mixtral-8x7B as two shards of two replicas behind HAProxy, at http://moed:8000. The model is on a
 # volume that you provide, claimed as moed-model. kustomization.yaml adds the Secret and ConfigMap.
 #
-# For another model, take each shard's layers and memory, and haproxy.cfg, from
-# `moed inspect MODEL --nodes N`. A further shard is one more copy of moed-1's three items.
+# The volume may hold the model's own files, or a whole Hugging Face cache. For a cache, change
+# /model in each shard's args to /model/models--OWNER--NAME/snapshots/COMMIT. Do not mount just the
+# model's folder with subPath: its files are links that lead out of it, to the cache's blobs/.
+#
+# For another model than Mixtral, `moed inspect MODEL --nodes N` gives each shard's layers and
+# memory, and with --haproxy it writes haproxy.cfg. To add a shard, copy moed-1's Deployment,
+# Service and PodDisruptionBudget.
 apiVersion: v1
 kind: List
 items:
@@ -11,7 +16,7 @@ items:
     metadata: {name: moed-0}
     spec:
       replicas: 2
-      # A spare replica would need a spare machine.
+      # An update stops a replica before it starts the new one, so it needs no spare machine.
       strategy: &one-by-one
         rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
       selector: {matchLabels: &shard-0 {app: moed, shard: "0"}}
@@ -38,13 +43,13 @@ items:
                 - {name: MOED_API_KEY, valueFrom: {secretKeyRef: {name: moed-key, key: api-key}}}
               ports: [{name: http, containerPort: 8080}]
               volumeMounts: [{name: model, mountPath: /model, readOnly: true}]
-              # Requests default to these, and moed takes its thread count from them.
+              # Kubernetes also reserves these amounts. moed takes its thread count from cpu.
               resources: {limits: {cpu: "16", memory: 48Gi}}
               # The port opens before the weights load, so a long load needs no startup probe.
               livenessProbe: &alive {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
               readinessProbe:
                 {httpGet: {path: /readyz, port: http}, timeoutSeconds: 5, periodSeconds: 2}
-              # Goes on serving until the proxies have seen its address leave the DNS.
+              # Delays SIGTERM until the proxies have seen this pod leave the DNS.
               lifecycle: {preStop: {exec: {command: [sleep, "15"]}}}
               securityContext: &confined
                 runAsNonRoot: true
@@ -106,7 +111,8 @@ items:
               ports: [{name: http, containerPort: 8000}]
               volumeMounts: [{name: config, mountPath: /usr/local/etc/haproxy, readOnly: true}]
               resources: {requests: {cpu: "1"}, limits: {memory: 2Gi}}
-              # Not /readyz: while one shard is down, the proxy still serves the others.
+              # Both ask /healthz. /readyz fails while any shard is down, and would take the proxy
+              # away from the shards that still work.
               livenessProbe: *alive
               readinessProbe: *alive
               lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}

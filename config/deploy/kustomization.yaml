@@ -4,7 +4,8 @@ kind: Kustomization
 resources: [kubernetes.yaml]
 images:
   - {name: moed, newName: registry.example.com/moed, newTag: 0.1.0}
-# Their names get a hash of their contents, so a change to either file rolls the pods that use it.
+# Kustomize adds a hash of the contents to the names of this Secret and this ConfigMap. So a change
+# to api-key or haproxy.cfg restarts the pods that use it.
 secretGenerator:
   - {name: moed-key, files: [api-key]}
 configMapGenerator:

@@ -1,4 +1,5 @@
-# Fills in moed.1.in. "@OPTIONS COMMAND" becomes the options that COMMAND --help lists.
+# Makes the man page from moed.1.in. @VERSION@ becomes the version. A line "@OPTIONS COMMAND"
+# becomes the options that COMMAND --help lists, where COMMAND is a program in the folder build.
 $1 != "@OPTIONS" {
     sub(/@VERSION@/, version)
     print

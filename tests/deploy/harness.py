@@ -29,9 +29,9 @@ def free_ports(count):
     return ports
 
 
-def call(port, path, body=None, key=None):
+def call(port, path, body=None, key=None, headers=None):
     """Returns the response, with its body read into .body."""
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    headers = (headers or {}) | ({"Authorization": f"Bearer {key}"} if key else {})
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
         connection.request("POST" if body else "GET", path, body, headers)
         response = connection.getresponse()

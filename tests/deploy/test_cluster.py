@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import moed
 import pytest
@@ -25,6 +26,7 @@ from harness import (
     wait_until,
     wait_until_ready,
 )
+from name_server import dual_stack_name_server
 
 HAPROXY = shutil.which("haproxy", path=os.environ["PATH"] + ":/usr/sbin")
 KEY = "a key for the cluster"
@@ -72,12 +74,14 @@ class Cluster:
         self.start(replica)
         self.await_proxy(replica, "UP")
 
-    def call(self, path, body=None):
-        return call(self.port, path, body, KEY)
+    def call(self, path, body=None, headers=None):
+        return call(self.port, path, body, KEY, headers)
+
+    def stats(self, replica: int) -> dict:
+        return json.loads(call(self.ports[replica], "/v1/stats", key=KEY).body)
 
     def tokens_served(self, replica):
-        stats = json.loads(call(self.ports[replica], "/v1/stats", key=KEY).body)
-        return sum(sum(layer["expert_tokens"]) for layer in stats["layers"])
+        return sum(sum(layer["expert_tokens"]) for layer in self.stats(replica)["layers"])
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +157,37 @@ def test_clients_can_discover_every_layer(cluster):
         assert json.loads(cluster.call(f"/v1/layers/{layer}").body)["index"] == layer
     assert cluster.call(f"/v1/layers/{LAYERS}").status == 404
     assert call(cluster.port, "/v1/layers/3").status == 401
+
+
+def test_etags_pass_through_and_a_412_is_not_retried(cluster: Cluster, exchanges: dict) -> None:
+    for layer, (path, body, expected) in enumerate(exchanges["small"]):
+        tag = cluster.call(f"/v1/layers/{layer}").getheader("ETag")
+        shard = cluster.ports[:2] if layer < LAYERS // 2 else cluster.ports[2:]
+        direct = [call(port, f"/v1/layers/{layer}", key=KEY).getheader("ETag") for port in shard]
+        assert tag and direct == [tag, tag]
+        assert cluster.call(path, body, {"If-Match": tag}).body == expected
+
+        refusal = cluster.call(path, body, {"If-Match": '"other-weights"'})
+        assert refusal.status == 412 and json.loads(refusal.body)["error"]
+    assert sum(cluster.stats(r)["responses"].get("412", 0) for r in range(4)) == LAYERS
+
+
+def test_a_replica_is_found_by_a_name_that_has_an_ipv6_address_too(
+    model: tuple, tmp_path: Path
+) -> None:
+    """As in a dual-stack cluster. The image's daemon, like this one, listens only on IPv4."""
+    [port] = free_ports(1)
+    with serving(MOED, *model) as replica, dual_stack_name_server() as dns:
+        text = run(MOED, "inspect", *model, "--nodes", 1, "--haproxy")
+        assert "parse-resolv-conf" in text
+        text = text.replace("parse-resolv-conf", f"nameserver mock 127.0.0.1:{dns}")
+        (tmp_path / "haproxy.cfg").write_text(text.replace(":8080", f":{replica}"))
+
+        environment = {"MOED_PROXY_BIND": f"127.0.0.1:{port}"}
+        with running(HAPROXY, "-f", tmp_path / "haproxy.cfg", env=environment):
+            wait_until_ready(port)
+            # A replica counts as ready until two checks have failed, so ask the daemon itself.
+            wait_until(lambda: call(port, "/v1/layers/0").status == 200)
 
 
 def test_moed_load_reaches_every_layer(cluster):
