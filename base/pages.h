@@ -10,5 +10,9 @@ void *pages_alloc(size_t bytes);
  * NULL on failure, and then the pages are as before. */
 void *pages_grow(void *pages, size_t bytes, size_t new_bytes);
 
+/* Likewise, for memory of which much will never be written. The kernel does not count it in
+ * advance, so it may exceed what the machine has. */
+void *pages_reserve(size_t bytes);
+
 /* bytes is what was asked for. NULL is ignored. */
 void pages_free(void *pages, size_t bytes);

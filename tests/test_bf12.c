@@ -26,7 +26,9 @@ static unsigned unpack(const uint8_t *header, size_t i)
 static void check_step(unsigned least, unsigned count, unsigned spacing)
 {
     _Alignas(CACHE_LINE)
-        uint8_t packed[BF12_HEADER_BYTES + BF12_LOW_BYTES + BF12_SPILL_BYTES] = {0};
+        uint8_t packed[BF12_HEADER_BYTES + BF12_LOW_BYTES + 2 * BF12_SPILL_BYTES] = {0};
+    uint8_t moved[sizeof packed];
+    struct spill_area spills = {.start = packed + sizeof packed - BF12_SPILL_BYTES};
     uint16_t plain[VALUES];
     unsigned most = least + (count - 1) * spacing;
 
@@ -34,11 +36,12 @@ static void check_step(unsigned least, unsigned count, unsigned spacing)
         return;
     for (size_t i = 0; i < VALUES; i++)
         plain[i] = (uint16_t)((lrand48() & 0x80ff) | (least + lrand48() % count * spacing) << 8);
-    assert_true(bf12_pack(plain, packed));
-    assert_int_equal(bf12_spill(packed) != NULL, count > 8 || most == 127);
+    bf12_pack(plain, packed, &spills);
+    memcpy(moved, packed, sizeof packed); /* packed weights hold no addresses */
+    memset(packed, 0, sizeof packed);
+    assert_int_equal(bf12_spill(moved) != NULL, count > 8 || most == 127);
     for (size_t i = 0; i < VALUES; i++)
-        assert_int_equal(unpack(packed, i), plain[i]);
-    bf12_release(packed, 1);
+        assert_int_equal(unpack(moved, i), plain[i]);
 }
 
 static void no_bit_is_lost_and_only_wide_steps_spill(void **state)

@@ -36,7 +36,8 @@ static void put(uint64_t offset, const void *bytes, size_t size)
 static struct stored add(const char *name, size_t rows, size_t cols, bool transposed, float size)
 {
     static uint16_t halves[AREA];
-    struct view view = {"model.bin", name, fd, STORAGE_BF16, lseek(fd, 0, SEEK_END), 2 * cols, 0};
+    struct view view = {"model.bin", name, fd,  STORAGE_BF16, lseek(fd, 0, SEEK_END),
+                        2 * cols,    0,    NULL};
 
     for (size_t r = 0; r < rows; r++)
         for (size_t c = 0; c < cols; c++)
@@ -160,7 +161,7 @@ static void threads_change_no_byte(void **state)
         struct model *one = load(weights, 1), *many = load(weights, 40);
         const struct expert *loaded = one->layers[0].experts;
 
-        assert_memory_equal(one->memory, many->memory, one->bytes);
+        assert_memory_equal(one->block, many->block, one->layout.bytes);
         assert_memory_not_equal(loaded[0].down.matrix.panels, loaded[1].down.matrix.panels, 1024);
         model_destroy(one);
         model_destroy(many);
@@ -294,10 +295,10 @@ static void progress_is_heard_and_can_cancel(void **state)
     (void)state;
     assert_int_equal(model_load(whole, 4, listen_to_load, &patient, &err), OK);
     assert_false(patient.confused);
-    assert_int_equal(patient.done, whole->bytes);
+    assert_int_equal(patient.done, whole->layout.bytes);
 
     assert_int_equal(model_load(cut, 1, listen_to_load, &hasty, &err), ERR_CANCELLED);
-    assert_in_range(hasty.done, 1, cut->bytes / 2);
+    assert_in_range(hasty.done, 1, cut->layout.bytes / 2);
     model_destroy(whole);
     model_destroy(cut);
 }

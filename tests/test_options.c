@@ -169,7 +169,7 @@ static enum status fit(const char *weights, size_t memory, struct limits *limits
     assert_ok(isa_choose("portable", &isa, &err));
     assert_ok(checkpoint_open(&options.checkpoint, &checkpoint, &err));
     assert_ok(model_plan(checkpoint, options.weights, isa, &model, &err));
-    *weight_bytes = model ? model->bytes : 0;
+    *weight_bytes = model ? model->layout.bytes : 0;
     enum status status = limits_choose(
         &options, model, isa, (struct memory_limit){memory, "the cgroup"}, limits, problem);
     model_destroy(model);

@@ -61,7 +61,8 @@ static float reference(struct safetensor tensor, size_t i)
 static struct view view_of(const char *name, enum storage type)
 {
     struct safetensor tensor = find(name, "");
-    return (struct view){path, name, fd, type, tensor.offset, tensor.bytes / tensor.shape[0], 0};
+    return (struct view){path, name, fd, type, tensor.offset, tensor.bytes / tensor.shape[0],
+                         0,    NULL};
 }
 
 static uint8_t code_of(const struct step *step, size_t r, size_t i)
@@ -129,7 +130,8 @@ static float *walk_whole(const struct stored *stored, bool as_floats)
                            : stored_shape(stored),
         .values = calloc(stored->rows * stored->cols, sizeof(float)),
     };
-    struct stored_walk walk = {stored, 0, walk_panels(stored), as_floats, note_step, &walked};
+    struct stored_walk walk = {stored,    0,       walk_panels(stored),    as_floats,
+                               note_step, &walked, &(struct walk_notes){0}};
     void *room = memset(aligned_alloc(CACHE_LINE, walk_room(stored)), 0xff, walk_room(stored));
 
     for (; walk.first_panel < matrix_panels(&walked.shape); walk.first_panel += walk.panels)
@@ -291,7 +293,8 @@ static void views_follow_any_strides(void **state)
                                  types[n % COUNT_OF(types)],
                                  OFFSET,
                                  cases[i].row_stride * size,
-                                 cases[i].cell_stride * size};
+                                 cases[i].cell_stride * size,
+                                 NULL};
         if (s.values.type == STORAGE_E4M3)
             s.scales = (struct view){"file",
                                      "scales",
@@ -299,7 +302,8 @@ static void views_follow_any_strides(void **state)
                                      STORAGE_BF16,
                                      1,
                                      2 * cases[i].row_stride,
-                                     2 * cases[i].cell_stride};
+                                     2 * cases[i].cell_stride,
+                                     NULL};
         float *values = walk_whole(&s, true);
         for (size_t at = 0; at < s.rows * s.cols; at++) {
             size_t r = at / s.cols, c = at % s.cols;

@@ -1,7 +1,5 @@
 #include "experts/formats/bf12.h"
 
-#include <stdlib.h>
-
 #include "base/per_cpu.h"
 
 enum { VALUES = PANEL_ROWS * STEP, PLANE_VALUES = WORD_PLANE / 2 };
@@ -78,7 +76,8 @@ static ALWAYS_INLINE void fold(const uint8_t *restrict bytes, unsigned shift,
     }
 }
 
-PER_CPU bool bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header)
+PER_CPU void bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header,
+                       struct spill_area *spills)
 {
     uint8_t *planes = header + BF12_HEADER_BYTES;
     uint16_t halves[VALUES / 2];
@@ -86,20 +85,11 @@ PER_CPU bool bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header)
 
     split(plain, (void *)planes, halves);
     if (!index_by_range(highs, header) && !index_by_census(highs, header)) {
-        uint8_t *spill = malloc(BF12_SPILL_BYTES);
-        if (!spill)
-            return false;
+        uint8_t *spill = spills->start + atomic_fetch_add(&spills->used, BF12_SPILL_BYTES);
+        int64_t distance = spill - header;
         fold(highs, 4, spill);
-        memcpy(header, &spill, sizeof spill);
+        memcpy(header, &distance, sizeof distance);
         header[BF12_HEADER_BYTES - 1] = BF12_SPILLS;
     }
     fold(highs, 0, planes + BF12_LOW_BYTES);
-    return true;
-}
-
-void bf12_release(const uint8_t *header, size_t steps)
-{
-    for (size_t s = 0; s < steps; s++)
-        free(bf12_spill(header +
-                        s * (BF12_HEADER_BYTES + format_step_bytes(&formats[FORMAT_BF12]))));
 }

@@ -7,11 +7,13 @@
  *     lows    | low(a)  | low(b)  |      8 planes
  *     highs   | high(b) | high(a) |      a nibble for each byte, two such to a plane: 4 planes
  *
- * A step with more high bytes spills: the nibbles are their low halves, and the header points
- * to four planes of their high halves.
+ * A step with more than 16 different high bytes spills. Its nibbles are then the low halves of
+ * those bytes, and four more planes, with the high halves, lie in a spill area. The header holds
+ * their distance from itself, not their address, so the weights can be moved as one block.
  */
 #pragma once
 
+#include <stdatomic.h>
 #include <string.h>
 
 #include "experts/formats/format.h"
@@ -22,20 +24,31 @@ enum {
     BF12_SPILLS = 0xff, /* a header's last byte; a step that has this high byte always spills */
 };
 
-static ALWAYS_INLINE uint8_t *bf12_spill(const uint8_t header[BF12_HEADER_BYTES])
-{
-    uint8_t *spill = NULL;
+/* Where spills go, one after another. Threads may share it. */
+struct spill_area {
+    uint8_t *start; /* aligned to CACHE_LINE, with room for bf12_most_spilled */
+    atomic_size_t used;
+};
 
-    if (__builtin_expect(header[BF12_HEADER_BYTES - 1] == BF12_SPILLS, 0)) {
-        memcpy(&spill, header, sizeof spill);
-        if (!spill)
-            __builtin_unreachable();
-    }
+/* The room that is needed if every step in so many bytes of packed panels spills. */
+static inline size_t bf12_most_spilled(size_t packed_bytes)
+{
+    return packed_bytes / format_step_bytes(&formats[FORMAT_BF12]) * BF12_SPILL_BYTES;
+}
+
+/* The spilled planes of the step that has this header, or NULL if it has none. */
+static ALWAYS_INLINE const uint8_t *bf12_spill(const uint8_t *header)
+{
+    int64_t distance;
+
+    if (__builtin_expect(header[BF12_HEADER_BYTES - 1] != BF12_SPILLS, 1))
+        return NULL;
+    memcpy(&distance, header, sizeof distance);
+    const uint8_t *spill = header + distance;
+    if (!spill) /* tells the compiler that a caller's test for NULL is the test above */
+        __builtin_unreachable();
     return spill;
 }
 
-/* Writes a header and its step from a step of plain bf16. Fails only for want of memory. */
-MUST_CHECK bool bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header);
-
-/* Frees the spills of consecutive steps, which may also be still zero. */
-void bf12_release(const uint8_t *header, size_t steps);
+/* Writes a header and its step from a step of plain bf16. */
+void bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header, struct spill_area *spills);

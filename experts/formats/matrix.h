@@ -8,7 +8,7 @@ struct matrix {
     unsigned group;     /* inputs under one header: 32, 64, 128 or 256 */
     size_t rows, cols;  /* outputs and inputs, before padding; no rows means no matrix */
     size_t panel_bytes; /* a multiple of CACHE_LINE */
-    uint8_t *panels;    /* borrowed: matrix_bytes() of zeroed memory, aligned to CACHE_LINE */
+    uint8_t *panels;    /* borrowed: matrix_bytes() of memory, aligned to CACHE_LINE */
 };
 
 /* A matrix with no panels yet. group counts only where the format leaves it open. */
@@ -36,6 +36,3 @@ static inline size_t matrix_step_offset(const struct matrix *m, size_t steps)
     return divide_up(steps * STEP, m->group) * format_header_bytes(f) +
            steps * format_step_bytes(f);
 }
-
-/* Frees whatever packing allocated, which is not the panels. */
-void matrix_release(const struct matrix *m);

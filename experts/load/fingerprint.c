@@ -7,6 +7,8 @@
 
 enum { SAMPLE_BYTES = 256 };
 
+static const uint64_t fnv_basis = 0xcbf29ce484222325U;
+
 static void fnv1a(uint64_t *hash, const void *data, size_t size)
 {
     const uint8_t *bytes = data;
@@ -44,9 +46,42 @@ static enum status add_expert(uint64_t *hash, const struct stored_expert *expert
 enum status fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
                               struct error *err)
 {
-    *fingerprint = 0xcbf29ce484222325U;
+    *fingerprint = fnv_basis;
     TRY(add_sample(fingerprint, &layer->router.matrix, err));
     for (unsigned e = 0; e < layer->rule.experts; e++)
         TRY(add_expert(fingerprint, &layer->experts[e], err));
     return add_expert(fingerprint, &layer->shared, err);
+}
+
+static void add_numbers(uint64_t *hash, const double *numbers, size_t count)
+{
+    fnv1a(hash, numbers, count * sizeof *numbers);
+}
+
+#define ADD_NUMBERS(hash, ...) \
+    add_numbers(hash, (double[]){__VA_ARGS__}, COUNT_OF(((double[]){__VA_ARGS__})))
+
+static void add_activation(uint64_t *hash, struct activation a)
+{
+    ADD_NUMBERS(hash, a.function, a.beta, a.limit, a.up_offset);
+}
+
+uint64_t layer_etag(const struct stored_layer *layer, const struct placement *placements,
+                    size_t count)
+{
+    const struct routing_rule *rule = &layer->rule;
+    uint64_t hash = fnv_basis;
+
+    ADD_NUMBERS(&hash, rule->score, rule->experts, rule->top_k, rule->normalize, rule->epsilon,
+                rule->scale, rule->jitter, rule->groups, rule->top_groups, rule->group_best,
+                layer->weights_scale_input, layer->selection_bias.rows);
+    add_activation(&hash, layer->experts->activation);
+    add_activation(&hash, layer->shared.activation);
+    for (const struct placement *p = placements; p < placements + count; p++) {
+        const struct stored *from = p->from;
+        ADD_NUMBERS(&hash, from->rows, from->cols, from->values.type, from->deviation);
+        fnv1a(&hash, &from->seed, sizeof from->seed);
+        fnv1a(&hash, &p->notes.checksum, sizeof p->notes.checksum);
+    }
+    return hash;
 }

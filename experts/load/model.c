@@ -1,20 +1,19 @@
 #include "experts/load/model.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/pages.h"
-#include "experts/load/part.h"
+#include "experts/load/fingerprint.h"
+#include "experts/load/gaps.h"
 
 const char *const weights_names[WEIGHTS_COUNT] = {"stored", "f32", "bf16",
                                                   "q8",     "q4",  "bf16-plain"};
 
 /* At the most: a matrix and a bias for each projection, and a layer's router and gate likewise. */
-enum { PARTS_PER_EXPERT = 6, OTHER_PARTS_PER_LAYER = 5 };
-
-/* A step that spills grows by a third, and under 1% of trained ones do. This allows for 3%. */
-enum { PACKED_BYTES_PER_SPILLED = 100 };
+enum { PLACEMENTS_PER_EXPERT = 6, OTHER_PLACEMENTS_PER_LAYER = 5 };
 
 static struct matrix shape_for(const struct stored *stored, enum weights weights,
                                const struct isa *isa)
@@ -32,19 +31,10 @@ static struct matrix shape_for(const struct stored *stored, enum weights weights
     return shape;
 }
 
-static struct part *add_part(struct model *model, const struct stored *from, size_t bytes)
-{
-    struct part *part = &model->parts[model->part_count++];
-
-    *part = (struct part){.from = from, .offset = model->bytes, .leader = part};
-    model->bytes += bytes;
-    return part;
-}
-
 static void plan_vector(struct model *model, const struct stored *from, const float **vector)
 {
     if (from->rows)
-        add_part(model, from, round_up(from->cols, STEP) * sizeof(float))->vector = vector;
+        layout_add_vector(&model->layout, from, vector);
 }
 
 static void plan_projection(struct model *model, const struct stored_projection *from,
@@ -53,9 +43,7 @@ static void plan_projection(struct model *model, const struct stored_projection 
     if (!from->matrix.rows)
         return;
     to->matrix = shape_for(&from->matrix, weights, model->isa);
-    add_part(model, &from->matrix, matrix_bytes(&to->matrix))->matrix = &to->matrix;
-    if (to->matrix.format == FORMAT_BF12)
-        model->spill_bytes += matrix_bytes(&to->matrix) / PACKED_BYTES_PER_SPILLED;
+    layout_add_matrix(&model->layout, &from->matrix, &to->matrix);
     plan_vector(model, &from->bias, &to->bias);
 }
 
@@ -69,32 +57,32 @@ static void plan_expert(struct model *model, const struct stored_expert *from, e
 }
 
 /* Lists the routed experts' formats, each once, in the order met. */
-static void name_formats(const struct part *parts, size_t count, struct layer *layer)
+static void name_formats(const struct placement *placements, size_t count, struct layer *layer)
 {
     bool listed[FORMAT_COUNT] = {0};
 
-    for (const struct part *part = parts; part < parts + count; part++) {
-        if (!part->matrix || listed[part->matrix->format])
+    for (const struct placement *p = placements; p < placements + count; p++) {
+        if (!p->matrix || listed[p->matrix->format])
             continue;
         size_t used = strlen(layer->format);
         snprintf(layer->format + used, sizeof layer->format - used, "%s%s", used ? "+" : "",
-                 format_name(part->matrix->format));
-        listed[part->matrix->format] = true;
+                 format_name(p->matrix->format));
+        listed[p->matrix->format] = true;
     }
 }
 
 static void plan_routed(struct model *model, const struct stored_layer *from, enum weights weights,
                         struct layer *to)
 {
-    struct part *parts = model->parts + model->part_count;
+    struct placement *placements = model->layout.placements + model->layout.count;
 
     for (unsigned e = 0; e < from->rule.experts; e++)
         plan_expert(model, &from->experts[e], weights, &to->experts[e]);
 
-    size_t count = (size_t)(model->parts + model->part_count - parts);
+    size_t count = (size_t)(model->layout.placements + model->layout.count - placements);
     for (size_t i = 0; i < count; i++)
-        parts[i].leader = &parts[i % (count / from->rule.experts)];
-    name_formats(parts, count, to);
+        placements[i].leader = &placements[i % (count / from->rule.experts)];
+    name_formats(placements, count, to);
 }
 
 static bool plan_layer(struct model *model, const struct stored_layer *from, enum weights weights,
@@ -121,21 +109,24 @@ static bool plan_layer(struct model *model, const struct stored_layer *from, enu
 static bool plan_layers(struct model *model, const struct checkpoint *checkpoint,
                         const struct isa *isa, enum weights weights)
 {
-    size_t most_parts = checkpoint->layer_count * (OTHER_PARTS_PER_LAYER + PARTS_PER_EXPERT);
+    size_t most = checkpoint->layer_count * (OTHER_PLACEMENTS_PER_LAYER + PLACEMENTS_PER_EXPERT);
 
     model->checkpoint = checkpoint;
     model->isa = isa;
     model->layers = calloc(checkpoint->layer_count, sizeof *model->layers);
     for (size_t i = 0; i < checkpoint->layer_count; i++)
-        most_parts += (size_t)checkpoint->layers[i].rule.experts * PARTS_PER_EXPERT;
-    model->parts = calloc(most_parts, sizeof *model->parts);
-    if (!model->layers || !model->parts)
+        most += (size_t)checkpoint->layers[i].rule.experts * PLACEMENTS_PER_EXPERT;
+    model->layout.placements = calloc(most, sizeof *model->layout.placements);
+    model->first_placements = calloc(checkpoint->layer_count + 1, sizeof *model->first_placements);
+    if (!model->layers || !model->layout.placements || !model->first_placements)
         return false;
 
     model->layer_count = checkpoint->layer_count;
-    for (size_t i = 0; i < model->layer_count; i++)
+    for (size_t i = 0; i < model->layer_count; i++) {
         if (!plan_layer(model, &checkpoint->layers[i], weights, &model->layers[i]))
             return false;
+        model->first_placements[i + 1] = model->layout.count;
+    }
     return true;
 }
 
@@ -152,18 +143,54 @@ enum status model_plan(const struct checkpoint *checkpoint, enum weights weights
                 checkpoint->layer_count);
 }
 
+static enum status identify_layer(const struct model *model, size_t i, struct error *err)
+{
+    const struct stored_layer *stored = &model->checkpoint->layers[i];
+    const size_t *first = &model->first_placements[i];
+    struct layer *layer = &model->layers[i];
+    uint64_t fingerprint;
+
+    TRY(fingerprint_layer(stored, &fingerprint, err));
+    snprintf(layer->fingerprint, sizeof layer->fingerprint, "%016" PRIx64, fingerprint);
+    snprintf(layer->etag, sizeof layer->etag, "%016" PRIx64,
+             layer_etag(stored, model->layout.placements + first[0], first[1] - first[0]));
+    return OK;
+}
+
+/* Fingerprints read the files again, in small pieces, so the threads share that out too. */
+static enum status identify_layers(const struct model *model, unsigned threads, struct error *err)
+{
+    size_t failed = SIZE_MAX;
+
+#pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(min : failed)
+    for (size_t i = 0; i < model->layer_count; i++)
+        if (identify_layer(model, i, &(struct error){0}) != OK)
+            failed = min_size(failed, i);
+    return failed == SIZE_MAX ? OK : identify_layer(model, failed, err);
+}
+
+enum status model_load(struct model *model, unsigned threads, load_progress *progress,
+                       void *context, struct error *err)
+{
+    model->block = pages_reserve(layout_block_bytes(&model->layout));
+    if (!model->block)
+        return fail(err, ERR_MEMORY, "cannot allocate %zu bytes for the weights",
+                    model->layout.bytes);
+    TRY(loader_fill(&model->layout, model->block, threads, progress, context, err));
+    TRY(refuse_gaps(model->checkpoint, &model->layout, err));
+    return identify_layers(model, threads, err);
+}
+
 void model_destroy(struct model *model)
 {
     if (!model)
         return;
-    for (size_t i = 0; model->memory && i < model->part_count; i++)
-        if (model->parts[i].matrix)
-            matrix_release(model->parts[i].matrix);
-    pages_free(model->memory, model->bytes);
+    pages_free(model->block, layout_block_bytes(&model->layout));
     for (size_t i = 0; i < model->layer_count; i++)
         free(model->layers[i].experts);
     free(model->layers);
-    free(model->parts);
+    free(model->layout.placements);
+    free(model->first_placements);
     free(model);
 }
 

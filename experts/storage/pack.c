@@ -1,7 +1,6 @@
 #include "experts/storage/pack.h"
 
 #include "base/half.h"
-#include "experts/formats/bf12.h"
 
 static ALWAYS_INLINE void pack_f16(uint16_t *to, const float *floats)
 {
@@ -73,13 +72,16 @@ static ALWAYS_INLINE uint8_t *place_of(const struct matrix *m, size_t top, size_
     return m->panels + top / PANEL_ROWS * m->panel_bytes + matrix_step_offset(m, left / STEP);
 }
 
-PER_CPU bool pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step)
+PER_CPU void pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step,
+                       struct spill_area *spills)
 {
     const struct format *f = &formats[m->format];
     uint8_t *to = place_of(m, top, left);
 
-    if (f->coding == CODING_BF12)
-        return bf12_pack(step->halves, to);
+    if (f->coding == CODING_BF12) {
+        bf12_pack(step->halves, to, spills);
+        return;
+    }
     if (f->scale && (left & (m->group - 1)) == 0) {
         pack_header(f, to, step);
         to += format_header_bytes(f);
@@ -88,7 +90,6 @@ PER_CPU bool pack_step(const struct matrix *m, size_t top, size_t left, const st
         EACH_ROW (r)
             to[r] = (uint8_t)step->subscales[k][r];
     pack_values(f, to, step);
-    return true;
 }
 
 void pack_prefetch(const struct matrix *m, size_t top, size_t left)

@@ -38,17 +38,18 @@ size_t tiles_room(const struct stored *stored, size_t rows, size_t cols)
 }
 
 enum status tiles_read(struct tiles *tiles, const struct stored *stored, struct area area,
-                       uint8_t *room, struct error *err)
+                       uint8_t *room, bool *met_zeros, struct error *err)
 {
     struct view zeros = zero_words(stored);
 
     *tiles = (struct tiles){.stored = stored, .area = area};
     TRY(view_read(&stored->scales, entries_for(stored, area, stored->tile_rows), room,
-                  &tiles->scales, err));
+                  &tiles->scales, met_zeros, err));
     if (!zeros.name)
         return OK;
     room += entries_room(stored, &stored->scales, area.rows, area.cols, stored->tile_rows);
-    return view_read(&zeros, entries_for(stored, area, ZEROS_PER_WORD), room, &tiles->zeros, err);
+    return view_read(&zeros, entries_for(stored, area, ZEROS_PER_WORD), room, &tiles->zeros,
+                     met_zeros, err);
 }
 
 /* The words at which a panel's entries begin, in one column of them. */

@@ -12,9 +12,10 @@ struct tiles {
 /* The memory for an area of this size or less; a multiple of CACHE_LINE. */
 size_t tiles_room(const struct stored *stored, size_t rows, size_t cols);
 
-/* The tiles borrow room. */
+/* The tiles borrow room. met_zeros is as for view_read. */
 MUST_CHECK enum status tiles_read(struct tiles *tiles, const struct stored *stored,
-                                  struct area area, uint8_t *room, struct error *err);
+                                  struct area area, uint8_t *room, bool *met_zeros,
+                                  struct error *err);
 
 /* Gives a step the scales of one column of the panel that begins at row top, and the negated zero
  * points as its mins. Rows below the matrix get 0. */

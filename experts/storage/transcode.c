@@ -21,14 +21,13 @@ enum status transcode_misfit(const struct stored *from, const struct matrix *to,
 }
 
 static enum status pack(void *context, size_t top, size_t left, const struct step *step,
-                        struct error *err)
+                        UNUSED struct error *err)
 {
     const struct transcode *job = context;
 
     if (view_is_transposed(&job->from->values)) /* its steps go down the panels */
         pack_prefetch(job->to, top + PREFETCH_PANELS * PANEL_ROWS, left);
-    if (!pack_step(job->to, top, left, step))
-        return fail(err, ERR_MEMORY, "out of memory while packing the weights");
+    pack_step(job->to, top, left, step, job->spills);
     return OK;
 }
 
@@ -62,6 +61,7 @@ enum status transcode(struct transcode *job, void *room, struct error *err)
         .as_floats = to == FORMAT_F32 ? job->from->values.type != STORAGE_F32 : !agree,
         .visit = agree || to == FORMAT_F32 ? pack : round_and_pack,
         .context = job,
+        .notes = job->notes,
     };
     return walk_steps(&walk, room, err);
 }
@@ -76,10 +76,15 @@ static enum status copy_first_row(void *context, UNUSED size_t top, size_t left,
     return OK;
 }
 
-enum status transcode_vector(const struct stored *from, float *to, void *room, struct error *err)
+enum status transcode_vector(const struct stored *from, float *to, struct walk_notes *notes,
+                             void *room, struct error *err)
 {
-    const struct stored_walk walk = {
-        .stored = from, .panels = 1, .as_floats = true, .visit = copy_first_row, .context = to};
+    const struct stored_walk walk = {.stored = from,
+                                     .panels = 1,
+                                     .as_floats = true,
+                                     .visit = copy_first_row,
+                                     .context = to,
+                                     .notes = notes};
 
     return walk_steps(&walk, room, err);
 }

@@ -40,8 +40,23 @@ size_t view_room(const struct view *view, size_t rows, size_t cols)
                     CACHE_LINE);
 }
 
+/* Samples 32 bytes at each end, and every 4 KiB or so between. The odd distance keeps the samples
+ * from falling on the same columns of every row. */
+static bool has_zeros(const uint8_t *bytes, size_t size)
+{
+    enum { DISTANCE = 4096 + 64 };
+    static const uint8_t zeros[32];
+
+    if (size < sizeof zeros)
+        return memcmp(bytes, zeros, size) == 0;
+    for (size_t at = 0; at + sizeof zeros < size; at += DISTANCE)
+        if (memcmp(bytes + at, zeros, sizeof zeros) == 0)
+            return true;
+    return memcmp(bytes + size - sizeof zeros, zeros, sizeof zeros) == 0;
+}
+
 enum status view_read(const struct view *view, struct area area, uint8_t *room, struct cells *cells,
-                      struct error *err)
+                      bool *met_zeros, struct error *err)
 {
     const struct lines lines = lines_of(view, area.rows, area.cols);
     const uint64_t at =
@@ -50,18 +65,22 @@ enum status view_read(const struct view *view, struct area area, uint8_t *room, 
 
     *cells = view_is_transposed(view) ? (struct cells){room, lines.spacing, lines.pitch}
                                       : (struct cells){room, lines.pitch, lines.spacing};
-    if (lines.pitch == lines.stride)
-        return view_read_bytes(view, at, (lines.count - 1) * lines.stride + lines.length, room,
-                               err);
-    for (size_t i = 0; i < lines.count; i++)
-        TRY(view_read_bytes(view, at + i * lines.stride, lines.length, room + i * lines.pitch,
-                            err));
+    const bool at_once = lines.pitch == lines.stride;
+    const size_t bytes = lines.length + (at_once ? (lines.count - 1) * lines.stride : 0);
+    for (size_t i = 0; i < (at_once ? 1 : lines.count); i++, room += lines.pitch) {
+        TRY(view_read_bytes(view, at + i * lines.stride, bytes, room, err));
+        *met_zeros = *met_zeros || has_zeros(room, bytes);
+    }
     return OK;
 }
 
 enum status view_read_bytes(const struct view *view, uint64_t at, size_t bytes, void *out,
                             struct error *err)
 {
+    if (view->memory) {
+        memcpy(out, view->memory + view->offset + at, bytes);
+        return OK;
+    }
     for (size_t done = 0; done < bytes;) {
         ssize_t got =
             pread(view->fd, (char *)out + done, bytes - done, (off_t)(view->offset + at + done));

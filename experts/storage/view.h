@@ -1,4 +1,4 @@
-/* view.h - a two-dimensional array in an open file, and reading part of it.
+/* view.h - a two-dimensional array in an open file or in memory, and reading part of it.
  *
  * Files are read, not mapped: they add nothing to the resident memory, and one that shrinks or
  * fails meanwhile gives an error instead of a signal. Any thread may read at any time.
@@ -14,9 +14,10 @@ struct view {
     const char *path, *name; /* of the file and the tensor; no name means no tensor */
     int fd;
     enum storage type;
-    uint64_t offset;      /* of element [0][0] */
-    uint64_t row_stride;  /* bytes from one row to the next */
-    uint64_t cell_stride; /* bytes from one column to the next; 0 if rows are contiguous */
+    uint64_t offset;       /* of element [0][0] */
+    uint64_t row_stride;   /* bytes from one row to the next */
+    uint64_t cell_stride;  /* bytes from one column to the next; 0 if rows are contiguous */
+    const uint8_t *memory; /* if not NULL, it takes the place of the file, and fd is not used */
 };
 
 /* Some rows and columns. left is the start of a block. */
@@ -33,9 +34,10 @@ static inline bool view_is_transposed(const struct view *view)
 /* The memory for reading an area of this size or less; a multiple of CACHE_LINE. */
 size_t view_room(const struct view *view, size_t rows, size_t cols);
 
-/* Reads an area into room, where it lies the same way round as in the file. */
+/* Reads an area into room, where it lies the same way round as in the file. Sets met_zeros
+ * if the area may hold part of a long run of zero bytes; gaps.h says why those matter. */
 MUST_CHECK enum status view_read(const struct view *view, struct area area, uint8_t *room,
-                                 struct cells *cells, struct error *err);
+                                 struct cells *cells, bool *met_zeros, struct error *err);
 
 /* The bytes that lie at this distance from element [0][0]. */
 MUST_CHECK enum status view_read_bytes(const struct view *view, uint64_t at, size_t bytes,

@@ -2,6 +2,7 @@
 
 #include <assert.h>
 
+#include "experts/storage/digest.h"
 #include "experts/storage/floats.h"
 #include "experts/storage/normal.h"
 #include "experts/storage/tiles.h"
@@ -23,6 +24,7 @@ struct walker {
     const struct storage_type *type;
     unsigned group;
     struct tiles tiles;
+    struct digest digest;
     struct error *err;
 };
 
@@ -74,10 +76,25 @@ static enum status check(bool finite, const struct view *view, struct error *err
                 view->path, view->name);
 }
 
+/* What a plane holds, and so with its first weight's row and column, its place in the digest. */
+enum content { CONTENT_VALUES, CONTENT_SCALES, CONTENT_ZERO_POINTS };
+
+static uint64_t place_of(enum content content, size_t top, size_t left)
+{
+    return (uint64_t)top << 32 | left << 2 | content;
+}
+
 static enum status fill_scales(struct walker *w, size_t top, size_t col, struct step *step)
 {
+    const struct stored *stored = w->walk.stored;
+
     tiles_fill(&w->tiles, top, col, step);
-    return check(floats_finite_scales(step), &w->walk.stored->scales, w->err);
+    if (col % stored->tile_cols == 0) { /* every walk comes here once for each scale */
+        digest_add(&w->digest, place_of(CONTENT_SCALES, top, col), step->scale, 1);
+        if (stored->zeros.name)
+            digest_add(&w->digest, place_of(CONTENT_ZERO_POINTS, top, col), step->min, 1);
+    }
+    return check(floats_finite_scales(step), &stored->scales, w->err);
 }
 
 /* Leaves what a step is worth in w->floats. */
@@ -149,6 +166,7 @@ static enum status visit_run(struct walker *w, struct area run, struct cells cel
         cells_turn(&cells, words, w->run);
     trim(w->run, words, run.rows, storage_bytes(view->type, run.cols));
     TRY(check(floats_finite(w->type->format, w->run, words), view, w->err));
+    digest_add(&w->digest, place_of(CONTENT_VALUES, run.top, run.left), w->run, words);
 
     for (size_t s = 0; s * STEP < run.cols; s++) {
         w->type->decode(w->run, s, &w->step);
@@ -200,16 +218,18 @@ enum status walk_steps(const struct stored_walk *walk, void *room, struct error 
     w->walk = *walk;
     w->type = &storage_types[stored->values.type];
     w->group = stored_shape(stored).group;
+    w->digest = (struct digest){0};
     w->err = err;
     area.rows = min_size(walk->panels * PANEL_ROWS, stored->rows - area.top);
     if (stored->deviation != 0)
         return visit_drawn(w, area);
     for (; area.left < stored->cols; area.left += area.cols) {
         area.cols = min_size(patch_cols(stored), stored->cols - area.left);
-        TRY(view_read(&stored->values, area, values, &cells, err));
+        TRY(view_read(&stored->values, area, values, &cells, &walk->notes->met_zeros, err));
         if (stored->scales.name)
-            TRY(tiles_read(&w->tiles, stored, area, tiles, err));
+            TRY(tiles_read(&w->tiles, stored, area, tiles, &walk->notes->met_zeros, err));
         TRY(visit_patch(w, area, cells));
     }
+    walk->notes->checksum += digest_value(&w->digest);
     return OK;
 }

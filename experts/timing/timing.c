@@ -72,7 +72,7 @@ static size_t collect(const struct timing_setup *setup, struct span span, float 
 {
     const struct model *model = setup->model;
     struct workspace *ws = setup->workspace;
-    bool fits_cache = model->bytes < hardware_cache_bound(ws->threads);
+    bool fits_cache = model->layout.bytes < hardware_cache_bound(ws->threads);
     struct rates latest = measure_rates(setup, model->layers), best = latest;
     double began = clock_now(), measured = 0;
     size_t run = 0;

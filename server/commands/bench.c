@@ -73,7 +73,7 @@ static enum status report(const struct options *options, const struct isa *isa,
     if (!options->json)
         printf("%s: %s of %s weights, kernel %s, %u threads\n\n"
                " tokens         ms   tokens/s   limit ms   share  bound         GB/s    Gop/s\n",
-               name, size_text(setup->model->bytes).text, format, kernels, options->threads);
+               name, size_text(setup->model->layout.bytes).text, format, kernels, options->threads);
     for (size_t i = 0; i < sizes->count; i++) {
         struct timing timing;
         TRY(time_batches(setup, sizes->tokens[i], &timing, err));

@@ -80,7 +80,7 @@ static enum status measure(const struct options *options, struct report *r, stru
     for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++) {
         struct model *plan;
         TRY(model_plan(c, weights, isa, &plan, err));
-        r->weight_bytes[weights] = plan->bytes;
+        r->weight_bytes[weights] = plan->layout.bytes;
         r->needed_bytes[weights] = memory_needed(options, plan, isa);
         struct workspace_options scratch = workspace_options_for(options, plan, isa);
         if (weights == options->weights)

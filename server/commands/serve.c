@@ -82,8 +82,8 @@ static bool hear_progress(void *context, size_t bytes)
 
     d->service.loaded_bytes = bytes;
     if (now - d->last_progress >= progress_seconds) {
-        log_line(LOG_INFO, "loading: %zu%%, %s of %s", bytes * 100 / d->model->bytes,
-                 size_text(bytes).text, size_text(d->model->bytes).text);
+        log_line(LOG_INFO, "loading: %zu%%, %s of %s", bytes * 100 / d->model->layout.bytes,
+                 size_text(bytes).text, size_text(d->model->layout.bytes).text);
         d->last_progress = now;
     }
     return !d->service.draining;
@@ -97,7 +97,7 @@ static enum status load(struct daemon *d, struct error *err)
     size_t layers = d->model->layer_count;
 
     log_line(LOG_INFO, "loading %s: %zu layer%s, %s%s", d->checkpoint->name, layers,
-             layers == 1 ? "" : "s", size_text(d->model->bytes).text,
+             layers == 1 ? "" : "s", size_text(d->model->layout.bytes).text,
              d->checkpoint->random_weights ? " of random weights" : "");
     d->load_started = d->last_progress = clock_now();
     TRY(model_load(d->model, options->threads, hear_progress, d, err));

@@ -28,7 +28,7 @@ static enum status weigh_layers(struct planner *p, struct error *err)
         struct model *model;
 
         TRY(model_plan(&layer, p->options->weights, p->isa, &model, err));
-        p->total_bytes += p->layer_bytes[i] = model->bytes;
+        p->total_bytes += p->layer_bytes[i] = model->layout.bytes;
         model_destroy(model);
     }
     return OK;

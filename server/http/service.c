@@ -12,7 +12,7 @@ enum status service_check_ready(const struct service *service, struct error *err
         return fail(err, ERR_BUSY, "the server is shutting down");
     if (!service->loaded)
         return fail(err, ERR_BUSY, "the weights are still loading (%zu%%); try again",
-                    service->loaded_bytes * 100 / service->model->bytes);
+                    service->loaded_bytes * 100 / service->model->layout.bytes);
     return OK;
 }
 

@@ -90,7 +90,7 @@ enum status describe_model(struct service *service, struct error *err)
         "model_type", checkpoint->model_type,
         "d_model", (int)checkpoint->d_model,
         "random_weights", checkpoint->random_weights,
-        "weight_bytes", (json_int_t)model->bytes,
+        "weight_bytes", (json_int_t)model->layout.bytes,
         "max_body_bytes", (json_int_t)service->limits.body_bytes,
         "max_request_tokens", (json_int_t)service->limits.request_tokens,
         "max_batch_tokens", (int)service->limits.batch_tokens,

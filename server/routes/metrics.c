@@ -104,7 +104,7 @@ static void write_gauges(FILE *out, const struct service *service)
                 "The most tokens that may wait.");
     write_gauge(out, "moed_active_requests", service->active_calls,
                 "Requests between their body's arrival and their reply's end.");
-    write_gauge(out, "moed_weight_bytes", service->model->bytes, "Memory for the weights.");
+    write_gauge(out, "moed_weight_bytes", service->model->layout.bytes, "Memory for the weights.");
     write_gauge(out, "moed_buffer_bytes", budget_used(service->budget),
                 "Memory that bodies and replies hold.");
     write_gauge(out, "moed_buffer_limit_bytes", service->limits.buffer_bytes,

@@ -103,7 +103,7 @@ static void write_stats(FILE *out, const void *context)
             batcher_queued(service->batcher), service->options->max_queue_tokens,
             (size_t)service->active_calls);
     fprintf(out, "\"memory\":{\"resident_bytes\":%zu,\"weight_bytes\":%zu,", resident_bytes(),
-            service->model->bytes);
+            service->model->layout.bytes);
     fprintf(out, "\"buffer_bytes\":%zu,\"max_buffer_bytes\":%zu},", budget_used(service->budget),
             service->limits.buffer_bytes);
     write_histogram(out, "latency_seconds", &stats->latency_seconds);

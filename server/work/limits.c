@@ -63,7 +63,7 @@ size_t memory_needed(const struct options *options, const struct model *model,
 {
     struct workspace_options scratch = workspace_options_for(options, model, isa);
 
-    return model->bytes + model->spill_bytes + workspace_bytes(&scratch) + program_bytes +
+    return layout_resident_bytes(&model->layout) + workspace_bytes(&scratch) + program_bytes +
            serving_bytes(share_out(options, 0));
 }
 
@@ -129,8 +129,8 @@ enum status limits_choose(const struct options *options, const struct model *mod
 
     if (needed > memory.bytes) {
         error_set(err, "%s needs %s of memory (%s of it for weights), but %s has %s",
-                  model->checkpoint->name, size_text(needed).text, size_text(model->bytes).text,
-                  memory.owner, size_text(memory.bytes).text);
+                  model->checkpoint->name, size_text(needed).text,
+                  size_text(model->layout.bytes).text, memory.owner, size_text(memory.bytes).text);
         suggest(options, model->checkpoint, isa, memory.bytes, err);
         return ERR_MEMORY;
     }

@@ -114,7 +114,8 @@ static void draw_codes(const struct matrix *m, bool extreme, size_t r, size_t le
     }
 }
 
-static void draw_panel(const struct matrix *m, bool extreme, size_t top, double *values)
+static void draw_panel(const struct matrix *m, bool extreme, size_t top, double *values,
+                       struct spill_area *spills)
 {
     struct step step = {0};
 
@@ -126,8 +127,7 @@ static void draw_panel(const struct matrix *m, bool extreme, size_t top, double 
             else
                 draw_floats(m, r, left, &step, values + (top + r) * m->cols);
         }
-        if (!pack_step(m, top, left, &step))
-            abort();
+        pack_step(m, top, left, &step, spills);
     }
 }
 
@@ -135,7 +135,7 @@ static struct synthetic allocate(struct matrix m)
 {
     double *values = malloc(m.rows * m.cols * sizeof *values);
 
-    m.panels = aligned_alloc(CACHE_LINE, matrix_bytes(&m));
+    m.panels = aligned_alloc(CACHE_LINE, matrix_bytes(&m) + bf12_most_spilled(matrix_bytes(&m)));
     if (!values || !m.panels)
         abort();
     memset(m.panels, 0, matrix_bytes(&m));
@@ -145,9 +145,10 @@ static struct synthetic allocate(struct matrix m)
 static struct synthetic create(struct matrix m, bool extreme)
 {
     struct synthetic s = allocate(m);
+    struct spill_area spills = {.start = s.matrix.panels + matrix_bytes(&m)};
 
     for (size_t top = 0; top < m.rows; top += PANEL_ROWS)
-        draw_panel(&s.matrix, extreme, top, s.values);
+        draw_panel(&s.matrix, extreme, top, s.values, &spills);
     return s;
 }
 
@@ -175,15 +176,12 @@ struct synthetic synthetic_create_every_e4m3(void)
             s.values[r * STEP + i] = minifloat(code, 4, 3);
         }
     }
-    if (!pack_step(&s.matrix, 0, 0, &step))
-        abort();
+    pack_step(&s.matrix, 0, 0, &step, NULL);
     return s;
 }
 
 void synthetic_destroy(struct synthetic *synthetic)
 {
-    if (synthetic->values)
-        matrix_release(&synthetic->matrix);
     free(synthetic->matrix.panels);
     free(synthetic->values);
 }

@@ -1,0 +1,199 @@
+/* The block is cut into stretches of equal size, and a task fills the panels that begin in one
+ * stretch. So tasks are even whatever the matrices' sizes, and threads rarely meet in a huge page.
+ */
+#include "experts/load/loader.h"
+
+#include <math.h>
+#include <omp.h>
+
+#include "base/pages.h"
+#include "experts/storage/quantize.h"
+#include "experts/storage/transcode.h"
+
+enum {
+    LEAST_STRETCH = 64 << 10,
+    MOST_STRETCH = 16 << 20,
+    TASKS_PER_THREAD = 8,
+};
+
+struct load {
+    const struct layout *layout;
+    uint8_t *block;
+    struct spill_area spills;
+    load_progress *progress;
+    void *context;
+    unsigned threads;
+    size_t stretch_bytes, stretches;
+    size_t scratch_bytes; /* for each thread */
+    uint8_t *scratch;
+
+    atomic_size_t bytes_done;
+    atomic_size_t failed_task; /* the first to fail, so that the message never varies */
+    enum status status;
+    struct error *err;
+};
+
+static void size_load(struct load *load)
+{
+    const struct layout *layout = load->layout;
+
+    for (const struct placement *p = layout->placements; p < layout->placements + layout->count;
+         p++)
+        load->scratch_bytes = max_size(load->scratch_bytes, walk_room(p->from));
+
+    load->stretch_bytes = MOST_STRETCH;
+    while (load->stretch_bytes > LEAST_STRETCH &&
+           layout->bytes / load->stretch_bytes < (size_t)load->threads * TASKS_PER_THREAD)
+        load->stretch_bytes /= 2;
+    load->stretches = divide_up(layout->bytes, load->stretch_bytes);
+}
+
+/* Tasks -------------------------------------------------------------------------------------- */
+
+static enum status report(struct load *load, size_t more_bytes, struct error *err)
+{
+    size_t done = atomic_fetch_add(&load->bytes_done, more_bytes) + more_bytes;
+
+    if (omp_get_thread_num() == 0 && load->progress && !load->progress(load->context, done))
+        return fail(err, ERR_CANCELLED, "loading was cancelled");
+    return OK;
+}
+
+static enum status load_vector(struct load *load, struct placement *p, void *scratch,
+                               struct error *err)
+{
+    TRY(transcode_vector(p->from, (void *)(load->block + p->offset), &p->notes, scratch, err));
+    return report(load, round_up(p->from->cols, STEP) * sizeof(float), err);
+}
+
+/* How many of a matrix's panels are in walks that begin before this offset in memory. */
+static size_t panels_before(const struct placement *p, size_t offset)
+{
+    size_t bytes = max_size(offset, p->offset) - p->offset;
+    size_t panels = divide_up(bytes, p->matrix->panel_bytes);
+
+    return min_size(round_up(panels, walk_panels(p->from)), matrix_panels(p->matrix));
+}
+
+static enum status load_panels(struct load *load, struct placement *p, size_t first, size_t end,
+                               void *scratch, struct error *err)
+{
+    struct walk_notes notes = {0};
+    struct transcode job = {
+        .from = p->from, .to = p->matrix, .spills = &load->spills, .notes = &notes};
+    size_t at_once = walk_panels(p->from);
+
+    for (job.first_panel = first; job.first_panel < end; job.first_panel += job.panels) {
+        job.panels = min_size(at_once, end - job.first_panel);
+        TRY(transcode(&job, scratch, err));
+        TRY(report(load, job.panels * p->matrix->panel_bytes, err));
+    }
+#pragma omp critical(findings)
+    {
+        p->leader->largest_scale = fmaxf(p->leader->largest_scale, job.largest_scale);
+        p->notes.checksum += notes.checksum;
+        p->notes.met_zeros |= notes.met_zeros;
+    }
+    return OK;
+}
+
+static struct placement *placement_at(const struct layout *layout, size_t offset)
+{
+    size_t low = 0, high = layout->count;
+
+    while (high - low > 1) {
+        size_t middle = (low + high) / 2;
+        *(layout->placements[middle].offset <= offset ? &low : &high) = middle;
+    }
+    return &layout->placements[low];
+}
+
+static enum status load_stretch(struct load *load, size_t stretch, struct error *err)
+{
+    const struct layout *layout = load->layout;
+    size_t begin = stretch * load->stretch_bytes, end = begin + load->stretch_bytes;
+    void *scratch = load->scratch + (size_t)omp_get_thread_num() * load->scratch_bytes;
+
+    for (struct placement *p = placement_at(layout, begin);
+         p < layout->placements + layout->count && p->offset < end; p++) {
+        if (p->matrix)
+            TRY(load_panels(load, p, panels_before(p, begin), panels_before(p, end), scratch, err));
+        else if (p->offset >= begin)
+            TRY(load_vector(load, p, scratch, err));
+    }
+    return OK;
+}
+
+static void run_task(struct load *load, size_t task)
+{
+    struct error err;
+
+    if (task > atomic_load(&load->failed_task))
+        return;
+    enum status status = load_stretch(load, task, &err);
+    if (status == OK)
+        return;
+#pragma omp critical(failed_task)
+    if (task < atomic_load(&load->failed_task)) {
+        atomic_store(&load->failed_task, task);
+        load->status = status;
+        *load->err = err;
+    }
+}
+
+/* The load ----------------------------------------------------------------------------------- */
+
+static void point_into_block(const struct layout *layout, uint8_t *block)
+{
+    for (const struct placement *p = layout->placements; p < layout->placements + layout->count;
+         p++) {
+        void *place = block + p->offset;
+
+        if (p->matrix)
+            p->matrix->panels = place;
+        else
+            *p->vector = place;
+    }
+}
+
+/* Training leaves single rows and whole experts near zero, and those may round away. But if a
+ * projection is tiny in every expert, the model was scaled that way on purpose. Rounding it to
+ * zero would erase the layer, so refuse. */
+static enum status check_scales(const struct layout *layout, struct error *err)
+{
+    for (const struct placement *p = layout->placements; p < layout->placements + layout->count;
+         p++)
+        if (p->largest_scale > 0 && p->largest_scale < QUANTIZE_COARSE_SCALE)
+            return transcode_misfit(p->from, p->matrix, "small", err);
+    return OK;
+}
+
+enum status loader_fill(const struct layout *layout, uint8_t *block, unsigned threads,
+                        load_progress *progress, void *context, struct error *err)
+{
+    struct load load = {
+        .layout = layout,
+        .block = block,
+        .spills.start = block + layout->bytes,
+        .progress = progress,
+        .context = context,
+        .threads = threads,
+        .failed_task = SIZE_MAX,
+        .err = err,
+    };
+
+    size_load(&load);
+    point_into_block(layout, block);
+    size_t team_bytes = threads * load.scratch_bytes;
+    load.scratch = pages_alloc(team_bytes);
+    if (!load.scratch)
+        return fail(err, ERR_MEMORY, "cannot allocate %zu bytes to load the weights", team_bytes);
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (size_t task = 0; task < load.stretches; task++)
+        run_task(&load, task);
+    pages_free(load.scratch, team_bytes);
+
+    TRY(load.status);
+    TRY(check_scales(layout, err));
+    return report(&load, 0, err);
+}

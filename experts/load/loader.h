@@ -1,0 +1,13 @@
+/* loader.h - reads, checks and packs all that a layout lists, on a team of threads. */
+#pragma once
+
+#include "experts/load/layout.h"
+
+/* Hears how many of the layout's bytes are done, many times a second, on the thread that called
+ * loader_fill. Returning false ends the load with ERR_CANCELLED. */
+typedef bool load_progress(void *context, size_t bytes_done);
+
+/* block has layout_block_bytes, and is aligned to CACHE_LINE. progress may be NULL. If several
+ * tensors are damaged, the message names the first in the layout, however the threads ran. */
+MUST_CHECK enum status loader_fill(const struct layout *layout, uint8_t *block, unsigned threads,
+                                   load_progress *progress, void *context, struct error *err);
