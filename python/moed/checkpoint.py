@@ -1,18 +1,19 @@
-"""Reads just enough of a Hugging Face folder to tell whether a daemon serves the same weights."""
+"""Reads just enough of a Hugging Face folder to tell whether a daemon serves the same model."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 SAMPLE_BYTES = 256
 
 # What a decoder layer calls its feed-forward block. Granite has the first and the last.
 BLOCK_NAMES = ("block_sparse_moe", "mlp", "feed_forward", "mixer", "shared_mlp")
 IN_BLOCK = re.compile(
-    r"(?:model\.|language_model\.|backbone\.)*(?:layers|blocks)\.(\d+)\."
+    r"(?:base_model\.|model\.|language_model\.|backbone\.)*(?:layers|blocks)\.(\d+)\."
     rf"({'|'.join(BLOCK_NAMES)})\.(.+?)(?:\.weight)?(?:_blocks|_packed)?"
 )
 
@@ -29,6 +30,7 @@ class Extent:
     path: Path
     offset: int
     size: int
+    name: str = ""  # in the file's header, if the extent is a whole tensor
 
     def sample(self) -> bytes:
         with self.path.open("rb", buffering=0) as file:
@@ -54,35 +56,33 @@ def sample_expert(block: dict[str, Extent], prefix: str, at: int = 0, stack: int
     return samples
 
 
-def shard_paths(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return [single]
-    names = json.loads(index.read_bytes())["weight_map"].values()
-    return [folder / name for name in sorted(set(names))]
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """A safetensors file's tensors, and the offset at which their data begin."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        if not 0 < size <= path.stat().st_size - 8:
+            raise ValueError(f"{path} is not a safetensors file; is the download complete?")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return header, 8 + size
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, shards: Iterable[Path]) -> None:
         self._blocks: dict[tuple[int, str], dict[str, Extent]] = defaultdict(dict)
         self._quantized: set[int | None] = set()  # layers' blocks, and None for all else
-        for path in shard_paths(folder):
-            self._read_header(path)
+        for path in shards:
+            self._add_shard(path)
 
-    def _read_header(self, path: Path) -> None:
-        with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            if not 0 < size <= path.stat().st_size - 8:
-                raise ValueError(f"{path} is not a safetensors file; is the download complete?")
-            header = json.loads(file.read(size))
-        header.pop("__metadata__", None)
+    def _add_shard(self, path: Path) -> None:
+        header, data = read_header(path)
         for name, tensor in header.items():
             start, end = tensor["data_offsets"]
             layer = None
             if match := IN_BLOCK.fullmatch(name):
                 layer = int(match[1])
                 self._blocks[layer, match[2]][match[3]] = Extent(
-                    path, 8 + size + start, end - start
+                    path, data + start, end - start, name
                 )
             if tensor["dtype"] not in ("F64", "F32", "F16", "BF16", "I64", "BOOL"):
                 self._quantized.add(layer)
@@ -90,10 +90,14 @@ class Checkpoint:
     def is_quantized_outside(self, layers: Collection[int]) -> bool:
         return not self._quantized.issubset(layers)
 
+    def blocks(self, layer: int) -> tuple[dict[str, Extent], dict[str, Extent]]:
+        """The tensors of a layer's block, and those of a shared expert beside the block."""
+        blocks = filter(None, (self._blocks.get((layer, name)) for name in BLOCK_NAMES))
+        return next(blocks, {}), next(blocks, {})
+
     def fingerprint(self, layer: int, experts: int) -> str | None:
         """As experts/load/model.h defines it. None if the layer lacks that many experts."""
-        blocks = filter(None, (self._blocks.get((layer, name)) for name in BLOCK_NAMES))
-        block, sibling = next(blocks, {}), next(blocks, {})
+        block, sibling = self.blocks(layer)
         routed = [
             sample_expert(block, f"experts.{expert}.")
             or sample_expert(block, "experts.", expert, experts)

@@ -36,6 +36,9 @@ class Client:
     url is http://HOST:PORT, https://HOST:PORT or unix:PATH. api_key defaults to $MOED_API_KEY.
     A 503 or a dropped connection is retried for retry_seconds, and then raises Unavailable, as
     does a server that stays silent for timeout seconds. Any other refusal raises Error.
+
+    A client keeps to the layers that the server had at its first forward or route. If the server
+    comes back with other weights or settings, those calls raise CheckpointMismatch.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Client:
         self.url = url.strip()
         key = key.removeprefix("\ufeff").strip()  # as read from a file that Windows saved
         self._transport = Transport(self.url, key, tls, timeout, retry_seconds)
+        self._etags: dict[int, str | None] = {}
 
     def __enter__(self) -> "Client":
         return self
@@ -89,41 +93,52 @@ class Client:
             inputs["experts"] = as_integers(experts)
         if weights is not None:
             inputs["weights"] = as_floats(weights)
-        reply = self._call(f"/v1/layers/{layer:d}/forward", top_k, inputs)
+        reply = self._call(f"/v1/layers/{layer:d}/forward", top_k, inputs, self._etag(layer))
         return Result(
             like(x, reply["experts"]), like(x, reply["weights"]), like(x, reply["outputs"])
         )
 
     def route(self, layer: int, x: T, *, top_k: int | None = None) -> Routing[T]:
         """Says which experts a layer would choose, without running them."""
-        reply = self._call(f"/v1/layers/{layer:d}/route", top_k, {"tokens": as_floats(x)})
+        inputs = {"tokens": as_floats(x)}
+        reply = self._call(f"/v1/layers/{layer:d}/route", top_k, inputs, self._etag(layer))
         return Routing(like(x, reply["experts"]), like(x, reply["weights"]))
+
+    def _etag(self, layer: int) -> str | None:
+        """The first tag that this client saw for a layer. The first call notes every layer's, so
+        that one layer cannot answer from before a restart and the next from after it."""
+        if not self._etags:
+            for entry in self.model()["layers"]:
+                self._etags.setdefault(entry["index"], entry.get("etag"))
+        if layer not in self._etags:  # behind a proxy, it is on another shard
+            self._etags.setdefault(layer, self.layer(layer).get("etag"))
+        return self._etags[layer]
 
     @cached_property
     def _limits(self) -> tuple[int, int]:
         model = self.model()
         return model["max_request_tokens"], model["max_body_bytes"] - HEADER_BYTES
 
-    def _call(self, path: str, top_k: int | None, inputs: Tensors) -> Tensors:
+    def _call(self, path: str, top_k: int | None, inputs: Tensors, etag: str | None) -> Tensors:
         path += "" if top_k is None else f"?top_k={top_k:d}"
         parts, size = encode(inputs)
         count = math.prod(inputs["tokens"].shape[:-1])
         if count <= 1:
-            return decode(self._transport.post(path, parts, size))
+            return decode(self._transport.post(path, parts, size, etag))
 
         max_tokens, max_bytes = self._limits
         step = max(1, min(max_tokens, max_bytes * count // size))
         if step >= count:
             try:
-                return decode(self._transport.post(path, parts, size))
+                return decode(self._transport.post(path, parts, size, etag))
             except Error as error:
                 # A larger top_k counts as more tokens, and another shard may have lower limits.
                 if error.status != 413:
                     raise
             step = (count + 1) // 2
-        return self._call_in_slices(path, inputs, step)
+        return self._call_in_slices(path, inputs, step, etag)
 
-    def _call_in_slices(self, path: str, inputs: Tensors, step: int) -> Tensors:
+    def _call_in_slices(self, path: str, inputs: Tensors, step: int, etag: str | None) -> Tensors:
         leading = inputs["tokens"].shape[:-1]
         count = math.prod(leading)
         for name, array in inputs.items():
@@ -135,7 +150,7 @@ class Client:
         for start in range(0, count, step):
             here = slice(start, start + step)
             try:
-                reply = self._call(path, None, {name: rows[name][here] for name in rows})
+                reply = self._call(path, None, {name: rows[name][here] for name in rows}, etag)
             except Error as error:
                 if start and error.status in (400, 422):
                     raise Error(f"{error} (counting from token {start})", error.status) from None

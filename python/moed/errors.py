@@ -11,4 +11,4 @@ class Unavailable(Error):
 
 
 class CheckpointMismatch(Error):
-    """The server's weights are not those of the model being loaded."""
+    """The server's layer is not the caller's: it has other weights or settings, or has changed."""

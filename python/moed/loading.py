@@ -3,15 +3,12 @@
 import os
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from .checkpoint import Checkpoint
 from .client import DEFAULT_URL, Client
 from .errors import CheckpointMismatch, Error
-
-HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
-FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+from .files import Files
 
 
 def from_pretrained(
@@ -25,15 +22,22 @@ def from_pretrained(
     """A transformers model whose feed-forward blocks run in moed, and are never loaded here.
 
     model is a folder or a name on the Hugging Face Hub. layers are the blocks to run remotely:
-    by default, all that the server has. Unless verify is false, a server with any other weights
-    raises CheckpointMismatch. Other options, such as dtype and device_map, go to transformers.
+    by default, all that the server has. Unless verify is false, a server with other weights or
+    settings raises CheckpointMismatch. Other options, such as dtype and device_map, go to
+    transformers; one that cannot reach the remote blocks raises.
     """
     try:
-        from . import remote  # the rest of the package works without torch
+        from . import adapters, agreement, configs, remote  # the rest works without torch
     except ModuleNotFoundError as error:
         raise ImportError(
             f"from_pretrained needs {error.name}: install moed with its [transformers] extra"
         ) from error
+
+    if options.get("gguf_file") or options.get("use_safetensors") is False:
+        raise ValueError(
+            "gguf_file= and use_safetensors=False cannot work: the client reads safetensors. "
+            "To use a GGUF's experts, serve the GGUF, and load the model's folder with verify=False"
+        )
 
     client = url if isinstance(url, Client) else Client(url)
     served = client.model()
@@ -44,20 +48,37 @@ def from_pretrained(
     if layers is None:
         described = describe_loaded(client, served["servable_layers"])
     else:
-        described = [client.layer(index) for index in layers]
+        described = [client.layer(index) for index in dict.fromkeys(layers)]
+    indexes = [layer["index"] for layer in described]
 
-    folder = find_folder(os.fspath(model), options)
-    checkpoint = Checkpoint(folder)
+    files = Files(os.fspath(model), options)
+    adapters.check_folder(files, indexes)
+    base = configs.model_class(files.folder)
+    saved = base.config_class.from_pretrained(files.folder)
+    config = configs.override(saved, files.folder, options)
+    checkpoint = Checkpoint(files.shards(getattr(config, "transformers_weights", None)))
     for layer in described if verify else ():
-        if checkpoint.fingerprint(layer["index"], layer["experts"]) != layer["fingerprint"]:
+        where = f"layer {layer['index']} at {client.url} (serving {served['name']})"
+        fingerprint = checkpoint.fingerprint(layer["index"], layer["experts"])
+        if not fingerprint:
             raise CheckpointMismatch(
-                f"layer {layer['index']} at {client.url} (serving {served['name']}) has other "
-                f"weights than {model}; if it is a GGUF or a quantized copy, pass verify=False"
+                f"{where} has other weights than {model}, which lacks its {layer['experts']} "
+                "experts, or stores them under names that transformers does not load"
+            )
+        if fingerprint != layer["fingerprint"]:
+            raise CheckpointMismatch(
+                f"{where} has other weights than {model}; if it is a GGUF or a quantized copy, "
+                "pass verify=False"
             )
 
-    indexes = [layer["index"] for layer in described]
-    quantized = checkpoint.is_quantized_outside(indexes)
-    return remote.load(os.fspath(model), folder, client, indexes, quantized, options)
+    top_ks = agreement.check(client, described, base, config, saved, checkpoint, verify)
+
+    if not checkpoint.is_quantized_outside(indexes):
+        configs.drop_quantization(config)  # or transformers asks for kernels that it never runs
+    if files.commit:  # transformers must read the files that were checked
+        options |= {"revision": files.commit, "force_download": False}
+    builder = remote.builder(base, client, described, top_ks)
+    return builder.from_pretrained(files.name, config=config, **options)
 
 
 def describe_loaded(client: Client, indexes: list[int]) -> list[dict[str, Any]]:
@@ -74,16 +95,3 @@ def describe_loaded(client: Client, indexes: list[int]) -> list[dict[str, Any]]:
         message = f"{client.url} does not serve layers {absent}, so they will run in this process"
         warnings.warn(message, stacklevel=3)
     return described
-
-
-def find_folder(model: str, options: dict[str, Any]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    subfolder = Path(options.get("subfolder", ""))
-    if Path(model).is_dir():
-        return model / subfolder
-    if Path(model).exists() or model.startswith(("/", ".", "~")):
-        raise NotADirectoryError(f"{model} is not a Hugging Face folder")
-    patterns = [(subfolder / name).as_posix() for name in FILES]
-    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
-    return Path(snapshot_download(model, allow_patterns=patterns, **hub), subfolder)

@@ -1,14 +1,14 @@
 """Puts calls to a daemon in the place of a transformers model's feed-forward blocks."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
+from . import adapters
 from .checkpoint import BLOCK_NAMES
 from .client import Client
-from .errors import CheckpointMismatch, Error
+from .configs import NO_ROUTER_LOGITS, wants_router_logits
+from .errors import Error
 from .parking import parked
 from .tensors import as_floats, like
 
@@ -29,18 +29,23 @@ class NoGradient(torch.autograd.Function):
 
 
 class RemoteBlock(torch.nn.Module):
-    def __init__(self, client: Client, layer: int, returns_pair: bool) -> None:
+    """entry is the daemon's description of the layer, to which every call is held."""
+
+    def __init__(
+        self, client: Client, entry: dict[str, Any], top_k: int, returns_pair: bool
+    ) -> None:
         super().__init__()
-        self.client, self.layer, self.returns_pair = client, layer, returns_pair
+        self.client, self.layer, self.etag = client, entry["index"], entry.get("etag")
+        self.top_k, self.returns_pair = top_k, returns_pair
 
     def extra_repr(self) -> str:
         return f"layer {self.layer} at {self.client.url}"
 
     @torch.compiler.disable
     def forward(self, hidden: torch.Tensor) -> Any:
-        inputs = {"tokens": as_floats(hidden)}
+        path, inputs = f"/v1/layers/{self.layer}/forward", {"tokens": as_floats(hidden)}
         with parked(hidden.is_cpu):
-            reply = self.client._call(f"/v1/layers/{self.layer}/forward", None, inputs)
+            reply = self.client._call(path, self.top_k, inputs, self.etag)
         outputs = like(hidden, reply["outputs"])
         if hidden.requires_grad:
             outputs = NoGradient.apply(hidden, outputs)
@@ -54,71 +59,54 @@ class Included(torch.nn.Module):
         return 0
 
 
-def decoder_layers(model: Any) -> Any:
+def find_decoder(model: Any) -> Any:
+    """The module that holds the text model's layers."""
     owner = getattr(model.base_model, "language_model", model)
     for module in owner.modules():
         if isinstance(getattr(module, "layers", None), torch.nn.ModuleList):
-            return module.layers
+            return module
     raise Error(f"{type(model).__name__} is not a decoder-only model; call its layers by Client")
 
 
-def replace_blocks(model: Any, client: Client, indexes: list[int]) -> None:
-    layers = decoder_layers(model)
+def block_names(layer: Any) -> list[str]:
+    """The name of a decoder layer's block, and then that of any shared expert beside it."""
+    return [name for name in BLOCK_NAMES if getattr(layer, name, None) is not None]
+
+
+def refuse_router_logits(module: Any, _: Any, options: dict[str, Any]) -> None:
+    wanted = options.get("output_router_logits")
+    if wants_router_logits(module.config) if wanted is None else wanted:
+        raise ValueError(NO_ROUTER_LOGITS)
+
+
+def replace_blocks(
+    model: Any, client: Client, entries: list[dict[str, Any]], top_ks: list[int]
+) -> None:
+    decoder = find_decoder(model)
+    layers = {entry["index"]: decoder.layers[entry["index"]] for entry in entries}
     ignored = set(model._keys_to_ignore_on_load_unexpected or ())
-    for index in indexes:
-        layer = layers[index] if index < len(layers) else None
-        names = [name for name in BLOCK_NAMES if getattr(layer, name, None) is not None]
-        if not names:
-            raise CheckpointMismatch(f"{client.url} serves layer {index}, which the model lacks")
-        returns_pair = type(getattr(layer, names[0])).__name__ in RETURN_PAIRS
-        setattr(layer, names[0], RemoteBlock(client, index, returns_pair))
-        for name in names[1:]:
+    for entry, top_k in zip(entries, top_ks, strict=True):
+        layer = layers[entry["index"]]
+        name, *siblings = block_names(layer)
+        returns_pair = type(getattr(layer, name)).__name__ in RETURN_PAIRS
+        setattr(layer, name, RemoteBlock(client, entry, top_k, returns_pair))
+        for name in siblings:
             setattr(layer, name, Included())
-        ignored.add(rf"\.{index}\.({'|'.join(BLOCK_NAMES)})\.")
+        ignored.add(rf"\.{entry['index']}\.({'|'.join(BLOCK_NAMES)})\.")
     model._keys_to_ignore_on_load_unexpected = ignored
+    adapters.guard(model, layers)
+    if any(entry["experts"] > 1 for entry in entries):
+        for module in {model, decoder}:
+            module.register_forward_pre_hook(refuse_router_logits, with_kwargs=True)
 
 
-def model_class(folder: Path) -> Any:
-    """The class that saved the checkpoint, or else the language model for its type."""
-    settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    for name in settings.get("architectures") or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-
-
-def read_config(base: Any, folder: Path, quantized: bool, options: dict[str, Any]) -> Any:
-    """Takes from options those that override the config's settings."""
-    config = options.pop("config", None) or base.config_class.from_pretrained(folder)
-    for key in [key for key in options if key in vars(config) and not key.endswith("dtype")]:
-        if key != "quantization_config":
-            setattr(config, key, options.pop(key))
-    for part in (config, config.get_text_config()):
-        if hasattr(part, "output_router_logits"):
-            part.output_router_logits = False
-        if not quantized:  # transformers would ask for the kernels of weights that it never loads
-            vars(part).pop("quantization_config", None)
-    return config
-
-
-def load(
-    name: str,
-    folder: Path,
-    client: Client,
-    indexes: list[int],
-    quantized: bool,
-    options: dict[str, Any],
-) -> Any:
-    """quantized tells whether any of the weights that stay here are."""
-    base = model_class(folder)
-    config = read_config(base, folder, quantized, options)
+def builder(base: Any, client: Client, entries: list[dict[str, Any]], top_ks: list[int]) -> Any:
+    """A class whose from_pretrained gives an instance of base, with remote blocks."""
 
     def build(model: Any, *args: Any, **kwargs: Any) -> None:
         base.__init__(model, *args, **kwargs)
         model.__class__ = base
-        replace_blocks(model, client, indexes)  # every weight is still on the meta device
+        replace_blocks(model, client, entries, top_ks)  # every weight is still on the meta device
 
     # transformers finds the rules that rename stored tensors by the class's name and module.
-    builder: Any = type(base.__name__, (base,), {"__init__": build, "__module__": base.__module__})
-    return builder.from_pretrained(name, config=config, **options)
+    return type(base.__name__, (base,), {"__init__": build, "__module__": base.__module__})

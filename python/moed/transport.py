@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from .connection import Address, Connection, ProtocolError
-from .errors import Error, Unavailable
+from .errors import CheckpointMismatch, Error, Unavailable
 
 CONNECT_SECONDS = 5.0
 FIRST_CONTACT_SECONDS = 2.0  # an address that has never answered is more likely wrong than busy
@@ -60,10 +60,12 @@ class Transport:
         except ValueError:
             raise Error(f"{self._url} is not moed: {path} is not JSON") from None
 
-    def post(self, path: str, parts: list[Any], size: int) -> bytearray:
-        """parts are the buffers of a safetensors body of size bytes."""
+    def post(self, path: str, parts: list[Any], size: int, etag: str | None) -> bytearray:
+        """parts are the buffers of a safetensors body of size bytes. A layer whose tag is not etag
+        raises CheckpointMismatch."""
+        condition = f"If-Match: {etag}\r\n" if etag else ""
         head = (
-            f"POST {self._address.prefix}{path} HTTP/1.1\r\n{self._headers}"
+            f"POST {self._address.prefix}{path} HTTP/1.1\r\n{self._headers}{condition}"
             f"Content-Type: application/x-safetensors\r\nContent-Length: {size}\r\n\r\n"
         )
         return self._request([head.encode(), *parts], size)
@@ -81,6 +83,13 @@ class Transport:
             else:
                 if status == 200:
                     return body
+                if status == 412:
+                    raise CheckpointMismatch(
+                        f"{self._url} now serves other weights or settings than it did "
+                        f"({message_of(status, body)}); to use them, load the model again or make "
+                        "a new Client",
+                        status,
+                    )
                 if status not in RETRIED:
                     raise Error(message_of(status, body), status)
                 failure = Unavailable(message_of(status, body), status)

@@ -1,5 +1,7 @@
 """Tiny whole models, and how two of them are compared."""
 
+import shutil
+
 import tiny
 import torch
 import transformers
@@ -56,16 +58,22 @@ VISION = {
     "deepstack_visual_indexes": [],
 }
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+QWEN4 = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "qwen_sparse_attention"],
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
 NEEDS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "qwen3_next": HYBRID,
     "qwen3_5_moe": HYBRID,
     "qwen3_5_moe_text": HYBRID,
-    "qwen4_exp": HYBRID
-    | INDEXER
-    | {"layer_types": ["linear_attention", "qwen_sparse_attention"]}
-    | {"indexer_budget": 8, "indexer_compress_ratio": 2},
+    "qwen4_exp": QWEN4,
+    "qwen4_moe": QWEN4,
     "granitemoehybrid": HYBRID | {"mamba_d_head": 32},
     "glm4v_moe": {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
     "glm5_next": {
@@ -102,6 +110,22 @@ def save_model(folder, model_type, settings, seed=0):
                 tensor.copy_(torch.randn(tensor.shape) * 0.2)
     model.save_pretrained(folder)
     return model
+
+
+def edit_config(folder, **settings):
+    path = folder / "config.json"
+    tiny.write_json(path, tiny.read_json(path) | settings)
+
+
+def copy_model(folder, to, **settings):
+    """The same weights under a config with other settings."""
+    edit_config(shutil.copytree(folder, to, dirs_exist_ok=True), **settings)
+    return to
+
+
+def load_plain(folder, **options):
+    options["experts_implementation"] = "eager"  # the default needs wider experts
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 def generate(model, prompts=PROMPTS):

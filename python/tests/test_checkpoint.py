@@ -1,8 +1,10 @@
-"""The fingerprint that the package takes of a folder against the daemon's, for every layout."""
+"""What the package makes of a folder against what the daemon does, for every layout."""
 
 import pytest
 from daemons import FIXTURES, Daemon
+from moed import agreement, configs
 from moed.checkpoint import Checkpoint
+from moed.files import Files
 
 FOLDERS = sorted(
     path.parent.name
@@ -12,14 +14,20 @@ FOLDERS = sorted(
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-def test_fingerprints_agree(name):
-    checkpoint = Checkpoint(FIXTURES / name)
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_daemon_agrees_with_its_own_folder(name):
+    checkpoint = Checkpoint(Files(str(FIXTURES / name), {}).shards())
+    base = configs.model_class(FIXTURES / name)
+    config = base.config_class.from_pretrained(FIXTURES / name)
     with Daemon(FIXTURES / name) as daemon:
-        for layer in daemon.client.model()["layers"]:
+        layers = daemon.client.model()["layers"]
+        top_ks = agreement.check(daemon.client, layers, base, config, config, checkpoint, True)
+        assert top_ks == [layer["top_k"] for layer in layers]
+        for layer in layers:
             assert checkpoint.fingerprint(layer["index"], layer["experts"]) == layer["fingerprint"]
 
 
 def test_names_a_file_that_was_not_downloaded(tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ValueError, match=r"model\.safetensors is not a safetensors file"):
-        Checkpoint(tmp_path)
+        Checkpoint([tmp_path / "model.safetensors"])

@@ -1,6 +1,5 @@
 """A model with its experts in moed against the same model in plain transformers."""
 
-import json
 import shutil
 
 import families
@@ -9,7 +8,7 @@ import pytest
 import tiny
 import torch
 from daemons import Daemon, Proxy
-from models import PROMPTS, assert_writes_alike, generate, save_model
+from models import PROMPTS, assert_writes_alike, edit_config, generate, save_model
 from moed.parking import parked
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -34,27 +33,6 @@ def test_family_writes_the_same_tokens(family, tmp_path):
         assert type(model) is type(plain)
         assert count_weights(model) == count_weights(plain) - count_weights(*blocks)
         assert_writes_alike(model, plain)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("mixtral")
-
-
-@pytest.fixture(scope="module")
-def plain(folder):
-    return save_model(folder, "mixtral", {})
-
-
-@pytest.fixture(scope="module")
-def served(folder, plain):
-    with Daemon(folder) as daemon:
-        yield daemon
-
-
-def edit_config(folder, **settings):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
 def test_refuses_another_checkpoint(served, tmp_path):
@@ -134,6 +112,15 @@ def test_shards_behind_a_proxy(folder, plain):
 def test_kimi_k2_which_transformers_does_not_register(tmp_path):
     plain = save_model(tmp_path, "deepseek_v3", families.V3)
     edit_config(tmp_path, model_type="kimi_k2")
+    with Daemon(tmp_path) as daemon:
+        assert_writes_alike(moed.from_pretrained(tmp_path, daemon.url), plain)
+
+
+def test_kimi_k25_as_published(tmp_path):
+    plain = save_model(tmp_path, "kimi_k25", families.V3)
+    text = plain.config.text_config.to_dict() | {"model_type": "kimi_k2"}
+    text["architectures"] = ["DeepseekV3ForCausalLM"]
+    edit_config(tmp_path, architectures=["KimiK25ForConditionalGeneration"], text_config=text)
     with Daemon(tmp_path) as daemon:
         assert_writes_alike(moed.from_pretrained(tmp_path, daemon.url), plain)
 

@@ -1,0 +1,198 @@
+"""Checks that a daemon's layers compute what the client's config asks of its blocks.
+
+A fingerprint covers weights, not settings such as norm_topk_prob, and each family has its own
+names for those. So the settings are compared by what they do: the same random tokens go through
+the daemon and through transformers' own block.
+"""
+
+import copy
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from .checkpoint import Checkpoint
+from .client import Client, Routing
+from .errors import CheckpointMismatch
+from .reference import Reference, Unreadable
+from .remote import block_names, find_decoder
+
+TOKENS = 64
+NEAR_TIES = 4  # of the tokens may route otherwise, since a sum's rounding can decide a near tie
+WEIGHT_TOLERANCE = 2e-3
+
+# The relative error of an expert's outputs that rounding can explain, by the daemon's format.
+OUTPUT_TOLERANCES = {"f32": 5e-3, "bf16": 0.03, "f16": 0.03, "q8_0": 0.08}
+COARSE_TOLERANCE = 0.5
+
+# moed applies these settings even in families where transformers ignores them, so a difference
+# that they explain is no mismatch.
+NORMALIZERS = ("norm_topk_prob", "route_norm")
+SCORE_FUNCTIONS = ("scoring_func", "score_func", "moe_router_activation_func")
+SWIGLU_PREFIX = "swiglu_"
+
+
+def make_tokens(config: Any, count: int = TOKENS) -> torch.Tensor:
+    return torch.randn(count, config.hidden_size, generator=torch.Generator().manual_seed(0))
+
+
+def by_expert(routing: Routing[torch.Tensor], experts: int) -> torch.Tensor:
+    """[tokens][experts] of weights, with 0 for an expert that was not chosen."""
+    table = torch.zeros(len(routing.experts), experts)
+    return table.scatter(1, routing.experts.long(), routing.weights.float())
+
+
+def is_normalized(weights: torch.Tensor) -> bool:
+    sums = weights.sum(1)
+    return bool(sums.std() < 1e-4 * sums.mean())
+
+
+def count_disagreements(ours: torch.Tensor, theirs: torch.Tensor) -> int:
+    return int(((ours - theirs).norm(dim=1) > WEIGHT_TOLERANCE * ours.norm(dim=1)).sum())
+
+
+class Comparison:
+    """Of one layer. entry is the daemon's description of it, and config the text model's."""
+
+    def __init__(
+        self, client: Client, entry: dict[str, Any], block: Any, config: Any, checkpoint: Checkpoint
+    ) -> None:
+        self._client, self._entry, self._config = client, entry, config
+        self._reference = Reference(block, checkpoint.blocks(entry["index"])[0])
+        self.top_k = 1
+        if not self._reference.is_dense:
+            self.top_k = self._reference.route(make_tokens(config, 1)).experts.shape[1]
+        if self.top_k > entry["max_top_k"]:
+            raise self._mismatch(f"gives a token at most {entry['max_top_k']} experts", self.top_k)
+
+    def check_overrides(self, saved: Any) -> None:
+        """Refuses a setting of the block that is not as in saved, the folder's config. Only the
+        number of experts for a token can go with a request."""
+        names = self._config.attribute_map
+        top_k = names.get("num_experts_per_tok", "num_experts_per_tok")
+        for key in sorted(self._reference.settings):
+            given, stored = getattr(self._config, key, None), getattr(saved, key, None)
+            if given != stored and names.get(key, key) != top_k:
+                raise CheckpointMismatch(
+                    f"{key}={given!r} cannot reach the blocks that run in moed; the checkpoint "
+                    f"has {stored!r}. Set it in config.json, for the server and the client alike"
+                )
+
+    def check_experts(self, exactly: bool) -> None:
+        """A pruned release has fewer experts, but is dense in the same layers as the original."""
+        ours, theirs = self._reference.experts, self._entry["experts"]
+        if ours != theirs and (exactly or 1 in (ours, theirs)):
+            raise self._mismatch(f"has {theirs} experts", ours)
+
+    def check_routing(self) -> None:
+        if self._reference.is_dense or self._has_ignored_routing():
+            return
+        with suppress(Unreadable):
+            self._reference.load_router()
+            tokens = make_tokens(self._config)
+            reply = self._call("route", self.top_k, tokens=tokens)
+            theirs = by_expert(Routing(reply["experts"], reply["weights"]), self._entry["experts"])
+            ours = by_expert(self._reference.route(tokens), self._entry["experts"])
+            for key in set(NORMALIZERS) - self._reference.settings:
+                wanted = getattr(self._config, key, None)
+                if wanted is None or is_normalized(ours) == wanted:
+                    continue
+                if is_normalized(theirs) != wanted:
+                    raise self._mismatch(f"routes with {key}={not wanted}", wanted)
+                ours *= theirs.sum(1, keepdim=True) / ours.sum(1, keepdim=True)
+            if (count := count_disagreements(ours, theirs)) > NEAR_TIES:
+                raise self._disagreement(
+                    f"routes {count} of {TOKENS} test tokens",
+                    "norm_topk_prob, a scaling factor or the groups",
+                )
+
+    def check_activation(self) -> None:
+        ignored = set(vars(self._config)) - self._reference.settings
+        if any(key.startswith(SWIGLU_PREFIX) for key in ignored):
+            return
+        format_name = self._entry["format"].removesuffix("-plain")
+        tolerance = OUTPUT_TOLERANCES.get(format_name, COARSE_TOLERANCE)
+        with suppress(Unreadable):
+            size = self._reference.load_expert() * self._config.hidden_size**0.5
+            # Activations differ most on inputs near 1, and clamps show only on larger ones.
+            for deviation in (1, 8):
+                tokens = make_tokens(self._config) * deviation / (size or 1)
+                ours, theirs = self._reference.run_expert(tokens), self._run_expert(tokens)
+                if (ours - theirs).norm() > tolerance * ours.norm():
+                    raise self._disagreement("computes an expert", "hidden_act or swiglu_limit")
+
+    def _has_ignored_routing(self) -> bool:
+        """Whether the config has groups or a score function that transformers' block lacks."""
+        groups = getattr(self._config, "n_group", None) or 1
+        if groups > 1 and "n_group" not in self._reference.settings:
+            return True
+        scores = filter(None, (getattr(self._config, key, None) for key in SCORE_FUNCTIONS))
+        return any(name not in self._reference.source for name in scores)
+
+    def _run_expert(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Expert 0 in the daemon. The shared expert always runs, so it is subtracted."""
+        ones = torch.ones(len(tokens), 1)
+        with_it, without = (
+            self._call("forward", None, tokens=tokens, experts=0 * ones.int(), weights=weights)
+            for weights in (ones, 0 * ones)
+        )
+        return with_it["outputs"] - without["outputs"]
+
+    def _call(self, verb: str, top_k: int | None, **inputs: torch.Tensor) -> dict[str, Any]:
+        path = f"/v1/layers/{self._entry['index']}/{verb}"
+        arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+        reply = self._client._call(path, top_k, arrays, self._entry.get("etag"))
+        return {name: torch.from_numpy(array) for name, array in reply.items()}
+
+    def _mismatch(self, fact: str, wanted: int) -> CheckpointMismatch:
+        return CheckpointMismatch(
+            f"layer {self._entry['index']} at {self._client.url} {fact}, but the model's config "
+            f"asks for {wanted}"
+        )
+
+    def _disagreement(self, deed: str, examples: str) -> CheckpointMismatch:
+        return CheckpointMismatch(
+            f"layer {self._entry['index']} at {self._client.url} has the model's weights, but "
+            f"{deed} otherwise than transformers does with the model's config. Compare the two "
+            f"config.json files for a setting such as {examples}, or pass verify=False to accept "
+            "the server's"
+        )
+
+
+def check(
+    client: Client,
+    entries: list[dict[str, Any]],
+    base: Any,
+    config: Any,
+    saved: Any,
+    checkpoint: Checkpoint,
+    verify: bool,
+) -> list[int]:
+    """Returns how many experts config gives a token, for each of the daemon's entries.
+
+    base is the model's class, and saved its config as the folder has it. Without verify, the
+    daemon's weights may be others, so no tokens are compared.
+    """
+    config = copy.deepcopy(config)
+    config._experts_implementation = config._attn_implementation = "eager"
+    with torch.device("meta"):
+        layers = find_decoder(base(config).eval()).layers
+    text, saved_text = config.get_text_config(), saved.get_text_config()
+    top_ks: list[int] = []
+    for entry in entries:
+        index = entry["index"]
+        names = block_names(layers[index]) if index < len(layers) else []
+        if not names:
+            raise CheckpointMismatch(f"{client.url} serves layer {index}, which the model lacks")
+        with torch.device("cpu"), torch.no_grad():
+            comparison = Comparison(
+                client, entry, getattr(layers[index], names[0]), text, checkpoint
+            )
+            comparison.check_overrides(saved_text)
+            comparison.check_experts(verify)
+            if verify:
+                comparison.check_routing()
+            if verify and not top_ks:  # one layer will do, and an expert may take 200 MB
+                comparison.check_activation()
+        top_ks.append(comparison.top_k)
+    return top_ks

@@ -1,0 +1,65 @@
+"""Chooses a folder's model class, and works the caller's options into its config."""
+
+import copy
+import warnings
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+NO_ROUTER_LOGITS = (
+    "output_router_logits=True cannot be honoured, since moed does not return router logits; "
+    "Client.route gives each token's experts and their weights"
+)
+LOADER_OPTIONS = ("dtype", "torch_dtype", "quantization_config")  # named like a config's settings
+
+
+def model_class(folder: Path) -> Any:
+    """The class that saved the checkpoint, or else the model that writes text for its type."""
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    for name in settings.get("architectures") or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    for classes in (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    ):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise ValueError(f"transformers has no decoder-only model of the type {config.model_type}")
+
+
+def override(saved: Any, folder: Path, options: dict[str, Any]) -> Any:
+    """A config to load with. Takes from options `config` and those that change a setting."""
+    given = options.pop("config", None) or folder
+    keys = [key for key in options if hasattr(saved, key) and key not in LOADER_OPTIONS]
+    changes = {key: options.pop(key) for key in keys}
+    if isinstance(given, transformers.PreTrainedConfig):
+        config = copy.deepcopy(given)
+        config.update(changes)
+    else:
+        config = type(saved).from_pretrained(given, **changes)
+    if changes.get("output_router_logits") or wants_router_logits(config) > wants_router_logits(
+        saved
+    ):
+        raise ValueError(NO_ROUTER_LOGITS)
+    if wants_router_logits(config):  # training leaves it on in many a published config.json
+        message = f"output_router_logits in {folder}/config.json is off: moed does not return them"
+        warnings.warn(message, stacklevel=3)
+        for part in (config, config.get_text_config()):
+            part.output_router_logits = False
+    if options.get("trust_remote_code") and getattr(config, "auto_map", None):
+        message = "moed.from_pretrained runs transformers' own class, not the repository's code"
+        warnings.warn(message, stacklevel=3)
+    return config
+
+
+def wants_router_logits(config: Any) -> bool:
+    parts = (config, config.get_text_config())
+    return any(getattr(part, "output_router_logits", False) for part in parts)
+
+
+def drop_quantization(config: Any) -> None:
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)

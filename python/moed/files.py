@@ -1,0 +1,56 @@
+"""Finds the files that transformers will load, in a folder or on the Hugging Face Hub."""
+
+import glob
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+class Files:
+    """A model's folder. One on the Hub is downloaded as far as it is needed, from one commit."""
+
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        self.name = model
+        self.commit: str | None = None  # None for a folder
+        self._subfolder = Path(options.get("subfolder") or "")
+        self._variant = options.get("variant")
+        self._hub = {key: options[key] for key in HUB_OPTIONS if key in options}
+        root = Path(model)
+        if not root.is_dir():
+            if root.exists() or model.startswith(("/", ".", "~")):
+                raise NotADirectoryError(f"{model} is not a Hugging Face folder")
+            root = self._download(["config.json", ADAPTER_CONFIG])
+            self.commit = self._hub["revision"] = root.name
+        self.folder = root / self._subfolder
+
+    def shards(self, named: str | None = None) -> list[Path]:
+        """The weights' files. named is the config's transformers_weights: a file or an index."""
+        variant = f".{self._variant}" if self._variant else ""
+        usual = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
+        candidates = [named] if named else usual
+        found = next((path for path in self._fetch(candidates) if path.exists()), None)
+        if not found:
+            raise FileNotFoundError(f"{self.name} has no {' or '.join(candidates)}")
+        if found.suffix != ".json":
+            return [found]
+        return self._fetch(sorted(set(json.loads(found.read_bytes())["weight_map"].values())))
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        """Downloads those of names that the repository has."""
+        for name in names:
+            if Path(name).is_absolute() or os.pardir in Path(name).parts:
+                raise ValueError(f"{self.name} names weights outside its folder: {name}")
+        if self.commit:
+            self._download(names)
+        return [self.folder / name for name in names]
+
+    def _download(self, names: Iterable[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape((self._subfolder / name).as_posix()) for name in names]
+        return Path(snapshot_download(self.name, allow_patterns=patterns, **self._hub))
