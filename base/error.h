@@ -6,6 +6,7 @@
 
 #include "base/compiler.h"
 
+/* All but the last are also the statuses of experts/moed.h, which has the same numbers. */
 enum status {
     OK,
     ERR_USAGE,   /* the command line, environment or option file is wrong */
@@ -15,8 +16,8 @@ enum status {
     ERR_NOT_FOUND,
     ERR_TOO_LARGE,
     ERR_OVERFLOW, /* a result is not finite */
-    ERR_BUSY,     /* trying again can work */
     ERR_CANCELLED,
+    ERR_BUSY, /* trying again can work */
 };
 
 struct error {

@@ -41,3 +41,12 @@ static inline void set_float_mode(uint64_t mode)
 #else
 #error "moed runs on x86-64 and AArch64"
 #endif
+
+/* Starts flushing on this thread, and returns the mode to give to set_float_mode afterwards. */
+static inline uint64_t flush_subnormals(void)
+{
+    uint64_t before = float_mode();
+
+    set_float_mode(before | FLUSH_SUBNORMALS);
+    return before;
+}

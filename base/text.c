@@ -61,3 +61,22 @@ struct size_text size_text(size_t bytes)
     snprintf(size.text, sizeof size.text, "%.*f %s", unit > 0, value, units[unit]);
     return size;
 }
+
+struct ranges layer_ranges(const unsigned *indexes, size_t count)
+{
+    struct ranges out = {""};
+    char *at = out.text;
+
+    for (size_t first = 0, last = 0; first < count; first = ++last) {
+        if (at + sizeof ",4294967295-4294967295,..." > out.text + sizeof out.text) {
+            sprintf(at, ",...");
+            break;
+        }
+        while (last + 1 < count && indexes[last + 1] == indexes[last] + 1)
+            last++;
+        at += sprintf(at, "%s%u", first ? "," : "", indexes[first]);
+        if (last > first)
+            at += sprintf(at, "-%u", indexes[last]);
+    }
+    return out;
+}

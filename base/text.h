@@ -34,3 +34,10 @@ struct size_text {
 
 /* Such as "512 B", "3.2 MiB" or "84.0 GiB": `printf("%s", size_text(bytes).text)`. */
 struct size_text size_text(size_t bytes);
+
+struct ranges {
+    char text[256];
+};
+
+/* Ascending indexes, as --layers spells them. A very long list ends in "...". */
+struct ranges layer_ranges(const unsigned *indexes, size_t count);

@@ -17,20 +17,20 @@ enum {
 
 // clang-format off
 static const struct option rows[] = {
-    {"model", "MODEL", ALL, NULL, NULL, TEXT(checkpoint.model)},
+    {"model", "MODEL", ALL, NULL, NULL, TEXT(engine.model)},
     {"layers", "LIST", ALL, NULL,
-     "such as 0-15,31, or all (default: all; of random weights, one)", TEXT(checkpoint.layers)},
+     "such as 0-15,31, or all (default: all; of random weights, one)", TEXT(engine.layers)},
     {"weights", "FORMAT", ALL, "stored",
-     "stored, or convert: f32, bf16, bf16-plain, q8 or q4", CHOICE(weights, weights_names)},
+     "stored, or convert: f32, bf16, bf16-plain, q8 or q4", CHOICE(engine.weights, moed_weights_names)},
     {"random-weights", "", ALL, NULL,
-     "seeded random weights in the shape of any config.json", SWITCH(checkpoint.random_weights)},
+     "seeded random weights in the shape of any config.json", SWITCH(engine.random_weights)},
     {"threads", "N", ALL, NULL,
-     "compute threads (default: the CPUs that moed may use)", NUMBER(threads, 1, 4096)},
+     "compute threads (default: the CPUs that moed may use)", NUMBER(threads, 1, MOED_MAX_THREADS)},
     {"isa", "NAME", ALL, "auto",
-     "cap on the instruction set: portable, avx2, avx512, neon, ...", TEXT(isa)},
+     "cap on the instruction set: portable, avx2, avx512, neon, ...", TEXT(engine.isa)},
     {"max-batch-tokens", "N", SERVE | INSPECT, NULL,
      "tokens in one pass over the weights (default: 512 to 2048)",
-     NUMBER(max_batch_tokens, 1, 1 << 16)},
+     NUMBER(max_batch_tokens, 1, MOED_MAX_BATCH_TOKENS)},
 
     {"host", "ADDRESS", SERVE, "127.0.0.1", "IPv4 or IPv6 address to listen on", TEXT(host)},
     {"port", "N", SERVE, "8080", "port to listen on; 0 picks a free one", NUMBER(port, 0, 65535)},

@@ -9,16 +9,15 @@
 #include <jansson.h>
 #include <stdio.h>
 
-#include "experts/load/model.h"
+#include "base/error.h"
+#include "experts/moed.h"
 
 /* Bits, so that a row can name several. */
 enum command { COMMAND_SERVE = 1, COMMAND_INSPECT = 2, COMMAND_BENCH = 4 };
 
 /* Text that was not given, or is empty, is NULL. */
 struct options {
-    struct checkpoint_options checkpoint;
-    unsigned weights; /* an enum weights */
-    const char *isa;
+    struct moed_options engine;
     unsigned threads;          /* at least 1 */
     unsigned max_batch_tokens; /* 0 leaves it to the model's shape */
 

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "experts/moed.h"
 #include "load/zipf.h"
-#include "router/router.h"
 
 const double capacity_factors[CAPACITY_FACTORS] = {1, 1.25, 2};
 
@@ -54,7 +54,7 @@ static void add_routing(struct tally *tally, const struct answered_request *answ
     const struct target_layer *layer = &tally->target->layers[answer->layer];
     struct layer_tally *sums = &tally->layers[answer->layer];
     size_t assignments = (size_t)tally->target->options->tokens * layer->top_k;
-    uint64_t load[MAX_EXPERTS];
+    uint64_t load[MOED_MAX_EXPERTS];
 
     memset(load, 0, layer->experts * sizeof *load);
     for (size_t i = 0; i < assignments; i++) {

@@ -9,8 +9,8 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "experts/moed.h"
 #include "load/client.h"
-#include "router/router.h"
 
 enum { MAX_D_MODEL = 1 << 20 };
 
@@ -72,7 +72,7 @@ static enum status add_layer(struct target *target, json_t *description, struct 
 
     if (json_unpack(description, "{sI sI sI}", "index", &index, "experts", &experts, "top_k",
                     &top_k) != 0 ||
-        index < 0 || index > INT_MAX || top_k < 1 || top_k > experts || experts > MAX_EXPERTS)
+        index < 0 || index > INT_MAX || top_k < 1 || top_k > experts || experts > MOED_MAX_EXPERTS)
         return fail(err, ERR_INVALID, "%s describes a layer as moed would not", target->url);
 
     struct target_layer *layer = &target->layers[target->layer_count++];

@@ -3,11 +3,11 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "router/router.h"
+#include "experts/moed.h"
 
 void zipf_set(struct zipf *zipf, double skew)
 {
-    double *chances = zipf->chances, tail[MAX_EXPERTS + 1], left = zipf->top_k;
+    double *chances = zipf->chances, tail[MOED_MAX_EXPERTS + 1], left = zipf->top_k;
 
     tail[zipf->experts] = 0;
     for (unsigned e = zipf->experts; e-- > 0;) {
@@ -26,7 +26,7 @@ void zipf_set(struct zipf *zipf, double skew)
  * experts one after another without replacement would give the hot ones less than their share. */
 void zipf_pick(const struct zipf *zipf, struct random *random, int32_t *experts)
 {
-    int32_t unlaid[MAX_EXPERTS];
+    int32_t unlaid[MOED_MAX_EXPERTS];
     double to_point = random_uniform(random);
 
     for (unsigned e = 0; e < zipf->experts; e++)
@@ -64,7 +64,7 @@ static double mean_log_rank(const double *load, unsigned experts)
  * That mean falls as the skew rises, so bisection finds the skew. */
 double zipf_fit(const uint64_t *expert_tokens, unsigned experts, unsigned top_k)
 {
-    double load[MAX_EXPERTS], low = 0, high = MAX_SKEW;
+    double load[MOED_MAX_EXPERTS], low = 0, high = MAX_SKEW;
 
     for (unsigned e = 0; e < experts; e++)
         load[e] = (double)expert_tokens[e];

@@ -1,6 +1,7 @@
 /* main.c - picks the command, reads its options, and turns its status into an exit code. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -55,6 +56,15 @@ static const struct entry *find_command(const char *name)
     return NULL;
 }
 
+/* The soft limit on open files is commonly 1,024, and a model can have more files than that. */
+static void raise_file_limit(void)
+{
+    struct rlimit files;
+
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+}
+
 static enum status run(char *const *arguments, struct options *options, struct error *err)
 {
     const struct entry *entry = find_command(arguments[0]);
@@ -75,8 +85,9 @@ static enum status run(char *const *arguments, struct options *options, struct e
     enum status status = options_parse(entry->command, arguments + 1, environ, options, err);
     log_use(options->log_format); /* also for the report of a bad option */
     TRY(status);
-    if (entry->needs_model && !options->checkpoint.model)
+    if (entry->needs_model && !options->engine.model)
         return fail(err, ERR_USAGE, "%s needs a MODEL, such as preset:mixtral-8x7b", entry->name);
+    raise_file_limit();
     return entry->run(options, err);
 }
 

@@ -15,9 +15,9 @@
 
 enum { WIDTH = 3, MAX_TOKENS = 50, MAX_TOP_K = 5, OVERFLOWS = -1 };
 
-static const struct batch_limit limit = {.tokens = 16, .pairs = 32};
-static const struct layer layers[] = {{.index = 0, .d_model = WIDTH, .rule.top_k = 2},
-                                      {.index = 1, .d_model = WIDTH, .rule.top_k = 1}};
+enum { BATCH_TOKENS = 16, BATCH_PAIRS = 2 * BATCH_TOKENS };
+static const struct moed_layer_info layers[] = {{.index = 0, .d_model = WIDTH, .top_k = 2},
+                                                {.index = 1, .d_model = WIDTH, .top_k = 1}};
 
 struct sample {
     struct job job;
@@ -49,7 +49,8 @@ static void note_done(struct job *job, enum status status)
 static struct job *prepare(struct sample *s, size_t layer, size_t tokens, unsigned top_k)
 {
     *s = (struct sample){.job = {&layers[layer], .abandoned = is_gone, .done = note_done}};
-    s->job.span = (struct span){tokens, top_k, false, s->x[0], s->x[0], s->experts, s->weights, 0};
+    s->job.span = (struct moed_span){MOED_FORWARD, tokens,     top_k,      s->x[0],
+                                     s->x[0],      s->experts, s->weights, .routed = false};
     for (size_t t = 0; t < tokens; t++) {
         s->x[t][0] = (float)layer;
         s->x[t][1] = (float)t;
@@ -57,12 +58,13 @@ static struct job *prepare(struct sample *s, size_t layer, size_t tokens, unsign
     return &s->job;
 }
 
-static void run(void *context, const struct layer *layer, struct span *spans, size_t count)
+static void run(void *context, const struct moed_layer_info *layer, struct moed_span *spans,
+                size_t count)
 {
     struct record *record = context;
     size_t tokens = 0, pairs = 0;
 
-    for (struct span *span = spans; span < spans + count; span++) {
+    for (struct moed_span *span = spans; span < spans + count; span++) {
         span->overflow = span->tokens;
         for (size_t t = 0; t < span->tokens; t++, tokens++, pairs += span->top_k) {
             const float *x = span->x + t * WIDTH;
@@ -73,7 +75,7 @@ static void run(void *context, const struct layer *layer, struct span *spans, si
             span->y[t * WIDTH + 2]++;
         }
     }
-    record->broken += tokens == 0 || tokens > limit.tokens || pairs > limit.pairs;
+    record->broken += tokens == 0 || tokens > BATCH_TOKENS || pairs > BATCH_PAIRS;
     record->batches++;
     record->last_tokens = tokens;
     record->last_spans = count;
@@ -99,7 +101,7 @@ static void expect_batch(struct batcher *b, size_t spans, size_t tokens)
 {
     struct record record = {0};
 
-    batcher_run(b, limit, run, &record);
+    batcher_run(b, run, &record);
     batcher_settle(b);
     assert_int_equal(record.broken, 0);
     assert_int_equal(record.last_spans, spans);
@@ -108,7 +110,7 @@ static void expect_batch(struct batcher *b, size_t spans, size_t tokens)
 
 static void a_batch_takes_all_that_waits_for_its_layer(void **state)
 {
-    struct batcher *b = batcher_create(1000, limit.tokens);
+    struct batcher *b = batcher_create(1000, BATCH_TOKENS);
     static struct sample s[5];
 
     (void)state;
@@ -130,7 +132,7 @@ static void a_batch_takes_all_that_waits_for_its_layer(void **state)
 
 static void a_short_job_waits_for_one_slice(void **state)
 {
-    struct batcher *b = batcher_create(1000, limit.tokens);
+    struct batcher *b = batcher_create(1000, BATCH_TOKENS);
     static struct sample longest, shortest;
 
     (void)state;
@@ -148,7 +150,7 @@ static void a_short_job_waits_for_one_slice(void **state)
 
 static void the_queue_is_bounded_and_leaves_room_beside_the_longest(void **state)
 {
-    struct batcher *b = batcher_create(40, limit.tokens);
+    struct batcher *b = batcher_create(40, BATCH_TOKENS);
     static struct sample s[4];
     struct error err;
 
@@ -169,7 +171,7 @@ static void the_queue_is_bounded_and_leaves_room_beside_the_longest(void **state
 
 static void a_failed_job_gives_up_its_other_slices(void **state)
 {
-    struct batcher *b = batcher_create(1000, limit.tokens);
+    struct batcher *b = batcher_create(1000, BATCH_TOKENS);
     static struct sample overflowing, left;
 
     (void)state;
@@ -254,7 +256,7 @@ static void *compute(void *batcher)
     struct record record = {0};
 
     while (!batcher_closed(batcher)) {
-        batcher_run(batcher, limit, run, &record);
+        batcher_run(batcher, run, &record);
         batcher_settle(batcher);
         batcher_await(batcher, 20e-6);
     }
@@ -265,7 +267,7 @@ static void every_job_is_done_once_whenever_it_closes(void **state)
 {
     (void)state;
     for (uint64_t round = 0; round < 10; round++) {
-        struct batcher *b = batcher_create(200, limit.tokens);
+        struct batcher *b = batcher_create(200, BATCH_TOKENS);
         struct workers *workers = workers_start(2);
         struct budget *budget = budget_create(2 << 20);
         struct client clients[6];

@@ -26,7 +26,7 @@ static struct checkpoint *open_model(const char *model, const char *layers, bool
 static void expect_layers(const char *model, const char *asked, const char *expected)
 {
     struct checkpoint *c = open_model(model, asked, false);
-    unsigned indexes[MAX_LAYERS];
+    unsigned indexes[MOED_MAX_LAYERS];
 
     for (size_t i = 0; i < c->layer_count; i++)
         indexes[i] = c->layers[i].index;

@@ -86,7 +86,7 @@ static void check_outputs(const struct layer *layer, const float *y, const struc
 }
 
 /* NaN if that token does not use that expert. */
-static float weight_of(const struct span *span, size_t token, int32_t expert)
+static float weight_of(const struct moed_span *span, size_t token, int32_t expert)
 {
     for (size_t i = token * span->top_k; i < (token + 1) * span->top_k; i++)
         if (span->experts[i] == expert)
@@ -95,7 +95,7 @@ static float weight_of(const struct span *span, size_t token, int32_t expert)
 }
 
 /* As sets, since the order of equal weights is not transformers' to say. */
-static void check_routing(const struct span *span, const struct array *experts,
+static void check_routing(const struct moed_span *span, const struct array *experts,
                           const struct array *weights)
 {
     assert_int_equal(span->top_k, experts->cols);
@@ -115,12 +115,12 @@ static void check_layer(const struct layer *layer, struct workspace *workspace,
     static float y[MAX_VALUES], weights[MAX_VALUES];
     static int32_t experts[MAX_VALUES];
     const struct array *tokens = named(e, "tokens");
-    struct span span = {.tokens = tokens->rows,
-                        .top_k = layer->rule.top_k,
-                        .x = tokens->floats,
-                        .y = y,
-                        .experts = experts,
-                        .weights = weights};
+    struct moed_span span = {.tokens = tokens->rows,
+                             .top_k = layer->rule.top_k,
+                             .x = tokens->floats,
+                             .y = y,
+                             .experts = experts,
+                             .weights = weights};
 
     assert_int_equal(layer->d_model, tokens->cols);
     layer_run(layer, workspace, &span, 1);
@@ -130,7 +130,7 @@ static void check_layer(const struct layer *layer, struct workspace *workspace,
     check_outputs(layer, y, of_layer(e, layer->index, "outputs"));
 }
 
-static void check_model(const struct checkpoint *checkpoint, enum weights weights,
+static void check_model(const struct checkpoint *checkpoint, enum moed_weights weights,
                         const struct expected *e)
 {
     struct workspace_options options = {.threads = THREADS, .max_tokens = named(e, "tokens")->rows};
@@ -138,11 +138,10 @@ static void check_model(const struct checkpoint *checkpoint, enum weights weight
     struct model *model = NULL;
     struct error err;
 
-    assert_ok(isa_choose("auto", &options.isa, &err));
-    assert_ok(model_plan(checkpoint, weights, options.isa, &model, &err));
+    assert_ok(isa_choose("auto", &options.demands.isa, &err));
+    assert_ok(model_plan(checkpoint, weights, options.demands.isa, &model, &err));
     assert_ok(model_load(model, THREADS, NULL, NULL, &err));
-    options.layers = model->layers;
-    options.layer_count = model->layer_count;
+    options.demands = layer_demands(model->layers, model->layer_count, model->isa);
     assert_ok(workspace_create(&options, &workspace, &err));
     for (size_t i = 0; i < model->layer_count; i++)
         check_layer(&model->layers[i], workspace, e);
@@ -169,8 +168,8 @@ static void matches_transformers(void **state)
         .model = glob(path, 0, NULL, &ggufs) == 0 ? ggufs.gl_pathv[0] : folder};
     assert_ok(checkpoint_open(&options, &checkpoint, &err));
     assert_int_equal(checkpoint->layer_count, e->layers);
-    check_model(checkpoint, WEIGHTS_F32, e);
-    check_model(checkpoint, WEIGHTS_STORED, e);
+    check_model(checkpoint, MOED_WEIGHTS_F32, e);
+    check_model(checkpoint, MOED_WEIGHTS_STORED, e);
 
     checkpoint_close(checkpoint);
     globfree(&ggufs);

@@ -67,7 +67,7 @@ static int make_file(void **state)
 }
 
 /* Loads the damaged copy, and then mends it. Returns the ETag, or 0 if the model is refused. */
-static uint64_t load_with(const char *settings, enum weights weights, unsigned threads)
+static uint64_t load_with(const char *settings, enum moed_weights weights, unsigned threads)
 {
     char config[256];
     struct checkpoint *checkpoint;
@@ -90,7 +90,7 @@ static uint64_t load_with(const char *settings, enum weights weights, unsigned t
 
 static uint64_t load(void)
 {
-    return load_with("", WEIGHTS_STORED, 2);
+    return load_with("", MOED_WEIGHTS_STORED, 2);
 }
 
 static void clear(size_t at, size_t bytes)
@@ -158,7 +158,7 @@ static void the_etag_stands_for_all_but_the_format_in_memory(UNUSED void **state
     const uint64_t etag = load();
 
     assert_true(etag);
-    for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++)
+    for (enum moed_weights weights = 0; weights < MOED_WEIGHTS_COUNT; weights++)
         assert_int_equal(load_with("", weights, 1 + 3 * weights), etag);
     damaged[DATA] ^= 1;
     assert_int_equal(load(), etag);
@@ -175,7 +175,8 @@ static void the_etag_stands_for_all_but_the_format_in_memory(UNUSED void **state
         ", \"top_k\": 1",           ", \"normalize\": false",      ", \"scale\": 2",
         ", \"score\": \"sigmoid\"", ", \"activation\": \"geglu\"", ", \"beta\": 2"};
     for (size_t i = 0; i < COUNT_OF(others); i++)
-        assert_not_in_set(load_with(others[i], WEIGHTS_STORED, 2), ((uintmax_t[]){0, etag}), 2);
+        assert_not_in_set(load_with(others[i], MOED_WEIGHTS_STORED, 2), ((uintmax_t[]){0, etag}),
+                          2);
 }
 
 int main(void)

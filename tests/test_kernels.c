@@ -128,7 +128,7 @@ static void every_finite_e4m3_code_is_exact(UNUSED void **state)
     synthetic_destroy(&w);
 }
 
-static void check_activation(const struct isa *isa, struct activation a, bool gated)
+static void check_activation(const struct isa *isa, struct moed_activation a, bool gated)
 {
     enum { BLOCKS = 40, VALUES = BLOCKS * STEP };
     float gate[VALUES], up[VALUES], hidden[VALUES];
@@ -153,10 +153,11 @@ static void check_activation(const struct isa *isa, struct activation a, bool ga
 static void activations_match_their_definitions(UNUSED void **state)
 {
     for (size_t i = 0; isa_available(i); i++) {
-        for (enum activation_function function = 0; function <= ACTIVATION_IDENTITY; function++) {
-            check_activation(isa_available(i), (struct activation){function, 1, 0, 0}, true);
-            check_activation(isa_available(i), (struct activation){function, 1, 0, 0}, false);
-            check_activation(isa_available(i), (struct activation){function, 1.702F, 7, 1}, true);
+        for (enum moed_function function = 0; function <= MOED_IDENTITY; function++) {
+            check_activation(isa_available(i), (struct moed_activation){function, 1, 0, 0}, true);
+            check_activation(isa_available(i), (struct moed_activation){function, 1, 0, 0}, false);
+            check_activation(isa_available(i), (struct moed_activation){function, 1.702F, 7, 1},
+                             true);
         }
     }
 }

@@ -23,7 +23,7 @@ static struct recipe usual_recipe(enum format_id gate, enum format_id up, enum f
         .top_k = TOP_K,
         .formats = {gate, up, down},
         .group = 64,
-        .activation = {.function = ACTIVATION_SWISH, .beta = 1},
+        .activation = {.function = MOED_SWISH, .beta = 1},
         .gated = true,
         .biased = extras,
         .gates_shared = extras,
@@ -37,21 +37,21 @@ static float *x;
 static size_t width, token_count;
 
 /* Each has room for the results of all the tokens. */
-static struct span whole, pieces;
+static struct moed_span whole, pieces;
 
-static struct span create_results(void)
+static struct moed_span create_results(void)
 {
     size_t pairs = token_count * subject.recipe.top_k;
 
-    return (struct span){.tokens = token_count,
-                         .top_k = subject.recipe.top_k,
-                         .x = x,
-                         .y = guarded_alloc(token_count * width),
-                         .experts = zeroed(pairs, sizeof(int32_t)),
-                         .weights = zeroed(pairs, sizeof(float))};
+    return (struct moed_span){.tokens = token_count,
+                              .top_k = subject.recipe.top_k,
+                              .x = x,
+                              .y = guarded_alloc(token_count * width),
+                              .experts = zeroed(pairs, sizeof(int32_t)),
+                              .weights = zeroed(pairs, sizeof(float))};
 }
 
-static void destroy_results(const struct span *results)
+static void destroy_results(const struct moed_span *results)
 {
     guarded_free(results->y, token_count * width);
     free(results->experts);
@@ -78,7 +78,7 @@ static void tear_down(void)
     synthetic_layer_destroy(&subject);
 }
 
-static struct span slice(struct span span, size_t first, size_t tokens)
+static struct moed_span slice(struct moed_span span, size_t first, size_t tokens)
 {
     span.tokens = tokens;
     span.x += first * width;
@@ -104,7 +104,8 @@ static const struct isa *best_isa(void)
 
 static struct workspace *create_workspace(const struct isa *isa, unsigned threads)
 {
-    struct workspace_options options = {&subject.layer, 1, isa, threads, token_count};
+    struct workspace_options options = {layer_demands(&subject.layer, 1, isa), threads,
+                                        token_count};
     struct workspace *workspace;
     struct error err;
 
@@ -112,7 +113,7 @@ static struct workspace *create_workspace(const struct isa *isa, unsigned thread
     return workspace;
 }
 
-static void run(const struct isa *isa, unsigned threads, struct span *spans, size_t count)
+static void run(const struct isa *isa, unsigned threads, struct moed_span *spans, size_t count)
 {
     struct workspace *workspace = create_workspace(isa, threads);
 
@@ -121,7 +122,7 @@ static void run(const struct isa *isa, unsigned threads, struct span *spans, siz
 }
 
 /* Each choice is the best that is left, but for f32's rounding, and has its score for a weight. */
-static void check_routing(struct span token)
+static void check_routing(struct moed_span token)
 {
     double scores[MAX_EXPERTS];
 
@@ -139,12 +140,12 @@ static void check_routing(struct span token)
 /* Holds the last tokens of whole against float64. */
 static void check_accuracy(const struct isa *isa, size_t tokens, double tolerance)
 {
-    struct span last = slice(whole, token_count - tokens, tokens);
+    struct moed_span last = slice(whole, token_count - tokens, tokens);
     double *expected = zeroed(tokens * width, sizeof *expected);
 
     assert_int_equal(whole.overflow, token_count);
     for (size_t t = 0; t < tokens; t++) {
-        struct span token = slice(last, t, 1);
+        struct moed_span token = slice(last, t, 1);
         check_routing(token);
         synthetic_layer_forward(&subject, token.x, token.experts, token.top_k,
                                 expected + t * width);
@@ -179,9 +180,9 @@ static void every_format_matches_float64(UNUSED void **state)
 enum mode { FORWARD, IN_PLACE, GIVEN_ROUTING, ROUTE_ONLY, MODES };
 
 /* Some tokens of pieces, with whatever of whole's results the mode does not compute. */
-static struct span piece(size_t first, size_t tokens, enum mode mode)
+static struct moed_span piece(size_t first, size_t tokens, enum mode mode)
 {
-    struct span span = slice(pieces, first, tokens), known = slice(whole, first, tokens);
+    struct moed_span span = slice(pieces, first, tokens), known = slice(whole, first, tokens);
 
     if (mode == IN_PLACE || mode == GIVEN_ROUTING)
         span.x = memcpy(span.y, span.x, tokens * width * sizeof *span.y);
@@ -207,7 +208,7 @@ static void check_repeatable(const struct isa *isa, unsigned threads)
     memset(pieces.experts, 0xff, pairs * sizeof *pieces.experts);
     memset(pieces.weights, 0xff, pairs * sizeof *pieces.weights);
     for (size_t first = 0; first < token_count;) {
-        struct span spans[3];
+        struct moed_span spans[3];
         size_t count = 0, wanted = 1 + random_below(COUNT_OF(spans));
         for (; count < wanted && first < token_count; first += spans[count++].tokens) {
             size_t tokens = 1 + random_below(random_below(2) ? 2 : (unsigned)token_count / 4);
@@ -244,8 +245,7 @@ enum { FEWEST = 8 };
 static struct recipe random_recipe(void)
 {
     enum { LONG = TASK_PANELS * PANEL_ROWS };
-    const enum activation_function functions[] = {ACTIVATION_SWISH, ACTIVATION_GELU,
-                                                  ACTIVATION_SIGMOID};
+    const enum moed_function functions[] = {MOED_SWISH, MOED_GELU, MOED_SIGMOID};
     unsigned kind = random_below(8);
     struct recipe r = {.activation.beta = 1};
 
@@ -335,7 +335,8 @@ static void an_overflow_stays_in_its_own_token(UNUSED void **state)
         set_up(usual_recipe(f, f, f, false), 12);
         make_three_wild_tokens();
 
-        struct span alone = slice(whole, 3, 9), both[] = {slice(pieces, 0, 3), slice(pieces, 3, 9)};
+        struct moed_span alone = slice(whole, 3, 9),
+                         both[] = {slice(pieces, 0, 3), slice(pieces, 3, 9)};
         run(best_isa(), 2, &alone, 1);
         run(best_isa(), 2, both, 2);
         assert_int_equal(both[0].overflow, 1);
@@ -350,7 +351,7 @@ static void an_overflowing_logit_is_reported_and_routed_as_a_tie(UNUSED void **s
     set_up(usual_recipe(FORMAT_BF16, FORMAT_BF16, FORMAT_BF16, false), 4);
     make_three_wild_tokens();
 
-    struct span routing = whole, wild = slice(whole, 2, 1);
+    struct moed_span routing = whole, wild = slice(whole, 2, 1);
     routing.y = NULL;
     run(best_isa(), 2, &routing, 1);
     assert_int_equal(routing.overflow, 2);

@@ -77,7 +77,7 @@ static int close_layer(void **state)
     return close(fd);
 }
 
-static struct model *plan(enum weights weights)
+static struct model *plan(enum moed_weights weights)
 {
     struct model *model;
 
@@ -85,7 +85,7 @@ static struct model *plan(enum weights weights)
     return model;
 }
 
-static struct model *load(enum weights weights, unsigned threads)
+static struct model *load(enum moed_weights weights, unsigned threads)
 {
     struct model *model = plan(weights);
 
@@ -93,7 +93,7 @@ static struct model *load(enum weights weights, unsigned threads)
     return model;
 }
 
-static void assert_refused(enum weights weights, const char *message)
+static void assert_refused(enum moed_weights weights, const char *message)
 {
     struct model *model = plan(weights);
 
@@ -125,8 +125,8 @@ static void assert_holds(const struct matrix *m, const char *name, enum format_i
 static void every_tensor_reaches_its_place(void **state)
 {
     (void)state;
-    for (enum weights weights = WEIGHTS_STORED; weights <= WEIGHTS_BF16; weights++) {
-        enum format_id format = weights == WEIGHTS_F32 ? FORMAT_F32 : FORMAT_BF16;
+    for (enum moed_weights weights = MOED_WEIGHTS_STORED; weights <= MOED_WEIGHTS_BF16; weights++) {
+        enum format_id format = weights == MOED_WEIGHTS_F32 ? FORMAT_F32 : FORMAT_BF16;
         struct model *model = load(weights, 3);
         const struct layer *loaded = model_layer(model, 5);
 
@@ -157,7 +157,7 @@ static void threads_change_no_byte(void **state)
         experts[e].down.matrix.deviation = 0.02F;
         experts[e].down.matrix.seed = e;
     }
-    for (enum weights weights = WEIGHTS_Q8; weights <= WEIGHTS_Q4; weights++) {
+    for (enum moed_weights weights = MOED_WEIGHTS_Q8; weights <= MOED_WEIGHTS_Q4; weights++) {
         struct model *one = load(weights, 1), *many = load(weights, 40);
         const struct expert *loaded = one->layers[0].experts;
 
@@ -182,7 +182,7 @@ static void formats_mix_and_asked_ones_stay(void **state)
     for (size_t e = 0; e < EXPERTS; e++)
         experts[e].gate.matrix = q8;
 
-    struct model *stored = load(WEIGHTS_STORED, 2), *asked = load(WEIGHTS_Q8, 2);
+    struct model *stored = load(MOED_WEIGHTS_STORED, 2), *asked = load(MOED_WEIGHTS_Q8, 2);
     const struct matrix *gate = &stored->layers[0].experts[0].gate.matrix;
     assert_string_equal(stored->layers[0].format, "q8_0+bf16");
     assert_string_equal(asked->layers[0].format, "q8_0");
@@ -192,8 +192,9 @@ static void formats_mix_and_asked_ones_stay(void **state)
     model_destroy(asked);
 
     put(q8.values.offset + 100 * sizeof block, &(uint16_t){0x7c00}, 2);
-    assert_refused(WEIGHTS_STORED, "model.bin: tensor g0 holds a value that is NaN or infinite");
-    assert_refused(WEIGHTS_F32, "model.bin: tensor g0 holds a value that is NaN or infinite");
+    assert_refused(MOED_WEIGHTS_STORED,
+                   "model.bin: tensor g0 holds a value that is NaN or infinite");
+    assert_refused(MOED_WEIGHTS_F32, "model.bin: tensor g0 holds a value that is NaN or infinite");
 }
 
 static void hash_start(uint64_t *hash, const struct stored *matrix)
@@ -221,7 +222,7 @@ static void the_fingerprint_is_as_defined(void **state)
     }
     hash_start(&hash, &layer.shared.gate.matrix);
     hash_start(&hash, &layer.shared.down.matrix);
-    for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++) {
+    for (enum moed_weights weights = 0; weights < MOED_WEIGHTS_COUNT; weights++) {
         struct model *model = load(weights, 2);
 
         assert_int_equal(strlen(model->layers[0].fingerprint), 16);
@@ -236,40 +237,41 @@ static void the_first_damage_is_named(void **state)
 
     (void)state;
     assert_int_equal(ftruncate(fd, (off_t)experts[2].down.matrix.values.offset + 999), 0);
-    assert_refused(WEIGHTS_STORED, "model.bin: the file ends inside tensor ");
+    assert_refused(MOED_WEIGHTS_STORED, "model.bin: the file ends inside tensor ");
 
     put(experts[1].down.matrix.values.offset + 2 * (AREA - 1), &nan, 2);
-    for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++)
+    for (enum moed_weights weights = 0; weights < MOED_WEIGHTS_COUNT; weights++)
         assert_refused(weights, "model.bin: tensor d1 holds a value that is NaN or infinite");
 
     put(experts[0].up.bias.values.offset, &infinity, 2);
-    assert_refused(WEIGHTS_STORED, "model.bin: tensor b0 holds a value that is NaN or infinite");
+    assert_refused(MOED_WEIGHTS_STORED,
+                   "model.bin: tensor b0 holds a value that is NaN or infinite");
 
     struct stored *gate = &experts[0].gate.matrix;
     gate->scales = add("scales", 1, 1, false, INFINITY).values;
     gate->values.type = STORAGE_INT4;
     gate->tile_rows = D_HIDDEN;
     gate->tile_cols = D_MODEL;
-    assert_refused(WEIGHTS_STORED, "model.bin: tensor scales holds a value that is NaN");
+    assert_refused(MOED_WEIGHTS_STORED, "model.bin: tensor scales holds a value that is NaN");
 }
 
 static void weights_beyond_a_format_are_refused(void **state)
 {
     (void)state;
     experts[1].down.matrix = add("huge", D_MODEL, D_HIDDEN, false, 0x1p21F);
-    model_destroy(load(WEIGHTS_Q8, 2));
-    assert_refused(WEIGHTS_Q4, "model.bin: tensor huge has weights too large for q4_0");
+    model_destroy(load(MOED_WEIGHTS_Q8, 2));
+    assert_refused(MOED_WEIGHTS_Q4, "model.bin: tensor huge has weights too large for q4_0");
 
     experts[0].down.matrix = experts[1].down.matrix = add("tiny", D_MODEL, D_HIDDEN, false, 1e-9F);
-    model_destroy(load(WEIGHTS_Q8, 2)); /* dead experts, beside a live one */
+    model_destroy(load(MOED_WEIGHTS_Q8, 2)); /* dead experts, beside a live one */
     experts[2].down.matrix = experts[0].down.matrix;
-    assert_refused(WEIGHTS_Q8, "model.bin: tensor tiny has weights too small for q8_0");
+    assert_refused(MOED_WEIGHTS_Q8, "model.bin: tensor tiny has weights too small for q8_0");
 
     struct stored *gate = &experts[0].gate.matrix;
     put(gate->values.offset, &(float){0x1.fffp127F}, 4);
     gate->values.type = STORAGE_F32;
     gate->values.row_stride = 0;
-    assert_refused(WEIGHTS_BF16, "model.bin: tensor g0 has weights too large for bf16");
+    assert_refused(MOED_WEIGHTS_BF16, "model.bin: tensor g0 has weights too large for bf16");
 }
 
 struct listener {
@@ -290,7 +292,7 @@ static bool listen_to_load(void *context, size_t bytes_done)
 static void progress_is_heard_and_can_cancel(void **state)
 {
     struct listener patient = {pthread_self(), .patience = SIZE_MAX}, hasty = {.patience = 0};
-    struct model *whole = plan(WEIGHTS_Q4), *cut = plan(WEIGHTS_Q4);
+    struct model *whole = plan(MOED_WEIGHTS_Q4), *cut = plan(MOED_WEIGHTS_Q4);
 
     (void)state;
     assert_int_equal(model_load(whole, 4, listen_to_load, &patient, &err), OK);

@@ -43,7 +43,8 @@ static void the_defaults_are_safe(void **state)
     (void)state;
     assert_string_equal(options.host, "127.0.0.1");
     assert_true(options.port == 8080 && options.drain_seconds == 8 && options.threads >= 1);
-    assert_true(options.weights == WEIGHTS_STORED && !options.no_auth && !options.checkpoint.model);
+    assert_true(options.engine.weights == MOED_WEIGHTS_STORED && !options.no_auth &&
+                !options.engine.model);
 }
 
 static void flag_beats_environment_beats_file(void **state)
@@ -57,7 +58,7 @@ static void flag_beats_environment_beats_file(void **state)
     (void)state;
     assert_true(options.port == 3 && options.threads == 2 && options.drain_seconds == 1);
     assert_true(!options.no_auth && !options.unix_path);
-    assert_string_equal(options.checkpoint.model, "m");
+    assert_string_equal(options.engine.model, "m");
     options_release(&options);
 }
 
@@ -73,8 +74,9 @@ static void a_file_may_be_saved_in_any_way(void **state)
     (void)state;
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         struct options options = parse(LIST("--config", write_text("a.json", texts[i])), NONE);
-        assert_true(options.port == 9000 && options.weights == WEIGHTS_Q8 && options.log_requests);
-        assert_string_equal(options.checkpoint.layers, "3");
+        assert_true(options.port == 9000 && options.engine.weights == MOED_WEIGHTS_Q8 &&
+                    options.log_requests);
+        assert_string_equal(options.engine.layers, "3");
         assert_string_equal(options.host, "127.0.0.1");
         options_release(&options);
     }
@@ -161,19 +163,15 @@ static enum status fit(const char *weights, size_t memory, struct limits *limits
     struct options options = parse(
         LIST("preset:mixtral-8x7b", "--layers", "0-3", "--weights", weights, "--threads", "2"),
         NONE);
-    struct checkpoint *checkpoint = NULL;
-    const struct isa *isa = NULL;
-    struct model *model = NULL;
+    struct moed_model *model;
     struct error err;
 
-    assert_ok(isa_choose("portable", &isa, &err));
-    assert_ok(checkpoint_open(&options.checkpoint, &checkpoint, &err));
-    assert_ok(model_plan(checkpoint, options.weights, isa, &model, &err));
-    *weight_bytes = model ? model->layout.bytes : 0;
-    enum status status = limits_choose(
-        &options, model, isa, (struct memory_limit){memory, "the cgroup"}, limits, problem);
-    model_destroy(model);
-    checkpoint_close(checkpoint);
+    options.engine.isa = "portable";
+    assert_ok(moed_open(&options.engine, &model, err.message));
+    *weight_bytes = moed_describe(model)->weight_bytes;
+    enum status status = limits_choose(&options, model, (struct memory_limit){memory, "the cgroup"},
+                                       limits, problem);
+    moed_close(model);
     return status;
 }
 

@@ -37,7 +37,7 @@ static enum status refuse(const char *config, const char *verb, const char *what
 }
 
 static enum status check_tensors(struct catalog *adapter, const char *config,
-                                 const struct blueprint *b, const bool chosen[MAX_LAYERS],
+                                 const struct blueprint *b, const bool chosen[MOED_MAX_LAYERS],
                                  struct error *err)
 {
     for (unsigned layer = 0; layer < b->layers; layer++) {
@@ -85,7 +85,7 @@ static bool read_tensors(struct catalog *adapter, const char *folder, const char
 }
 
 enum status adapter_check(struct arena *arena, const char *folder, const struct blueprint *b,
-                          const bool chosen[MAX_LAYERS], struct error *err)
+                          const bool chosen[MOED_MAX_LAYERS], struct error *err)
 {
     const char *config = path_join(arena, folder, ADAPTER_CONFIG);
     json_auto_t *settings = NULL;

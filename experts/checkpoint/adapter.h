@@ -15,5 +15,5 @@ MUST_CHECK enum status adapter_refuse_alone(const char *path, struct error *err)
 /* Fails if the folder has an adapter that changes the block of a chosen layer. Some trainers save
  * the base weights beside an adapter and others the merged ones, and no file says which. */
 MUST_CHECK enum status adapter_check(struct arena *arena, const char *folder,
-                                     const struct blueprint *b, const bool chosen[MAX_LAYERS],
+                                     const struct blueprint *b, const bool chosen[MOED_MAX_LAYERS],
                                      struct error *err);

@@ -9,7 +9,7 @@ struct recipe {
     const struct scope *scope;
     const struct blueprint *blueprint;
     const struct spelling *spelling;
-    struct activation activation;
+    struct moed_activation activation;
     size_t width;
     size_t stack; /* the experts in one tensor, or 0 */
     bool biased, transposed, interleaved;
@@ -76,9 +76,9 @@ static enum status last_length(const struct recipe *r, const char *pattern, size
 
     TRY(catalog_use(r->scope->catalog, scope_name(r->scope, pattern, 0).text, &t, r->err));
     *length = t->rank >= 1 && t->rank <= MAX_TENSOR_RANK ? t->shape[t->rank - 1] : 0;
-    if (*length < 1 || *length > MAX_WIDTH)
+    if (*length < 1 || *length > MOED_MAX_WIDTH)
         return fail(r->err, ERR_INVALID, "%s: tensor %s has rows of %zu values; moed takes 1 to %d",
-                    t->shard->path, t->name, *length, MAX_WIDTH);
+                    t->shard->path, t->name, *length, MOED_MAX_WIDTH);
     return OK;
 }
 

@@ -37,9 +37,9 @@ static void read_activation(struct reader *r, const struct family *f, struct blu
     }
 }
 
-struct activation blueprint_activation(const struct blueprint *b, unsigned layer)
+struct moed_activation blueprint_activation(const struct blueprint *b, unsigned layer)
 {
-    struct activation activation = b->activation;
+    struct moed_activation activation = b->activation;
 
     activation.limit = b->limits[layer];
     return activation;
@@ -93,13 +93,14 @@ static void read_widths(struct reader *r, const struct family *f, struct bluepri
 {
     size_t shared_count = reader_count(r, f->shared_count, 0, MAX_EXPERTS);
 
-    b->d_shared = reader_count(r, f->d_shared, 0, MAX_WIDTH);
-    b->d_hidden = f->d_hidden.keys ? reader_count(r, f->d_hidden, 1, MAX_WIDTH) : WIDTH_AS_STORED;
+    b->d_shared = reader_count(r, f->d_shared, 0, MOED_MAX_WIDTH);
+    b->d_hidden =
+        f->d_hidden.keys ? reader_count(r, f->d_hidden, 1, MOED_MAX_WIDTH) : WIDTH_AS_STORED;
     if (shared_count)
         b->d_shared = f->d_hidden.keys ? shared_count * b->d_hidden : WIDTH_AS_STORED;
-    if (b->d_shared > MAX_WIDTH && b->d_shared != WIDTH_AS_STORED)
+    if (b->d_shared > MOED_MAX_WIDTH && b->d_shared != WIDTH_AS_STORED)
         reader_refuse(r, "its shared experts are %zu wide, and the limit is %d", b->d_shared,
-                      MAX_WIDTH);
+                      MOED_MAX_WIDTH);
 }
 
 static const json_t *read_indexes(struct reader *r, const char *key)
@@ -137,9 +138,9 @@ static void read_schedule(struct reader *r, const struct family *f, struct bluep
 {
     const json_t *kinds = reader_get(r, f->kind_list), *moe = read_indexes(r, f->moe_list);
     const json_t *dense = read_indexes(r, f->dense_list);
-    unsigned first = reader_count(r, f->first_moe, 0, MAX_LAYERS);
-    unsigned step = count_or_one(r, f->moe_step, MAX_LAYERS);
-    unsigned period = count_or_one(r, f->moe_period, MAX_LAYERS);
+    unsigned first = reader_count(r, f->first_moe, 0, MOED_MAX_LAYERS);
+    unsigned step = count_or_one(r, f->moe_step, MOED_MAX_LAYERS);
+    unsigned period = count_or_one(r, f->moe_period, MOED_MAX_LAYERS);
 
     if (kinds && json_array_size(kinds) + json_string_length(kinds) < b->layers)
         reader_refuse(r, "%s must have an entry for each of the %u layers", f->kind_list,
@@ -155,7 +156,8 @@ static void read_schedule(struct reader *r, const struct family *f, struct bluep
 void add_decoder(struct reader *r, const char *count_key, struct blueprint *b)
 {
     b->encoder_layers = b->layers;
-    b->layers += reader_count(r, (struct setting){count_key, b->layers}, 0, MAX_LAYERS - b->layers);
+    b->layers +=
+        reader_count(r, (struct setting){count_key, b->layers}, 0, MOED_MAX_LAYERS - b->layers);
     for (unsigned i = b->encoder_layers; i < b->layers; i++)
         b->servable[i] = true;
 }
@@ -208,8 +210,8 @@ static void read_known_config(struct reader *r, struct blueprint *b)
     const json_t *kinds = reader_get(r, family->kind_list);
     struct setting layers = {"num_hidden_layers num_layers",
                              (double)(json_array_size(kinds) + json_string_length(kinds))};
-    b->layers = reader_count(r, layers, 1, MAX_LAYERS);
-    b->d_model = reader_count(r, (struct setting){"hidden_size d_model", 0}, 1, MAX_WIDTH);
+    b->layers = reader_count(r, layers, 1, MOED_MAX_LAYERS);
+    b->d_model = reader_count(r, (struct setting){"hidden_size d_model", 0}, 1, MOED_MAX_WIDTH);
     read_family(r, family, b);
 }
 
@@ -270,9 +272,9 @@ enum status blueprint_from_gguf(const char *path, json_t *metadata, struct bluep
                     path, b->model_type);
 
     /* The count includes layers that only predict further tokens. */
-    b->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MAX_LAYERS);
+    b->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MOED_MAX_LAYERS);
     b->layers -= reader_count(&r, (struct setting){"nextn_predict_layers", 0}, 0, b->layers - 1);
-    b->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MAX_WIDTH);
+    b->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MOED_MAX_WIDTH);
     read_family(&r, family, b);
     return r.status;
 }

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "experts/checkpoint/reader.h"
-#include "experts/kernels/activation.h"
+#include "experts/moed.h"
 #include "router/router.h"
 
-enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 20, MAX_TILES = 8 };
+enum { MAX_TILES = 8 };
 
 /* A width that only the tensors can tell. */
 #define WIDTH_AS_STORED SIZE_MAX
@@ -41,19 +41,19 @@ struct blueprint {
     unsigned traits;
     size_t d_model, d_hidden, d_shared; /* d_shared is 0 if no expert is shared */
     struct routing_rule rule;
-    struct activation activation; /* without its limit: see blueprint_activation */
+    struct moed_activation activation; /* without its limit: see blueprint_activation */
 
     unsigned layers;
     unsigned encoder_layers; /* if not 0, the decoder's layers are numbered after these */
-    bool servable[MAX_LAYERS];
-    float limits[MAX_LAYERS]; /* each layer's clamp, or 0 for none */
+    bool servable[MOED_MAX_LAYERS];
+    float limits[MOED_MAX_LAYERS]; /* each layer's clamp, or 0 for none */
 
     struct tile tiles[MAX_TILES]; /* those that the quantization settings name */
     size_t tile_count;
 };
 
 /* The activation of a layer's experts, routed and shared. */
-struct activation blueprint_activation(const struct blueprint *b, unsigned layer);
+struct moed_activation blueprint_activation(const struct blueprint *b, unsigned layer);
 
 /* Reads a config.json, of a known family or hand-written. Unless the weights will be read, how
  * they are quantized is of no concern. */

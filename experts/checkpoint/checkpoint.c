@@ -31,7 +31,7 @@ struct open_checkpoint {
     json_t *config;     /* or a GGUF's metadata */
     struct blueprint blueprint;
     enum storage random_type;
-    unsigned servable[MAX_LAYERS];
+    unsigned servable[MOED_MAX_LAYERS];
 };
 
 /* A file's name can be any bytes, but the model's goes into JSON and logs. */
@@ -215,8 +215,8 @@ static enum status make_layer(struct open_checkpoint *o, unsigned index, struct 
 static enum status make_layers(struct open_checkpoint *o, const char *asked, struct error *err)
 {
     struct checkpoint *c = &o->checkpoint;
-    bool chosen[MAX_LAYERS] = {0};
-    unsigned indexes[MAX_LAYERS];
+    bool chosen[MOED_MAX_LAYERS] = {0};
+    unsigned indexes[MOED_MAX_LAYERS];
 
     if (!asked && c->random_weights)
         chosen[c->servable[0]] = true;
@@ -243,9 +243,11 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
 static enum status fill(struct open_checkpoint *o, const struct checkpoint_options *options,
                         struct error *err)
 {
-    const char *model = options->model ? options->model : PRESET_PREFIX DEMO;
+    const char *model = arena_copy(&o->arena, options->model ? options->model : PRESET_PREFIX DEMO);
     struct checkpoint *c = &o->checkpoint;
 
+    if (!model)
+        return no_memory_to_open(err);
     o->catalog.arena = &o->arena;
     o->random_type = STORAGE_BF16;
     c->random_weights = options->random_weights;

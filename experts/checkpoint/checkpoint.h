@@ -5,17 +5,18 @@
 #pragma once
 
 #include "base/error.h"
-#include "experts/kernels/activation.h"
+#include "experts/moed.h"
 #include "experts/storage/stored.h"
 #include "router/router.h"
 
 struct stored_projection {
     struct stored matrix, bias;
+    struct stored scale; /* a vector of one value, which multiplies the product */
 };
 
 struct stored_expert {
     struct stored_projection gate, up, down;
-    struct activation activation;
+    struct moed_activation activation;
 };
 
 struct stored_layer {
@@ -31,6 +32,7 @@ struct stored_layer {
 
 struct checkpoint {
     const char *name, *model_type; /* valid UTF-8 */
+    const char *experts_only;      /* NULL, or why the routing and the activation are not known */
     size_t d_model;
     bool random_weights;
     struct stored_layer *layers; /* those asked for, by ascending index; at least one */

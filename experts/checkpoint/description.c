@@ -8,17 +8,20 @@
     "model_type d_model d_hidden multiple_of activation beta bias layers experts top_k score " \
     "normalize scale d_shared"
 
-static const struct {
-    const char *name;
-    enum activation_function function;
-    bool gated;
-} variants[] = {
-    {"swiglu", ACTIVATION_SWISH, true},         {"geglu", ACTIVATION_GELU, true},
-    {"geglu_tanh", ACTIVATION_GELU_TANH, true}, {"reglu", ACTIVATION_RELU, true},
-    {"glu", ACTIVATION_SIGMOID, true},          {"bilinear", ACTIVATION_IDENTITY, true},
-    {"relu", ACTIVATION_RELU, false},           {"gelu", ACTIVATION_GELU, false},
-    {"gelu_tanh", ACTIVATION_GELU_TANH, false}, {"swish", ACTIVATION_SWISH, false},
-};
+const char *moed_activation_name(enum moed_function function, bool gated)
+{
+    static const char *const names[MOED_FUNCTION_COUNT][2] = {
+        [MOED_SWISH] = {"swish", "swiglu"},
+        [MOED_GELU] = {"gelu", "geglu"},
+        [MOED_GELU_TANH] = {"gelu_tanh", "geglu_tanh"},
+        [MOED_RELU] = {"relu", "reglu"},
+        [MOED_RELU_SQUARED] = {"relu2", "reglu2"},
+        [MOED_SIGMOID] = {"sigmoid", "glu"},
+        [MOED_IDENTITY] = {"linear", "bilinear"},
+    };
+
+    return (unsigned)function < MOED_FUNCTION_COUNT ? names[function][gated] : NULL;
+}
 
 /* People type these files, and a misspelt key must not pass for a default. */
 static void refuse_unknown_keys(struct reader *r)
@@ -33,35 +36,38 @@ static void read_variant(struct reader *r, struct blueprint *b)
 {
     const char *name = reader_text(r, "activation", "swiglu");
 
-    for (size_t i = 0; i < COUNT_OF(variants); i++) {
-        if (strcasecmp(name, variants[i].name) == 0) {
-            b->activation.function = variants[i].function;
+    for (unsigned i = 0; i < 2 * MOED_FUNCTION_COUNT; i++) {
+        enum moed_function function = i / 2;
+        bool gated = i % 2;
+        if (strcasecmp(name, moed_activation_name(function, gated)) == 0) {
+            b->activation.function = function;
             b->activation.beta = reader_real(r, (struct setting){"beta", 1});
-            b->traits |= variants[i].gated ? 0 : TRAIT_UNGATED;
-            if (variants[i].function != ACTIVATION_SWISH && b->activation.beta != 1)
+            b->traits |= gated ? 0 : TRAIT_UNGATED;
+            if (function != MOED_SWISH && b->activation.beta != 1)
                 reader_refuse(r, "beta belongs to swiglu and swish, not to %s", name);
             return;
         }
     }
-    reader_refuse(r,
-                  "unknown activation \"%s\"; use swiglu, geglu, geglu_tanh, reglu, glu or "
-                  "bilinear, or the ungated relu, gelu, gelu_tanh or swish",
-                  name);
+    reader_refuse(
+        r,
+        "unknown activation \"%s\"; use swiglu, geglu, geglu_tanh, reglu, reglu2, glu "
+        "or bilinear, or the ungated swish, gelu, gelu_tanh, relu, relu2, sigmoid or linear",
+        name);
 }
 
 /* A gated block has three matrices for an ungated one's two, so it is two thirds as wide. */
 static void read_widths(struct reader *r, struct blueprint *b)
 {
-    b->d_model = reader_count(r, (struct setting){"d_model", 0}, 1, MAX_WIDTH / 8);
+    b->d_model = reader_count(r, (struct setting){"d_model", 0}, 1, MOED_MAX_WIDTH / 8);
     size_t width = b->traits & TRAIT_UNGATED ? 4 * b->d_model : 4 * b->d_model * 2 / 3;
-    size_t multiple = reader_count(r, (struct setting){"multiple_of", 1}, 1, MAX_WIDTH);
+    size_t multiple = reader_count(r, (struct setting){"multiple_of", 1}, 1, MOED_MAX_WIDTH);
     struct setting d_hidden = {"d_hidden", (double)round_up(width, multiple)};
 
-    b->d_hidden = reader_count(r, d_hidden, 1, MAX_WIDTH);
+    b->d_hidden = reader_count(r, d_hidden, 1, MOED_MAX_WIDTH);
     if (b->d_hidden % multiple)
         reader_refuse(r, "d_hidden is %zu, which is not a multiple_of %zu; leave one out",
                       b->d_hidden, multiple);
-    b->d_shared = reader_count(r, (struct setting){"d_shared", 0}, 0, MAX_WIDTH);
+    b->d_shared = reader_count(r, (struct setting){"d_shared", 0}, 0, MOED_MAX_WIDTH);
 }
 
 static void read_routing(struct reader *r, struct routing_rule *rule)
@@ -95,7 +101,7 @@ void read_description(struct reader *r, struct blueprint *b)
     if (reader_flag(r, (struct setting){"bias", false}))
         b->traits |= TRAIT_EXPERT_BIAS | TRAIT_SHARED_BIAS;
 
-    b->layers = reader_count(r, (struct setting){"layers", 1}, 1, MAX_LAYERS);
+    b->layers = reader_count(r, (struct setting){"layers", 1}, 1, MOED_MAX_LAYERS);
     for (unsigned i = 0; i < b->layers; i++)
         b->servable[i] = true;
 }

@@ -23,8 +23,10 @@ static void amend_deepseek_v2(struct reader *r, struct blueprint *b)
 
 static void amend_jamba(struct reader *r, struct blueprint *b)
 {
-    unsigned period = reader_count(r, (struct setting){"expert_layer_period", 2}, 1, MAX_LAYERS);
-    unsigned offset = reader_count(r, (struct setting){"expert_layer_offset", 1}, 0, MAX_LAYERS);
+    unsigned period =
+        reader_count(r, (struct setting){"expert_layer_period", 2}, 1, MOED_MAX_LAYERS);
+    unsigned offset =
+        reader_count(r, (struct setting){"expert_layer_offset", 1}, 0, MOED_MAX_LAYERS);
 
     for (unsigned i = 0; i < b->layers; i++)
         b->servable[i] = i % period == offset;
@@ -44,7 +46,7 @@ static void amend_ernie(struct reader *r, struct blueprint *b)
 static void amend_gemma(struct reader *r, struct blueprint *b)
 {
     if (strcmp(reader_text(r, "hidden_act", ""), "gelu") == 0)
-        b->activation.function = ACTIVATION_GELU_TANH;
+        b->activation.function = MOED_GELU_TANH;
 }
 
 /* feed_forward_proj is such as "relu" or "gated-gelu", which means the tanh form. */

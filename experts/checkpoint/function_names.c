@@ -5,21 +5,20 @@
 
 static const struct {
     const char *names;
-    enum activation_function function;
+    enum moed_function function;
     float beta;
 } activation_names[] = {
-    {"silu swish", ACTIVATION_SWISH, 1},
-    {"quick_gelu", ACTIVATION_SWISH, 1.702F},
-    {"gelu gelu_python", ACTIVATION_GELU, 1},
-    {"gelu_pytorch_tanh gelu_new gelu_fast gelu_accurate gelu_python_tanh", ACTIVATION_GELU_TANH,
-     1},
-    {"relu", ACTIVATION_RELU, 1},
-    {"relu2", ACTIVATION_RELU_SQUARED, 1},
-    {"sigmoid", ACTIVATION_SIGMOID, 1},
-    {"linear", ACTIVATION_IDENTITY, 1},
+    {"silu swish", MOED_SWISH, 1},
+    {"quick_gelu", MOED_SWISH, 1.702F},
+    {"gelu gelu_python", MOED_GELU, 1},
+    {"gelu_pytorch_tanh gelu_new gelu_fast gelu_accurate gelu_python_tanh", MOED_GELU_TANH, 1},
+    {"relu", MOED_RELU, 1},
+    {"relu2", MOED_RELU_SQUARED, 1},
+    {"sigmoid", MOED_SIGMOID, 1},
+    {"linear", MOED_IDENTITY, 1},
 };
 
-bool activation_by_name(const char *name, struct activation *activation)
+bool activation_by_name(const char *name, struct moed_activation *activation)
 {
     for (size_t i = 0; i < COUNT_OF(activation_names); i++) {
         if (is_among(name, activation_names[i].names)) {

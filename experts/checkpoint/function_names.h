@@ -1,14 +1,14 @@
 /* function_names.h - the names that configs give to activation and scoring functions. */
 #pragma once
 
-#include "experts/kernels/activation.h"
+#include "experts/moed.h"
 #include "router/router.h"
 
 /* A GGUF's expert_gating_func. The last is a softmax over the chosen experts alone. */
 enum gating { GATING_UNSTATED, GATING_SOFTMAX, GATING_SIGMOID, GATING_SOFTMAX_OF_CHOSEN };
 
 /* Sets the function and its beta. Returns false, and changes nothing, if the name is unknown. */
-bool activation_by_name(const char *name, struct activation *activation);
+bool activation_by_name(const char *name, struct moed_activation *activation);
 
 /* Returns false, and changes nothing, if the name is unknown. */
 bool score_by_name(const char *name, enum score *score);

@@ -7,7 +7,7 @@
 struct inventor {
     enum storage type;
     uint64_t seed;
-    struct activation activation;
+    struct moed_activation activation;
 };
 
 static struct stored invent(struct inventor *from, size_t rows, size_t cols, float deviation)

@@ -121,11 +121,11 @@ static bool same_weighting(const json_t *value, const struct blueprint *b)
 static bool same_function(const json_t *value, const struct blueprint *b)
 {
     const char *name = text_of(value);
-    struct activation named;
+    struct moed_activation named;
 
     if (b->activation.up_offset != 0)
         return is_among(name, "silu swish swigluoai");
-    if (b->activation.function == ACTIVATION_GELU_TANH && strcmp(name, "gelu") == 0)
+    if (b->activation.function == MOED_GELU_TANH && strcmp(name, "gelu") == 0)
         return true;
     return activation_by_name(name, &named) && named.function == b->activation.function &&
            named.beta == b->activation.beta;

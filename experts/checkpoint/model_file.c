@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -68,22 +67,9 @@ static enum status explain_absence(const char *path, struct error *err)
                 path, (int)length, target);
 }
 
-/* The soft limit is commonly 1,024, and a model can have more files. Returns whether it rose. */
-static bool raise_file_limit(void)
-{
-    struct rlimit files;
-
-    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur == files.rlim_max)
-        return false;
-    files.rlim_cur = files.rlim_max;
-    return setrlimit(RLIMIT_NOFILE, &files) == 0;
-}
-
 enum status file_open(const char *path, int *fd, struct error *err)
 {
-    do
-        *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang us */
-    while (*fd < 0 && errno == EMFILE && raise_file_limit());
+    *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang us */
 
     if (*fd >= 0)
         return OK;
@@ -91,7 +77,7 @@ enum status file_open(const char *path, int *fd, struct error *err)
         return explain_absence(path, err);
     if (errno == EMFILE)
         return fail(err, ERR_SYSTEM,
-                    "%s: the chosen layers are in more files than `ulimit -Hn` lets moed open; "
+                    "%s: the chosen layers are in more files than `ulimit -n` lets moed open; "
                     "raise that limit, or choose fewer --layers",
                     path);
     return fail(err, ERR_SYSTEM, "%s: %s", path, strerror(errno));

@@ -10,8 +10,8 @@ enum { FP8_BLOCK = 128, MX_BLOCK = 32 };
 
 static void add_tile(struct blueprint *b, double rows, double cols)
 {
-    if (b->tile_count < MAX_TILES && rows >= 1 && rows <= MAX_WIDTH && cols >= 1 &&
-        cols <= MAX_WIDTH)
+    if (b->tile_count < MAX_TILES && rows >= 1 && rows <= MOED_MAX_WIDTH && cols >= 1 &&
+        cols <= MOED_MAX_WIDTH)
         b->tiles[b->tile_count++] = (struct tile){(size_t)rows, (size_t)cols};
 }
 

@@ -1,37 +1,17 @@
 #include "experts/checkpoint/selection.h"
 
 #include <ctype.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-size_t list_layers(const bool flags[MAX_LAYERS], unsigned indexes[MAX_LAYERS])
+size_t list_layers(const bool flags[MOED_MAX_LAYERS], unsigned indexes[MOED_MAX_LAYERS])
 {
     size_t count = 0;
 
-    for (unsigned i = 0; i < MAX_LAYERS; i++)
+    for (unsigned i = 0; i < MOED_MAX_LAYERS; i++)
         if (flags[i])
             indexes[count++] = i;
     return count;
-}
-
-struct ranges layer_ranges(const unsigned *indexes, size_t count)
-{
-    struct ranges out = {""};
-    char *at = out.text;
-
-    for (size_t first = 0, last = 0; first < count; first = ++last) {
-        if (at + sizeof ",4294967295-4294967295,..." > out.text + sizeof out.text) {
-            sprintf(at, ",...");
-            break;
-        }
-        while (last + 1 < count && indexes[last + 1] == indexes[last] + 1)
-            last++;
-        at += sprintf(at, "%s%u", first ? "," : "", indexes[first]);
-        if (last > first)
-            at += sprintf(at, "-%u", indexes[last]);
-    }
-    return out;
 }
 
 /* With the spaces around it. */
@@ -60,7 +40,8 @@ static bool take_range(const char **text, unsigned long *first, unsigned long *l
     return *first <= *last && (**text == ',' || **text == '\0');
 }
 
-static bool choose(const struct blueprint *b, size_t first, size_t last, bool chosen[MAX_LAYERS])
+static bool choose(const struct blueprint *b, size_t first, size_t last,
+                   bool chosen[MOED_MAX_LAYERS])
 {
     bool any = false;
 
@@ -71,10 +52,10 @@ static bool choose(const struct blueprint *b, size_t first, size_t last, bool ch
     return any;
 }
 
-enum status select_layers(const char *text, const struct blueprint *b, bool chosen[MAX_LAYERS],
+enum status select_layers(const char *text, const struct blueprint *b, bool chosen[MOED_MAX_LAYERS],
                           struct error *err)
 {
-    unsigned servable[MAX_LAYERS];
+    unsigned servable[MOED_MAX_LAYERS];
     struct ranges choices = layer_ranges(servable, list_layers(b->servable, servable));
     const char *at = text;
 

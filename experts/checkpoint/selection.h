@@ -1,19 +1,13 @@
 /* selection.h - which layers --layers asks for. */
 #pragma once
 
+#include "base/text.h"
 #include "experts/checkpoint/blueprint.h"
 
 /* Sets chosen for the servable layers in text, which is "all" or such as "0-15,31". A range may
  * span layers that have no experts, but each item must choose something. */
 MUST_CHECK enum status select_layers(const char *text, const struct blueprint *b,
-                                     bool chosen[MAX_LAYERS], struct error *err);
-
-struct ranges {
-    char text[256];
-};
-
-/* Ascending indexes, as --layers spells them. A very long list ends in "...". */
-struct ranges layer_ranges(const unsigned *indexes, size_t count);
+                                     bool chosen[MOED_MAX_LAYERS], struct error *err);
 
 /* Writes the indexes of the flags that are set, and returns how many they are. */
-size_t list_layers(const bool flags[MAX_LAYERS], unsigned indexes[MAX_LAYERS]);
+size_t list_layers(const bool flags[MOED_MAX_LAYERS], unsigned indexes[MOED_MAX_LAYERS]);

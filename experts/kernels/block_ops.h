@@ -18,28 +18,28 @@ static ALWAYS_INLINE float normal_cdf(float x)
     return x < 0 ? tail : 1 - tail;
 }
 
-static ALWAYS_INLINE float apply(enum activation_function function, float beta, float x)
+static ALWAYS_INLINE float apply(enum moed_function function, float beta, float x)
 {
     switch (function) {
-    case ACTIVATION_SWISH:
+    case MOED_SWISH:
         return x / (1 + exp_f32(-beta * x));
-    case ACTIVATION_GELU:
+    case MOED_GELU:
         return x * normal_cdf(x);
-    case ACTIVATION_GELU_TANH: /* (1 + tanh z) / 2 is the sigmoid of 2z */
+    case MOED_GELU_TANH: /* (1 + tanh z) / 2 is the sigmoid of 2z */
         return x / (1 + exp_f32(-1.5957691216F * x * multiply_add(0.044715F * x, x, 1)));
-    case ACTIVATION_RELU:
+    case MOED_RELU:
         return at_least(x, 0);
-    case ACTIVATION_RELU_SQUARED:
+    case MOED_RELU_SQUARED:
         return at_least(x, 0) * at_least(x, 0);
-    case ACTIVATION_SIGMOID:
+    case MOED_SIGMOID:
         return sigmoid_f32(x);
-    case ACTIVATION_IDENTITY:
+    case MOED_IDENTITY:
         break;
     }
     return x;
 }
 
-static ALWAYS_INLINE void activate_with(enum activation_function function, struct activation a,
+static ALWAYS_INLINE void activate_with(enum moed_function function, struct moed_activation a,
                                         const float *gate, float *up, size_t values)
 {
     float limit = a.limit > 0 ? a.limit : INFINITY;
@@ -56,7 +56,7 @@ static ALWAYS_INLINE void activate_with(enum activation_function function, struc
                 (at_least(at_most(up[i], limit), -limit) + a.up_offset);
 }
 
-static void activate(const struct activation *activation, const float *gate, float *up,
+static void activate(const struct moed_activation *activation, const float *gate, float *up,
                      size_t count)
 {
 #define CASE(function)                                               \
@@ -65,13 +65,13 @@ static void activate(const struct activation *activation, const float *gate, flo
         break
 
     switch (activation->function) {
-        CASE(ACTIVATION_SWISH);
-        CASE(ACTIVATION_GELU);
-        CASE(ACTIVATION_GELU_TANH);
-        CASE(ACTIVATION_RELU);
-        CASE(ACTIVATION_RELU_SQUARED);
-        CASE(ACTIVATION_SIGMOID);
-        CASE(ACTIVATION_IDENTITY);
+        CASE(MOED_SWISH);
+        CASE(MOED_GELU);
+        CASE(MOED_GELU_TANH);
+        CASE(MOED_RELU);
+        CASE(MOED_RELU_SQUARED);
+        CASE(MOED_SIGMOID);
+        CASE(MOED_IDENTITY);
     }
 #undef CASE
 }
@@ -214,16 +214,35 @@ static void merge(float *totals, const float *parts, size_t panels, const struct
     }
 }
 
-static bool copy_finite(float *to, const float *from, size_t count)
+/* Only an exponent of all ones carries into the sign bit. */
+static ALWAYS_INLINE uint32_t exponent_carry(float value)
 {
-    uint32_t carries = 0; /* only an exponent of all ones carries into the sign bit */
+    return (f32_to_bits(value) & 0x7f800000) + 0x00800000;
+}
 
-#pragma omp simd reduction(| : carries)
-    for (size_t i = 0; i < count; i++) {
-        carries |= (f32_to_bits(from[i]) & 0x7f800000) + 0x00800000;
-        to[i] = from[i];
+static bool copy_finite(float *to, const float *from, size_t count, size_t from_pitch)
+{
+    uint32_t carries[PANEL_ROWS] = {0}, any = 0;
+    size_t done = 0;
+
+    for (; done + PANEL_ROWS <= count; done += PANEL_ROWS, from += from_pitch) {
+#pragma omp simd
+        for (size_t i = 0; i < PANEL_ROWS; i++)
+            carries[i] |= exponent_carry(from[i]);
+        if (!to)
+            continue;
+#pragma omp simd
+        for (size_t i = 0; i < PANEL_ROWS; i++)
+            to[done + i] = from[i];
     }
-    return carries >> 31 == 0;
+    for (size_t i = 0; done + i < count; i++) {
+        any |= exponent_carry(from[i]);
+        if (to)
+            to[done + i] = from[i];
+    }
+    for (size_t i = 0; i < PANEL_ROWS; i++)
+        any |= carries[i];
+    return any >> 31 == 0;
 }
 
 static const struct block_ops block_ops = {activate, encode, merge, copy_finite};

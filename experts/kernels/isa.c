@@ -64,6 +64,7 @@ enum status isa_choose(const char *cap, const struct isa **isa, struct error *er
 {
     char known[128] = "auto";
 
+    cap = cap ? cap : "auto";
     for (size_t i = 0; i < COUNT_OF(isas); i++) {
         if (isas[i].runs())
             *isa = isas[i].isa;

@@ -6,8 +6,8 @@
 
 struct isa;
 
-/* The best instruction set that the CPU runs, up to cap: "auto", or a name such as "avx2". An
- * unknown name is ERR_USAGE, with the known ones in the message. */
+/* The best instruction set that the CPU runs, up to cap: "auto" or NULL, or a name such as "avx2".
+ * An unknown name is ERR_USAGE, with the known ones in the message. */
 MUST_CHECK enum status isa_choose(const char *cap, const struct isa **isa, struct error *err);
 
 /* The sets that the CPU runs, from portable at 0 up to the best; then NULL. */

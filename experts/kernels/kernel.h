@@ -9,8 +9,8 @@
 #pragma once
 
 #include "experts/formats/format.h"
-#include "experts/kernels/activation.h"
 #include "experts/kernels/isa.h"
+#include "experts/moed.h"
 
 /* How a kernel wants its inputs: in blocks, each holding one step of one token. */
 enum operand {
@@ -77,7 +77,7 @@ struct pair;
 /* The work between multiplications, on [count][STEP] floats. */
 struct block_ops {
     /* gate is NULL for an ungated expert. The result replaces up. */
-    void (*activate)(const struct activation *activation, const float *gate, float *up,
+    void (*activate)(const struct moed_activation *activation, const float *gate, float *up,
                      size_t count);
     void (*encode)(enum operand operand, const float *values, size_t count, void *blocks);
 
@@ -86,8 +86,9 @@ struct block_ops {
     void (*merge)(float *totals, const float *parts, size_t panels, const struct pair *pairs,
                   size_t count, bool weighted);
 
-    /* Copies any number of floats, and tells whether all are finite. to may be from. */
-    bool (*copy_finite)(float *to, const float *from, size_t count);
+    /* Copies any number of floats, and tells whether all are finite. They are read in runs of
+     * PANEL_ROWS, which begin from_pitch floats apart. to may be from, or NULL to copy nothing. */
+    bool (*copy_finite)(float *to, const float *from, size_t count, size_t from_pitch);
 };
 
 struct isa {

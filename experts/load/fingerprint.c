@@ -7,8 +7,6 @@
 
 enum { SAMPLE_BYTES = 256 };
 
-static const uint64_t fnv_basis = 0xcbf29ce484222325U;
-
 static void fnv1a(uint64_t *hash, const void *data, size_t size)
 {
     const uint8_t *bytes = data;
@@ -17,7 +15,7 @@ static void fnv1a(uint64_t *hash, const void *data, size_t size)
         *hash = (*hash ^ bytes[i]) * 0x100000001b3U;
 }
 
-static enum status add_sample(uint64_t *hash, const struct stored *matrix, struct error *err)
+enum status fingerprint_add(uint64_t *hash, const struct stored *matrix, struct error *err)
 {
     size_t bytes = matrix->rows * storage_bytes(matrix->values.type, matrix->cols);
     float sample[SAMPLE_BYTES / sizeof(float)];
@@ -37,20 +35,40 @@ static enum status add_expert(uint64_t *hash, const struct stored_expert *expert
 {
     const char *gate = expert->gate.matrix.values.name, *up = expert->up.matrix.values.name;
 
-    TRY(add_sample(hash, &expert->gate.matrix, err));
+    TRY(fingerprint_add(hash, &expert->gate.matrix, err));
     if (!gate || strcmp(gate, up) != 0)
-        TRY(add_sample(hash, &expert->up.matrix, err));
-    return add_sample(hash, &expert->down.matrix, err);
+        TRY(fingerprint_add(hash, &expert->up.matrix, err));
+    return fingerprint_add(hash, &expert->down.matrix, err);
 }
 
 enum status fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
                               struct error *err)
 {
-    *fingerprint = fnv_basis;
-    TRY(add_sample(fingerprint, &layer->router.matrix, err));
+    *fingerprint = FINGERPRINT_START;
+    TRY(fingerprint_add(fingerprint, &layer->router.matrix, err));
     for (unsigned e = 0; e < layer->rule.experts; e++)
         TRY(add_expert(fingerprint, &layer->experts[e], err));
     return add_expert(fingerprint, &layer->shared, err);
+}
+
+enum status fingerprint_projection(const struct stored_layer *layer, enum moed_projection which,
+                                   struct moed_fingerprints *fingerprints, struct error *err)
+{
+    uint64_t *hashes[] = {&fingerprints->matrix, &fingerprints->bias, &fingerprints->scale};
+
+    for (unsigned e = 0; e < layer->rule.experts; e++) {
+        const struct stored_expert *expert = &layer->experts[e];
+        const struct stored_projection *all[] = {&expert->gate, &expert->up, &expert->down};
+        const struct stored *stored[] = {&all[which]->matrix, &all[which]->bias,
+                                         &all[which]->scale};
+
+        for (size_t i = 0; i < COUNT_OF(stored); i++) {
+            if (e == 0)
+                *hashes[i] = stored[i]->rows ? FINGERPRINT_START : 0;
+            TRY(fingerprint_add(hashes[i], stored[i], err));
+        }
+    }
+    return OK;
 }
 
 static void add_numbers(uint64_t *hash, const double *numbers, size_t count)
@@ -61,7 +79,7 @@ static void add_numbers(uint64_t *hash, const double *numbers, size_t count)
 #define ADD_NUMBERS(hash, ...) \
     add_numbers(hash, (double[]){__VA_ARGS__}, COUNT_OF(((double[]){__VA_ARGS__})))
 
-static void add_activation(uint64_t *hash, struct activation a)
+static void add_activation(uint64_t *hash, struct moed_activation a)
 {
     ADD_NUMBERS(hash, a.function, a.beta, a.limit, a.up_offset);
 }
@@ -70,7 +88,7 @@ uint64_t layer_etag(const struct stored_layer *layer, const struct placement *pl
                     size_t count)
 {
     const struct routing_rule *rule = &layer->rule;
-    uint64_t hash = fnv_basis;
+    uint64_t hash = FINGERPRINT_START;
 
     ADD_NUMBERS(&hash, rule->score, rule->experts, rule->top_k, rule->normalize, rule->epsilon,
                 rule->scale, rule->jitter, rule->groups, rule->top_groups, rule->group_best,

@@ -1,8 +1,20 @@
-/* fingerprint.h - two hashes by which a client recognizes a layer. Neither depends on --weights. */
+/* fingerprint.h - hashes by which a client recognizes a layer. None depends on --weights. */
 #pragma once
 
 #include "experts/checkpoint/checkpoint.h"
 #include "experts/load/layout.h"
+
+#define FINGERPRINT_START 0xcbf29ce484222325U
+
+/* Continues a 64-bit FNV-1a hash with the first 256 stored bytes (or all, if fewer) of a matrix. */
+MUST_CHECK enum status fingerprint_add(uint64_t *hash, const struct stored *matrix,
+                                       struct error *err);
+
+/* The same over one projection of every routed expert in turn, as moed_fingerprint computes it. */
+MUST_CHECK enum status fingerprint_projection(const struct stored_layer *layer,
+                                              enum moed_projection which,
+                                              struct moed_fingerprints *fingerprints,
+                                              struct error *err);
 
 /* A hash of samples, which a client can also compute, cheaply, from its own copy of the files.
  *

@@ -9,24 +9,23 @@
 #include "experts/load/fingerprint.h"
 #include "experts/load/gaps.h"
 
-const char *const weights_names[WEIGHTS_COUNT] = {"stored", "f32", "bf16",
-                                                  "q8",     "q4",  "bf16-plain"};
+/* At the most: a matrix, a bias and a scale for each projection, and then a layer's router,
+ * selection bias and shared gate. */
+enum { PLACEMENTS_PER_EXPERT = 9, OTHER_PLACEMENTS_PER_LAYER = 5 };
 
-/* At the most: a matrix and a bias for each projection, and a layer's router and gate likewise. */
-enum { PLACEMENTS_PER_EXPERT = 6, OTHER_PLACEMENTS_PER_LAYER = 5 };
-
-static struct matrix shape_for(const struct stored *stored, enum weights weights,
-                               const struct isa *isa)
+struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights weights,
+                                 const struct isa *isa)
 {
-    static const enum format_id asked[WEIGHTS_COUNT] = {
-        [WEIGHTS_F32] = FORMAT_F32, [WEIGHTS_BF16] = FORMAT_BF16,       [WEIGHTS_Q8] = FORMAT_Q8_0,
-        [WEIGHTS_Q4] = FORMAT_Q4_0, [WEIGHTS_BF16_PLAIN] = FORMAT_BF16,
+    static const enum format_id asked[MOED_WEIGHTS_COUNT] = {
+        [MOED_WEIGHTS_F32] = FORMAT_F32,         [MOED_WEIGHTS_BF16] = FORMAT_BF16,
+        [MOED_WEIGHTS_Q8] = FORMAT_Q8_0,         [MOED_WEIGHTS_Q4] = FORMAT_Q4_0,
+        [MOED_WEIGHTS_BF16_PLAIN] = FORMAT_BF16,
     };
-    struct matrix shape = weights == WEIGHTS_STORED
+    struct matrix shape = weights == MOED_WEIGHTS_STORED
                               ? stored_shape(stored)
                               : matrix_shape(asked[weights], stored->rows, stored->cols, 0);
 
-    if (shape.format == FORMAT_BF16 && weights != WEIGHTS_BF16_PLAIN && isa_packs_bf16(isa))
+    if (shape.format == FORMAT_BF16 && weights != MOED_WEIGHTS_BF16_PLAIN && isa_packs_bf16(isa))
         return matrix_shape(FORMAT_BF12, shape.rows, shape.cols, 0);
     return shape;
 }
@@ -38,17 +37,18 @@ static void plan_vector(struct model *model, const struct stored *from, const fl
 }
 
 static void plan_projection(struct model *model, const struct stored_projection *from,
-                            enum weights weights, struct projection *to)
+                            enum moed_weights weights, struct projection *to)
 {
     if (!from->matrix.rows)
         return;
-    to->matrix = shape_for(&from->matrix, weights, model->isa);
+    to->matrix = model_matrix_shape(&from->matrix, weights, model->isa);
     layout_add_matrix(&model->layout, &from->matrix, &to->matrix);
     plan_vector(model, &from->bias, &to->bias);
+    plan_vector(model, &from->scale, &to->scale);
 }
 
-static void plan_expert(struct model *model, const struct stored_expert *from, enum weights weights,
-                        struct expert *to)
+static void plan_expert(struct model *model, const struct stored_expert *from,
+                        enum moed_weights weights, struct expert *to)
 {
     to->activation = from->activation;
     plan_projection(model, &from->gate, weights, &to->gate);
@@ -71,8 +71,8 @@ static void name_formats(const struct placement *placements, size_t count, struc
     }
 }
 
-static void plan_routed(struct model *model, const struct stored_layer *from, enum weights weights,
-                        struct layer *to)
+static void plan_routed(struct model *model, const struct stored_layer *from,
+                        enum moed_weights weights, struct layer *to)
 {
     struct placement *placements = model->layout.placements + model->layout.count;
 
@@ -85,8 +85,8 @@ static void plan_routed(struct model *model, const struct stored_layer *from, en
     name_formats(placements, count, to);
 }
 
-static bool plan_layer(struct model *model, const struct stored_layer *from, enum weights weights,
-                       struct layer *to)
+static bool plan_layer(struct model *model, const struct stored_layer *from,
+                       enum moed_weights weights, struct layer *to)
 {
     *to = (struct layer){
         .index = from->index,
@@ -98,16 +98,16 @@ static bool plan_layer(struct model *model, const struct stored_layer *from, enu
     if (!to->experts)
         return false;
 
-    plan_projection(model, &from->router, WEIGHTS_F32, &to->router);
+    plan_projection(model, &from->router, MOED_WEIGHTS_F32, &to->router);
     plan_vector(model, &from->selection_bias, &to->selection_bias);
     plan_routed(model, from, weights, to);
     plan_expert(model, &from->shared, weights, &to->shared);
-    plan_projection(model, &from->shared_gate, WEIGHTS_F32, &to->shared_gate);
+    plan_projection(model, &from->shared_gate, MOED_WEIGHTS_F32, &to->shared_gate);
     return true;
 }
 
 static bool plan_layers(struct model *model, const struct checkpoint *checkpoint,
-                        const struct isa *isa, enum weights weights)
+                        const struct isa *isa, enum moed_weights weights)
 {
     size_t most = checkpoint->layer_count * (OTHER_PLACEMENTS_PER_LAYER + PLACEMENTS_PER_EXPERT);
 
@@ -130,7 +130,7 @@ static bool plan_layers(struct model *model, const struct checkpoint *checkpoint
     return true;
 }
 
-enum status model_plan(const struct checkpoint *checkpoint, enum weights weights,
+enum status model_plan(const struct checkpoint *checkpoint, enum moed_weights weights,
                        const struct isa *isa, struct model **model, struct error *err)
 {
     *model = calloc(1, sizeof **model);
@@ -151,6 +151,8 @@ static enum status identify_layer(const struct model *model, size_t i, struct er
     uint64_t fingerprint;
 
     TRY(fingerprint_layer(stored, &fingerprint, err));
+    for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++)
+        TRY(fingerprint_projection(stored, p, &layer->projections[p], err));
     snprintf(layer->fingerprint, sizeof layer->fingerprint, "%016" PRIx64, fingerprint);
     snprintf(layer->etag, sizeof layer->etag, "%016" PRIx64,
              layer_etag(stored, model->layout.placements + first[0], first[1] - first[0]));

@@ -5,19 +5,6 @@
 #include "experts/load/loader.h"
 #include "experts/run/layer.h"
 
-enum weights {
-    WEIGHTS_STORED,
-    WEIGHTS_F32,
-    WEIGHTS_BF16,
-    WEIGHTS_Q8,
-    WEIGHTS_Q4,
-    WEIGHTS_BF16_PLAIN, /* without the lossless packing that bf16 otherwise gets */
-    WEIGHTS_COUNT,
-};
-
-/* As --weights spells them. */
-extern const char *const weights_names[WEIGHTS_COUNT];
-
 struct model {
     const struct checkpoint *checkpoint; /* borrowed */
     const struct isa *isa;
@@ -28,8 +15,12 @@ struct model {
     uint8_t *block;           /* NULL until the weights are loaded */
 };
 
+/* The format and shape that a stored matrix gets in memory. */
+struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights weights,
+                                 const struct isa *isa);
+
 /* Gives every layer its shapes and formats. It is quick, and reads no weights. */
-MUST_CHECK enum status model_plan(const struct checkpoint *checkpoint, enum weights weights,
+MUST_CHECK enum status model_plan(const struct checkpoint *checkpoint, enum moed_weights weights,
                                   const struct isa *isa, struct model **model, struct error *err);
 
 /* Reads, checks and packs the weights as loader_fill does, and sets the layers' fingerprints and

@@ -15,8 +15,14 @@ struct batch {
     struct workspace *ws;
     size_t tokens, pairs;
     size_t router_panels; /* 0 if no token needs the router */
-    bool gates_shared;
+    bool gates_shared;    /* whether the shared expert has a gate that must be computed */
+    bool any_unmerged;
 };
+
+static bool runs_shared(const struct layer *layer, const struct moed_span *span)
+{
+    return span->y && span->operation != MOED_EXPERTS && has_matrix(&layer->shared.up);
+}
 
 static void note_overflow(struct place place)
 {
@@ -39,24 +45,26 @@ static void schedule_router(const struct batch *batch)
     }
 }
 
-static struct batch open_batch(const struct layer *layer, struct workspace *ws, struct span *spans,
-                               size_t span_count)
+static struct batch open_batch(const struct layer *layer, struct workspace *ws,
+                               struct moed_span *spans, size_t span_count)
 {
     struct batch batch = {.layer = layer, .ws = ws};
-    size_t shared = has_matrix(&layer->shared.up), routed_pairs = 0;
+    size_t routed_pairs = 0;
 
-    for (struct span *span = spans; span < spans + span_count; span++) {
+    for (struct moed_span *span = spans; span < spans + span_count; span++) {
         routed_pairs += span->y ? span->tokens * span->top_k : 0;
         assert(batch.tokens + span->tokens <= ws->limit.tokens && routed_pairs <= ws->limit.pairs);
         span->overflow = span->tokens;
         if (!span->routed)
             batch.router_panels = matrix_panels(&layer->router.matrix);
+        size_t shared = runs_shared(layer, span);
+        batch.gates_shared |= shared && has_matrix(&layer->shared_gate);
+        batch.any_unmerged |= span_is_unmerged(span);
         for (uint32_t index = 0; index < span->tokens; index++) {
             ws->places[batch.tokens++] = (struct place){span, index, (uint32_t)batch.pairs};
             batch.pairs += span->y ? span->top_k + shared : 0;
         }
     }
-    batch.gates_shared = batch.pairs && has_matrix(&layer->shared_gate);
     schedule_router(&batch);
     return batch;
 }
@@ -64,18 +72,18 @@ static struct batch open_batch(const struct layer *layer, struct workspace *ws, 
 static void encode_token(const struct batch *batch, size_t token)
 {
     const struct workspace *ws = batch->ws;
-    size_t d_model = batch->layer->d_model, whole = d_model / STEP;
+    size_t d_model = batch->layer->d_model;
     const float *x = token_values(ws, token, d_model);
-    float tail[STEP] = {0};
 
-    memcpy(tail, x + whole * STEP, d_model % STEP * sizeof *x);
+    /* A router's logits show up a token that is not finite. Without one, an activation could hide
+     * it. */
+    if ((ws->places[token].span->routed || !batch->router_panels) &&
+        !ws->isa->ops->copy_finite(NULL, x, d_model, PANEL_ROWS))
+        note_overflow(ws->places[token]);
     for (unsigned operand = OPERAND_F32 + 1; operand < OPERAND_COUNT; operand++) {
-        if (!(ws->operands >> operand & 1))
-            continue;
-        size_t block_bytes = operand_bytes(operand);
-        uint8_t *blocks = ws->inputs[operand] + token * divide_up(d_model, STEP) * block_bytes;
-        ws->isa->ops->encode(operand, x, whole, blocks);
-        ws->isa->ops->encode(operand, tail, d_model % STEP > 0, blocks + whole * block_bytes);
+        size_t token_bytes = divide_up(d_model, STEP) * operand_bytes(operand);
+        if (ws->operands >> operand & 1)
+            encode_padded(ws->isa, operand, x, d_model, ws->inputs[operand] + token * token_bytes);
     }
 }
 
@@ -97,17 +105,17 @@ static void choose_experts(const struct batch *batch, size_t token)
     struct place place = batch->ws->places[token];
     size_t top_k = place.span->top_k;
     int32_t *experts = place.span->experts + place.index * top_k;
-    float *weights = place.span->weights + place.index * top_k;
     float *logits = batch->ws->logits + token * batch->router_panels * PANEL_ROWS;
 
     if (place.span->routed)
         return;
+    float *weights = place.span->weights + place.index * top_k;
     if (!has_matrix(&layer->router)) {
         experts[0] = 0;
         weights[0] = 1;
         return;
     }
-    if (!batch->ws->isa->ops->copy_finite(logits, logits, layer->rule.experts)) {
+    if (!batch->ws->isa->ops->copy_finite(NULL, logits, layer->rule.experts, PANEL_ROWS)) {
         note_overflow(place);
         memset(logits, 0, layer->rule.experts * sizeof *logits);
     }
@@ -123,8 +131,9 @@ static void list_pairs(const struct batch *batch, uint32_t token)
     if (!place.span->y)
         return;
     for (size_t at = place.index * top_k; at < (place.index + 1) * top_k; at++)
-        *pair++ = (struct pair){token, (uint32_t)place.span->experts[at], place.span->weights[at]};
-    if (has_matrix(&batch->layer->shared.up)) {
+        *pair++ = (struct pair){token, (uint32_t)place.span->experts[at],
+                                place.span->weights ? place.span->weights[at] : 1};
+    if (runs_shared(batch->layer, place.span)) {
         const float *logit = batch->ws->shared_logits + (size_t)token * PANEL_ROWS;
         *pair = (struct pair){token, batch->layer->rule.experts,
                               batch->gates_shared ? sigmoid_f32(*logit) : 1};
@@ -188,15 +197,34 @@ static float *spread_parts(const struct batch *batch, struct task task)
 
 static void write_outputs(const struct batch *batch, struct task task, const float *totals)
 {
-    size_t d_model = batch->layer->d_model, first = (size_t)task.first_panel * PANEL_ROWS;
-    size_t width = (size_t)task.panels * PANEL_ROWS, count = min_size(width, d_model - first);
+    const size_t d_model = batch->layer->d_model, width = (size_t)task.panels * PANEL_ROWS;
 
     for (size_t token = 0; token < batch->tokens; token++, totals += width) {
         struct place place = batch->ws->places[token];
-        float *y = place.span->y;
-        if (y &&
-            !batch->ws->isa->ops->copy_finite(y + place.index * d_model + first, totals, count))
+        if (place.span->y && !span_is_unmerged(place.span) &&
+            !write_panels(batch->ws->isa, place.span->y + place.index * d_model, d_model, task,
+                          totals, 1))
             note_overflow(place);
+    }
+}
+
+/* Gives one bundle's outputs to those of its tokens that want each expert's by itself. */
+static void write_unmerged(const struct batch *batch, struct task task, const float *parts)
+{
+    const struct plan *plan = &batch->ws->plan;
+    const struct bundle *bundle = &plan->bundles[task.item];
+    const size_t d_model = batch->layer->d_model;
+
+    for (size_t t = 0; t < bundle->count; t++) {
+        struct place place = batch->ws->places[plan->pairs[bundle->first + t].token];
+        const struct moed_span *span = place.span;
+        size_t first = (size_t)place.index * span->top_k;
+
+        for (size_t at = first; span_is_unmerged(span) && at < first + span->top_k; at++)
+            if ((uint32_t)span->experts[at] == bundle->expert &&
+                !write_panels(batch->ws->isa, span->y + at * d_model, d_model, task,
+                              parts + t * PANEL_ROWS, bundle->count))
+                note_overflow(place);
     }
 }
 
@@ -221,6 +249,8 @@ static void merge_columns(const struct batch *batch, const struct worker *worker
                          parts);
         batch->ws->isa->ops->merge(totals, parts, task.panels, plan->pairs + bundle->first,
                                    bundle->count, weighted);
+        if (batch->any_unmerged)
+            write_unmerged(batch, task, parts);
     }
     write_outputs(batch, task, totals);
 }
@@ -269,9 +299,6 @@ static void run_experts(const struct batch *batch, const struct worker *worker)
         merge_columns(batch, worker, ws->merge_tasks.tasks[i]);
 }
 
-/* Below this many bytes of weights, counted once for each token, a team only adds its waits. */
-enum { WORTH_A_TEAM = 128 << 10 };
-
 static bool needs_team(const struct batch *batch)
 {
     const struct layer *layer = batch->layer;
@@ -282,17 +309,17 @@ static bool needs_team(const struct batch *batch)
            WORTH_A_TEAM;
 }
 
-void layer_run(const struct layer *layer, struct workspace *workspace, struct span *spans,
+void layer_run(const struct layer *layer, struct workspace *workspace, struct moed_span *spans,
                size_t span_count)
 {
     struct batch batch = open_batch(layer, workspace, spans, span_count);
 
 #pragma omp parallel num_threads(workspace->threads) if (needs_team(&batch))
     {
-        struct worker worker = {layer, workspace, &workspace->scratch[omp_get_thread_num()]};
-        uint64_t mode = float_mode();
+        struct worker worker = {layer, workspace, &workspace->scratch[omp_get_thread_num()],
+                                spans->activation};
+        uint64_t mode = flush_subnormals();
 
-        set_float_mode(mode | FLUSH_SUBNORMALS);
         worker.scratch->gathered_pairs = NULL;
         route_batch(&batch, &worker);
         if (batch.pairs > 0)

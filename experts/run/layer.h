@@ -7,19 +7,21 @@
 
 #include "base/error.h"
 #include "experts/formats/matrix.h"
-#include "experts/kernels/activation.h"
 #include "experts/kernels/isa.h"
+#include "experts/moed.h"
 #include "router/router.h"
 
+/* Computes scale * (matrix x) + bias. */
 struct projection {
     struct matrix matrix;
-    const float *bias; /* NULL, or the rows rounded up to PANEL_ROWS, zero padded */
+    const float *bias;  /* NULL, or the rows rounded up to PANEL_ROWS, zero padded */
+    const float *scale; /* NULL, or one value */
 };
 
 struct expert {
     struct projection gate, up; /* [d_hidden][d_model]; an ungated expert has no gate */
     struct projection down;     /* [d_model][d_hidden] */
-    struct activation activation;
+    struct moed_activation activation;
 };
 
 struct layer {
@@ -39,32 +41,60 @@ struct layer {
     char format[48];      /* the experts' formats, such as "bf16" or "q4_k+q6_k" */
     char fingerprint[33]; /* equal for the same stored weights, whatever --weights is */
     char etag[33];        /* hex digits that stand for the stored weights, routing and activation */
+    struct moed_fingerprints projections[MOED_PROJECTION_COUNT];
 };
 
-/* Consecutive tokens from one caller. A batch is any number of spans. */
-struct span {
-    size_t tokens;
-    unsigned top_k;
-    bool routed;      /* experts and weights are given: in range, finite and without repeats */
-    const float *x;   /* [tokens][d_model], finite */
-    float *y;         /* [tokens][d_model], or NULL to route only; may be x itself */
-    int32_t *experts; /* [tokens][top_k] */
-    float *weights;   /* [tokens][top_k] */
-    size_t overflow;  /* out: the first token with a result that is not finite, else tokens */
-};
+static inline bool has_matrix(const struct projection *projection)
+{
+    return projection->matrix.rows > 0;
+}
+
+static inline const struct projection *expert_projection(const struct expert *expert,
+                                                         enum moed_projection which)
+{
+    return which == MOED_GATE ? &expert->gate : which == MOED_UP ? &expert->up : &expert->down;
+}
+
+/* The shared expert has the number that follows the routed ones. */
+static inline const struct expert *layer_expert(const struct layer *layer, size_t expert)
+{
+    return expert < layer->rule.experts ? &layer->experts[expert] : &layer->shared;
+}
+
+/* Whether a span wants each expert's output by itself, instead of their weighted sum. */
+static inline bool span_is_unmerged(const struct moed_span *span)
+{
+    return span->operation == MOED_EXPERTS && !span->weights;
+}
 
 /* The most that one batch may hold. A pair is a token and one of its routed experts. */
 struct batch_limit {
     size_t tokens, pairs;
 };
 
-/* The thread team's scratch memory, sized once for the largest batch of any of the layers. */
+/* What some layers ask of a workspace: the largest of each dimension, over all of them. */
+struct demands {
+    const struct isa *isa; /* the first layer's, whose kernels these figures are for */
+    size_t steps;          /* of a token */
+    size_t experts, top_k; /* routed ones */
+    size_t hidden_panels;  /* of gate and up */
+    size_t routed_hidden, shared_hidden; /* the bytes of one token's hidden values, once encoded */
+    size_t operands;                     /* a bit for each operand in which a token is taken */
+    size_t shared;                       /* 1 if any layer has a shared expert */
+    size_t least_steps;                  /* the one minimum: of a token, or 0 if no layer merges */
+};
+
+/* Reads only the layers' shapes and formats. */
+struct demands layer_demands(const struct layer *layers, size_t count, const struct isa *isa);
+
+/* Raises demands so that they cover more. Returns whether any rose. */
+bool demands_merge(struct demands *demands, const struct demands *more);
+
+/* The thread team's scratch memory, sized once for the largest batch of any of some layers. */
 struct workspace;
 
 struct workspace_options {
-    const struct layer *layers; /* only their shapes and formats are read */
-    size_t layer_count;
-    const struct isa *isa;
+    struct demands demands;
     unsigned threads;
     size_t max_tokens;
 };
@@ -74,10 +104,17 @@ MUST_CHECK enum status workspace_create(const struct workspace_options *options,
                                         struct workspace **workspace, struct error *err);
 void workspace_destroy(struct workspace *workspace);
 
+/* Readies a workspace for layers with other demands, or for fewer threads, than it was made for.
+ * Neither may exceed what it was made for. */
+void workspace_use(struct workspace *workspace, const struct demands *demands, unsigned threads);
+
 /* max_tokens at any layer's own top_k, and at least one token at any top_k. */
 struct batch_limit workspace_limit(const struct workspace *workspace);
 
 /* Runs a batch that is within the workspace's limit, in one OpenMP region. It allocates nothing
- * and cannot fail. Call it from one thread only: every caller would get a team of its own. */
-void layer_run(const struct layer *layer, struct workspace *workspace, struct span *spans,
+ * and cannot fail. Call it from one thread only: every caller would get a team of its own.
+ *
+ * The spans are valid, and all have the same activation. None is MOED_PROJECT. Each states its
+ * top_k, has routed set if its experts are given, and has no y if it only routes. */
+void layer_run(const struct layer *layer, struct workspace *workspace, struct moed_span *spans,
                size_t span_count);

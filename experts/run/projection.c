@@ -75,16 +75,18 @@ static const uint8_t *gather(const struct worker *worker, const struct matmul *j
     return scratch->gathered;
 }
 
-/* sums = sums * the pair's weight + bias, where either may be absent. */
-static void adjust(const struct matmul *job, const struct pair *weights, const float *bias)
+/* sums = sums * the pair's weight * the projection's scale + its bias. Any may be absent. */
+static void adjust(const struct matmul *job, const struct pair *weights,
+                   const struct projection *projection)
 {
     static const float no_bias[PANEL_ROWS];
+    const float *bias = projection->bias, scale = projection->scale ? *projection->scale : 1;
     float *sums = job->sums;
 
-    for (size_t p = 0; (weights || bias) && p < job->panels; p++) {
+    for (size_t p = 0; (weights || bias || scale != 1) && p < job->panels; p++) {
         const float *offsets = bias ? bias + (job->first_panel + p) * PANEL_ROWS : no_bias;
         for (size_t t = 0; t < job->tokens; t++, sums += PANEL_ROWS) {
-            float weight = weights ? weights[t].weight : 1;
+            float weight = weights ? weights[t].weight * scale : scale;
 #pragma omp simd
             for (size_t i = 0; i < PANEL_ROWS; i++)
                 sums[i] = sums[i] * weight + offsets[i];
@@ -98,7 +100,7 @@ static void project_inputs(const struct worker *worker, const struct projection 
 {
     job->x = gather(worker, job, pairs);
     matmul(job);
-    adjust(job, weighted ? pairs : NULL, projection->bias);
+    adjust(job, weighted ? pairs : NULL, projection);
 }
 
 void project_logits(const struct worker *worker, const struct projection *projection, size_t first,
@@ -129,7 +131,8 @@ void project_up(const struct worker *worker, struct task task)
     const struct bundle *bundle = &ws->plan.bundles[task.item];
     const struct expert *expert = layer_expert(worker->layer, bundle->expert);
     const struct pair *pairs = ws->plan.pairs + bundle->first;
-    bool weighted = worker->layer->weights_scale_input && expert != &worker->layer->shared;
+    bool routed = expert != &worker->layer->shared;
+    bool weighted = routed && worker->layer->weights_scale_input;
     float *gate = has_matrix(&expert->gate) ? worker->scratch->gate : NULL;
     float *up = worker->scratch->up;
     size_t tokens = bundle->count, blocks = task.panels * tokens;
@@ -144,7 +147,8 @@ void project_up(const struct worker *worker, struct task task)
     struct matmul job = job_for(worker, &expert->up, task, tokens, up);
     project_inputs(worker, &expert->up, &job, pairs, weighted);
 
-    ws->isa->ops->activate(&expert->activation, gate, up, blocks);
+    ws->isa->ops->activate(routed && worker->activation ? worker->activation : &expert->activation,
+                           gate, up, blocks);
     if (task.first_panel + task.panels == matrix_panels(&expert->up.matrix))
         clear_padding(up + (blocks - tokens) * PANEL_ROWS, tokens, expert->up.matrix.rows);
 
@@ -172,5 +176,5 @@ void project_down(const struct worker *worker, struct task task, const struct bu
                     then->count * hidden_bytes(worker->ws->isa, next));
     }
     matmul(&job);
-    adjust(&job, NULL, down->bias);
+    adjust(&job, NULL, down);
 }

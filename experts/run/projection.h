@@ -8,6 +8,7 @@ struct worker {
     const struct layer *layer;
     const struct workspace *ws;
     struct scratch *scratch;
+    const struct moed_activation *activation; /* NULL, or what replaces the routed experts' own */
 };
 
 /* Sets the task's columns of logits, [token][rows, padded], for count tokens from first on. */

@@ -12,38 +12,64 @@ enum { GAP = CACHE_LINE };
 enum { GAP = 0 };
 #endif
 
-/* The largest of each dimension, over all the layers. */
-struct extents {
-    size_t steps, experts, top_k, hidden_panels, routed_hidden, shared_hidden;
-    unsigned operands;
-    bool shared, spreads;
-};
-
 static unsigned operand_bit(const struct isa *isa, const struct projection *projection)
 {
     return has_matrix(projection) ? 1U << operand_of(isa, projection) : 0;
 }
 
-static struct extents measure(const struct workspace_options *options)
+static struct demands demands_of_layer(const struct layer *layer, const struct isa *isa)
 {
-    struct extents most = {0};
+    const size_t steps = divide_up(layer->d_model, STEP);
+    struct demands most = {.steps = steps,
+                           .experts = layer->rule.experts,
+                           .top_k = layer->rule.top_k,
+                           .shared = has_matrix(&layer->shared.up),
+                           .least_steps = steps};
 
-    for (size_t i = 0; i < options->layer_count; i++) {
-        const struct layer *layer = &options->layers[i];
+    /* Bare matrices only make products, whose encoded inputs lie where hidden values would. */
+    if (!has_matrix(&layer->experts->down))
+        return (struct demands){
+            .experts = most.experts,
+            .top_k = most.top_k,
+            .hidden_panels = matrix_panels(&layer->experts->up.matrix),
+            .routed_hidden = steps * operand_bytes(operand_of(isa, &layer->experts->up)),
+        };
+    for (size_t e = 0; e <= layer->rule.experts; e++) {
+        const struct expert *expert = layer_expert(layer, e);
+        size_t *hidden = expert == &layer->shared ? &most.shared_hidden : &most.routed_hidden;
+        *hidden = max_size(*hidden, hidden_bytes(isa, expert));
+        most.hidden_panels = max_size(most.hidden_panels, matrix_panels(&expert->up.matrix));
+        most.operands |= operand_bit(isa, &expert->gate) | operand_bit(isa, &expert->up);
+    }
+    return most;
+}
 
-        most.steps = max_size(most.steps, divide_up(layer->d_model, STEP));
-        most.experts = max_size(most.experts, layer->rule.experts);
-        most.top_k = max_size(most.top_k, layer->rule.top_k);
-        most.shared |= has_matrix(&layer->shared.up);
-        most.spreads |= workspace_spreads(options->threads, layer->d_model);
-        for (size_t e = 0; e <= layer->rule.experts; e++) {
-            const struct expert *expert = layer_expert(layer, e);
-            size_t *hidden = expert == &layer->shared ? &most.shared_hidden : &most.routed_hidden;
-            *hidden = max_size(*hidden, hidden_bytes(options->isa, expert));
-            most.hidden_panels = max_size(most.hidden_panels, matrix_panels(&expert->up.matrix));
-            most.operands |=
-                operand_bit(options->isa, &expert->gate) | operand_bit(options->isa, &expert->up);
-        }
+bool demands_merge(struct demands *demands, const struct demands *more)
+{
+    const struct demands before = *demands;
+
+    *demands = (struct demands){
+        .isa = before.isa ? before.isa : more->isa,
+        .steps = max_size(before.steps, more->steps),
+        .experts = max_size(before.experts, more->experts),
+        .top_k = max_size(before.top_k, more->top_k),
+        .hidden_panels = max_size(before.hidden_panels, more->hidden_panels),
+        .routed_hidden = max_size(before.routed_hidden, more->routed_hidden),
+        .shared_hidden = max_size(before.shared_hidden, more->shared_hidden),
+        .operands = before.operands | more->operands,
+        .shared = before.shared | more->shared,
+        .least_steps = min_size(before.least_steps - 1, more->least_steps - 1) + 1, /* 0 wraps */
+    };
+    return memcmp(demands, &before, sizeof before) != 0;
+}
+
+struct demands layer_demands(const struct layer *layers, size_t count, const struct isa *isa)
+{
+    struct demands most = {.isa = isa};
+
+    for (size_t i = 0; i < count; i++) {
+        struct demands own = demands_of_layer(&layers[i], isa);
+        demands_merge(&most, &own);
     }
     return most;
 }
@@ -64,7 +90,7 @@ static void *carve(struct carver *carver, size_t count, size_t size)
     return piece;
 }
 
-static void carve_scratch(struct workspace *ws, struct carver *carver, const struct extents *most)
+static void carve_scratch(struct workspace *ws, struct carver *carver, const struct demands *most)
 {
     size_t tokens = min_size(ws->limit.tokens, BUNDLE_TOKENS);
     size_t step_bytes = min_size(tokens, ROUTER_TOKENS) * operand_bytes(OPERAND_F32);
@@ -86,17 +112,20 @@ static void carve_scratch(struct workspace *ws, struct carver *carver, const str
 
 static struct workspace lay_out(const struct workspace_options *options, void *memory)
 {
-    struct extents most = measure(options);
+    const struct demands most = options->demands;
+    const bool spreads = workspace_spreads(options->threads, most.least_steps * STEP);
     struct carver carver = {memory, round_up(sizeof(struct workspace), CACHE_LINE)};
     size_t tokens = options->max_tokens, routed = max_size(tokens * most.top_k, most.experts);
     size_t pairs = routed + (most.shared ? tokens : 0);
     size_t bundles = plan_most_bundles(pairs, (unsigned)most.experts + 1);
     size_t router_panels = divide_up(most.experts, PANEL_ROWS);
-    struct workspace ws = {.isa = options->isa,
-                           .threads = options->threads,
-                           .limit = {tokens, routed},
-                           .operands = most.operands};
+    struct workspace ws = {
+        .limit = {tokens, routed},
+        .hidden_bytes = max_size(routed * most.routed_hidden + tokens * most.shared_hidden,
+                                 most.steps * operand_bytes(OPERAND_F32)), /* a product's input */
+    };
 
+    workspace_use(&ws, &most, options->threads);
     ws.places = carve(&carver, tokens, sizeof *ws.places);
     ws.in_order = carve(&carver, tokens, sizeof *ws.in_order);
     for (unsigned operand = OPERAND_F32 + 1; operand < OPERAND_COUNT; operand++)
@@ -108,13 +137,14 @@ static struct workspace lay_out(const struct workspace_options *options, void *m
     ws.plan.pairs = carve(&carver, pairs, sizeof *ws.plan.pairs);
     ws.plan.bundles = carve(&carver, bundles, sizeof *ws.plan.bundles);
     ws.hidden_offsets = carve(&carver, bundles, sizeof *ws.hidden_offsets);
-    ws.hidden = carve(&carver, routed * most.routed_hidden + tokens * most.shared_hidden, 1);
-    ws.parts = carve(&carver, most.spreads ? pairs * most.steps : 0, WORD_PLANE);
+    ws.hidden = carve(&carver, ws.hidden_bytes, 1);
+    ws.parts = carve(&carver, spreads ? pairs * most.steps : 0, WORD_PLANE);
     ws.totals = carve(&carver, tokens * most.steps, WORD_PLANE);
 
     size_t router_tasks = divide_up(tokens, ROUTER_TOKENS) * (router_panels + 1);
     ws.router_tasks.tasks = carve(&carver, router_tasks, sizeof(struct task));
-    ws.up_tasks.tasks = carve(&carver, bundles * most.hidden_panels, sizeof(struct task));
+    ws.up_tasks.tasks =
+        carve(&carver, bundles * max_size(most.hidden_panels, most.steps), sizeof(struct task));
     ws.down_tasks.tasks = carve(&carver, bundles * most.steps, sizeof(struct task));
     ws.merge_tasks.tasks = carve(&carver, most.steps, sizeof(struct task));
     carve_scratch(&ws, &carver, &most);
@@ -148,6 +178,13 @@ void workspace_destroy(struct workspace *workspace)
         return;
     ASAN_UNPOISON_MEMORY_REGION(workspace, workspace->bytes);
     pages_free(workspace, workspace->bytes);
+}
+
+void workspace_use(struct workspace *workspace, const struct demands *demands, unsigned threads)
+{
+    workspace->isa = demands->isa;
+    workspace->operands = demands->operands;
+    workspace->threads = threads;
 }
 
 struct batch_limit workspace_limit(const struct workspace *workspace)

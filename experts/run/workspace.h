@@ -1,6 +1,8 @@
 /* workspace.h - the inside of struct workspace, for the files that run a layer. */
 #pragma once
 
+#include <string.h>
+
 #include "experts/kernels/kernel.h"
 #include "experts/run/layer.h"
 #include "experts/run/schedule.h"
@@ -9,9 +11,12 @@
 /* The router takes a batch this many tokens at a time. */
 enum { ROUTER_TOKENS = 24 };
 
+/* Below this many bytes of weights, counted once for each token, a team only adds its waits. */
+enum { WORTH_A_TEAM = 128 << 10 };
+
 /* Where a token of the batch comes from, and where its pairs go. */
 struct place {
-    struct span *span;
+    struct moed_span *span;
     uint32_t index, first_pair;
 };
 
@@ -27,8 +32,8 @@ struct workspace {
     const struct isa *isa;
     unsigned threads;
     struct batch_limit limit;
-    size_t bytes;
-    unsigned operands; /* a bit for each operand in which some expert takes its input */
+    size_t bytes, hidden_bytes; /* of the whole workspace, and of its hidden array */
+    size_t operands; /* a bit for each operand in which the running layer takes a token */
 
     struct place *places;           /* [token] */
     struct pair *in_order;          /* [token]: pairs that name each token once, for the router */
@@ -58,24 +63,39 @@ static inline const float *token_values(const struct workspace *ws, size_t token
     return ws->places[token].span->x + ws->places[token].index * d_model;
 }
 
-static inline bool has_matrix(const struct projection *projection)
-{
-    return projection->matrix.rows > 0;
-}
-
 static inline enum operand operand_of(const struct isa *isa, const struct projection *projection)
 {
     return isa_kernel(isa, projection->matrix.format)->operand;
-}
-
-/* The shared expert follows the routed ones. */
-static inline const struct expert *layer_expert(const struct layer *layer, size_t expert)
-{
-    return expert < layer->rule.experts ? &layer->experts[expert] : &layer->shared;
 }
 
 /* The bytes of one token's hidden values. */
 static inline size_t hidden_bytes(const struct isa *isa, const struct expert *expert)
 {
     return matrix_steps(&expert->down.matrix) * operand_bytes(operand_of(isa, &expert->down));
+}
+
+/* Encodes any number of values as whole blocks. The last block is filled up with zeros. */
+static inline void encode_padded(const struct isa *isa, enum operand operand, const float *values,
+                                 size_t count, uint8_t *blocks)
+{
+    size_t whole = count / STEP;
+
+    isa->ops->encode(operand, values, whole, blocks);
+    if (count % STEP) {
+        float tail[STEP] = {0};
+        memcpy(tail, values + whole * STEP, count % STEP * sizeof *values);
+        isa->ops->encode(operand, tail, 1, blocks + whole * operand_bytes(operand));
+    }
+}
+
+/* Copies one token's results for a task to their place in its output, a row of so many values.
+ * sums is that token's start in [panel][tokens][PANEL_ROWS]. Returns whether all are finite. */
+static inline bool write_panels(const struct isa *isa, float *output, size_t values,
+                                struct task task, const float *sums, size_t tokens)
+{
+    size_t first = (size_t)task.first_panel * PANEL_ROWS;
+
+    return isa->ops->copy_finite(output + first, sums,
+                                 min_size((size_t)task.panels * PANEL_ROWS, values - first),
+                                 tokens * PANEL_ROWS);
 }

@@ -67,7 +67,7 @@ static struct rates measure_rates(const struct timing_setup *setup, const struct
     return (struct rates){sweep_read(setup->sweep), peak};
 }
 
-static size_t collect(const struct timing_setup *setup, struct span span, float *x,
+static size_t collect(const struct timing_setup *setup, struct moed_span span, float *x,
                       double figures[FIGURES][MOST_RUNS])
 {
     const struct model *model = setup->model;
@@ -112,7 +112,7 @@ enum status time_batches(const struct timing_setup *setup, size_t tokens, struct
     struct arena arena = {0};
     double(*figures)[MOST_RUNS] = arena_alloc(&arena, FIGURES, sizeof *figures);
     float *x = arena_alloc(&arena, values, sizeof *x);
-    struct span span = {
+    struct moed_span span = {
         .tokens = tokens,
         .x = x,
         .y = x,

@@ -155,7 +155,7 @@ static void read_piece(void *context, size_t index)
 struct scan {
     struct json_cursor *cursor;
     struct tensor *tensor;
-    const struct layer *layer; /* NULL, or the one whose tokens these are */
+    const struct moed_layer_info *layer; /* NULL, or the one whose tokens these are */
     float *next;
     size_t place[MAX_RANK];
     struct error *err;
@@ -198,7 +198,7 @@ static enum status check_length(const struct scan *scan, size_t depth, size_t le
 {
     struct shape *shape = &scan->tensor->shape;
     bool innermost = depth + 1 == shape->rank, no_tokens = depth == 0 && length == 0;
-    const struct layer *layer = scan->layer;
+    const struct moed_layer_info *layer = scan->layer;
 
     if (layer && innermost && length != layer->d_model && !no_tokens)
         return fail(scan->err, ERR_INVALID, "%s has %zu value%s; layer %u takes %zu",

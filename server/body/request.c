@@ -30,8 +30,8 @@ static enum status too_many_tokens(const struct request *request, size_t tokens,
 enum status request_check_size(const struct request *request, const struct tensor *input,
                                size_t values, struct error *err)
 {
-    const struct layer *layer = request->layer;
-    size_t max_pairs = max_size(request->max_tokens * layer->rule.top_k, layer->rule.experts);
+    const struct moed_layer_info *layer = request->layer;
+    size_t max_pairs = max_size(request->max_tokens * layer->top_k, layer->experts);
 
     if (input != &request->inputs[INPUT_TOKENS]) {
         if (values > max_pairs)
@@ -81,7 +81,7 @@ static struct shape with_last_length(struct shape shape, size_t length)
 
 static enum status count_tokens(struct request *request, struct error *err)
 {
-    const struct layer *layer = request->layer;
+    const struct moed_layer_info *layer = request->layer;
     struct shape *shape = &request->inputs[INPUT_TOKENS].shape;
 
     if (shape->rank == 1 && shape->lengths[0] == 0)
@@ -106,13 +106,13 @@ static bool is_whole(double value, double least, double most)
 static enum status read_top_k(struct request *request, struct error *err)
 {
     const struct tensor *given = &request->inputs[INPUT_TOP_K];
-    const struct layer *layer = request->layer;
-    unsigned most = routing_most_experts(&layer->rule);
+    const struct moed_layer_info *layer = request->layer;
+    unsigned most = layer->max_top_k;
 
     if (given->data && shape_values(&given->shape) != 1)
         return fail(err, ERR_INVALID, "top_k must be one number");
 
-    double top_k = given->data ? tensor_value(given, 0) : layer->rule.top_k;
+    double top_k = given->data ? tensor_value(given, 0) : layer->top_k;
     if (!is_whole(top_k, 1, most))
         return fail(err, ERR_INVALID, "top_k is %.9g; layer %u takes a whole number from 1 to %u",
                     top_k, layer->index, most);
@@ -123,7 +123,7 @@ static enum status read_top_k(struct request *request, struct error *err)
 /* Given routing has the tokens' leading dimensions, or is a matrix with a row for each token. */
 static enum status measure_routing(struct request *request, struct error *err)
 {
-    const struct layer *layer = request->layer;
+    const struct moed_layer_info *layer = request->layer;
     struct shape tokens = request->inputs[INPUT_TOKENS].shape;
     struct shape experts = request->inputs[INPUT_EXPERTS].shape;
     struct shape weights = request->inputs[INPUT_WEIGHTS].shape;
@@ -139,16 +139,16 @@ static enum status measure_routing(struct request *request, struct error *err)
         return fail(err, ERR_INVALID,
                     "experts has shape [%s], but needs a row for each token, and tokens has [%s]",
                     shape_text(&experts).text, shape_text(&tokens).text);
-    if (top_k < 1 || top_k > layer->rule.experts)
+    if (top_k < 1 || top_k > layer->experts)
         return fail(err, ERR_INVALID, "experts gives a token %zu experts; layer %u takes 1 to %u",
-                    top_k, layer->index, layer->rule.experts);
+                    top_k, layer->index, layer->experts);
     request->span.top_k = (unsigned)top_k;
     return OK;
 }
 
 static enum status check_work(const struct request *request, struct error *err)
 {
-    const struct span *span = &request->span;
+    const struct moed_span *span = &request->span;
     size_t work = work_of(request->layer, span->tokens, span->top_k);
 
     if (span->tokens > 1 && work > request->max_tokens)
@@ -161,17 +161,17 @@ static enum status check_work(const struct request *request, struct error *err)
 static enum status read_experts(struct request *request, struct error *err)
 {
     const struct tensor *given = &request->inputs[INPUT_EXPERTS];
-    const struct layer *layer = request->layer;
-    const struct span *span = &request->span;
-    uint32_t last_token[MAX_EXPERTS]; /* that named each expert, plus one */
+    const struct moed_layer_info *layer = request->layer;
+    const struct moed_span *span = &request->span;
+    uint32_t last_token[MOED_MAX_EXPERTS]; /* that named each expert, plus one */
 
-    memset(last_token, 0, layer->rule.experts * sizeof *last_token);
+    memset(last_token, 0, layer->experts * sizeof *last_token);
     for (size_t i = 0; i < span->tokens * span->top_k; i++) {
         double value = tensor_value(given, i);
-        if (!is_whole(value, 0, layer->rule.experts - 1))
+        if (!is_whole(value, 0, layer->experts - 1))
             return fail(err, ERR_INVALID, "experts%s is %.9g; layer %u has experts 0 to %u",
                         shape_place(&given->shape, i).text, value, layer->index,
-                        layer->rule.experts - 1);
+                        layer->experts - 1);
 
         int32_t expert = span->experts[i] = (int32_t)value;
         uint32_t token = (uint32_t)(i / span->top_k + 1);
@@ -187,10 +187,11 @@ static enum status fill_span(struct request *request, struct error *err)
 {
     struct tensor *tokens = &request->inputs[INPUT_TOKENS];
     struct tensor *weights = &request->inputs[INPUT_WEIGHTS];
-    struct span *span = &request->span;
+    struct moed_span *span = &request->span;
     size_t routing_bytes = span->tokens * span->top_k * sizeof(float);
 
     TRY(tensor_to_f32(tokens, request->budget, request->workers, err));
+    span->operation = request->route_only ? MOED_ROUTE : MOED_FORWARD;
     span->x = (float *)tokens->buffer.bytes;
     span->y = request->route_only ? NULL : (float *)tokens->buffer.bytes;
 
@@ -209,7 +210,7 @@ static enum status fill_span(struct request *request, struct error *err)
 enum status request_prepare(struct request *request, struct error *err)
 {
     const struct tensor *tokens = &request->inputs[INPUT_TOKENS];
-    struct span *span = &request->span;
+    struct moed_span *span = &request->span;
     enum dtype dtype =
         tokens->dtype == DTYPE_F64 || request->f32_outputs ? DTYPE_F32 : tokens->dtype;
 

@@ -11,7 +11,7 @@ enum input { INPUT_TOKENS, INPUT_EXPERTS, INPUT_WEIGHTS, INPUT_TOP_K, INPUT_COUN
 
 struct request {
     /* The caller's part. The rest starts as zeros. */
-    const struct layer *layer;
+    const struct moed_layer_info *layer;
     struct budget *budget;
     struct batcher *batcher; /* only asked whether there is room, to spare futile decoding */
     struct workers *workers; /* NULL, or they help with long arrays of numbers */
@@ -24,7 +24,7 @@ struct request {
     json_t *notes; /* NULL, or whatever it must remember for the reply */
 
     /* request_prepare's part. */
-    struct span span;
+    struct moed_span span;
     struct result results[3]; /* outputs, unless route_only, then experts and weights */
     size_t result_count;
     struct buffer experts, weights;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
+#include "experts/api/handles.h"
 #include "experts/timing/timing.h"
 #include "server/commands/commands.h"
 #include "server/work/team.h"
@@ -57,12 +58,12 @@ static json_t *json_row(size_t tokens, const struct timing *t)
                      t->operations_per_second);
 }
 
-static enum status report(const struct options *options, const struct isa *isa,
-                          const struct sizes *sizes, const struct timing_setup *setup,
-                          struct error *err)
+static enum status report(const struct options *options, const struct sizes *sizes,
+                          const struct timing_setup *setup, struct error *err)
 {
     const char *name = setup->model->checkpoint->name, *format = setup->model->layers->format;
-    const char *kernels = isa_kernel_name(isa, setup->model->layers->experts->up.matrix.format);
+    const char *kernels =
+        isa_kernel_name(setup->model->isa, setup->model->layers->experts->up.matrix.format);
     json_t *results = json_array();
     json_auto_t *document =
         json_pack("{ss ss ss si so}", "model", name, "format", format, "kernels", kernels,
@@ -89,23 +90,25 @@ static enum status report(const struct options *options, const struct isa *isa,
     return OK;
 }
 
-static enum status bench_model(const struct options *options, const struct isa *isa,
-                               const struct sizes *sizes, struct model *model, struct error *err)
+static enum status bench_model(const struct options *options, const struct sizes *sizes,
+                               struct moed_model *engine, struct error *err)
 {
-    struct workspace_options scratch = {model->layers, model->layer_count, isa, options->threads,
-                                        sizes->largest};
+    const struct model *model = engine->model;
+    struct workspace_options scratch = {
+        layer_demands(model->layers, model->layer_count, model->isa), options->threads,
+        sizes->largest};
     struct sweep sweep = {0};
     struct timing_setup setup = {model, NULL, &sweep, options->seconds, options->same_experts};
 
     team_bind(options->threads);
-    enum status status = model_load(model, options->threads, NULL, NULL, err);
+    enum status status = moed_load(engine, options->threads, NULL, NULL, err->message);
 
     if (status == OK)
         status = workspace_create(&scratch, &setup.workspace, err);
     if (status == OK)
         status = sweep_create(options->threads, &sweep, err);
     if (status == OK)
-        status = report(options, isa, sizes, &setup, err);
+        status = report(options, sizes, &setup, err);
     sweep_destroy(&sweep);
     workspace_destroy(setup.workspace);
     return status;
@@ -114,18 +117,11 @@ static enum status bench_model(const struct options *options, const struct isa *
 enum status bench(const struct options *options, struct error *err)
 {
     struct sizes sizes = {0};
-    const struct isa *isa;
-    struct checkpoint *checkpoint;
-    struct model *model;
+    struct moed_model *engine;
 
     TRY(parse_sizes(options->tokens, &sizes, err));
-    TRY(isa_choose(options->isa, &isa, err));
-    TRY(checkpoint_open(&options->checkpoint, &checkpoint, err));
-    enum status status = model_plan(checkpoint, options->weights, isa, &model, err);
-    if (status == OK) {
-        status = bench_model(options, isa, &sizes, model, err);
-        model_destroy(model);
-    }
-    checkpoint_close(checkpoint);
+    TRY(moed_open(&options->engine, &engine, err->message));
+    enum status status = bench_model(options, &sizes, engine, err);
+    moed_close(engine);
     return status;
 }

@@ -4,7 +4,7 @@
 
 #include "base/resources.h"
 #include "base/text.h"
-#include "experts/checkpoint/selection.h"
+#include "experts/api/handles.h"
 #include "server/commands/commands.h"
 #include "server/commands/shards.h"
 #include "server/work/limits.h"
@@ -15,26 +15,15 @@ static const char *const score_names[] = {
     [SCORE_SPARSEMIXER] = "sparsemixer",
 };
 
-/* Ungated, then gated. */
-static const char *const activation_names[][2] = {
-    [ACTIVATION_SWISH] = {"swish", "swiglu"},
-    [ACTIVATION_GELU] = {"gelu", "geglu"},
-    [ACTIVATION_GELU_TANH] = {"gelu_tanh", "geglu_tanh"},
-    [ACTIVATION_RELU] = {"relu", "reglu"},
-    [ACTIVATION_RELU_SQUARED] = {"relu2", "reglu2"},
-    [ACTIVATION_SIGMOID] = {"sigmoid", "glu"},
-    [ACTIVATION_IDENTITY] = {"linear", "bilinear"},
-};
-
 struct parameters {
     size_t total, active;
 };
 
 struct report {
+    const struct moed_model *stored; /* opened with --weights stored */
     const struct checkpoint *checkpoint;
-    struct model *stored; /* the plan for --weights stored */
     struct parameters parameters;
-    size_t weight_bytes[WEIGHTS_COUNT], needed_bytes[WEIGHTS_COUNT], scratch_bytes;
+    size_t weight_bytes[MOED_WEIGHTS_COUNT], needed_bytes[MOED_WEIGHTS_COUNT], scratch_bytes;
 };
 
 static size_t count_values(const struct stored *stored)
@@ -64,31 +53,25 @@ static struct parameters count_layer(const struct stored_layer *layer)
 
 static const char *activation_name(const struct stored_expert *e)
 {
-    return activation_names[e->activation.function][e->gate.matrix.rows != 0];
+    return moed_activation_name(e->activation.function, e->gate.matrix.rows != 0);
 }
 
 static enum status measure(const struct options *options, struct report *r, struct error *err)
 {
     const struct checkpoint *c = r->checkpoint;
-    const struct isa *isa;
+    struct moed_scenario scenario = scenario_for(options, r->stored, 0, c->layer_count);
 
     for (size_t i = 0; i < c->layer_count; i++) {
         r->parameters.total += count_layer(&c->layers[i]).total;
         r->parameters.active += count_layer(&c->layers[i]).active;
     }
-    TRY(isa_choose(options->isa, &isa, err));
-    for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++) {
-        struct model *plan;
-        TRY(model_plan(c, weights, isa, &plan, err));
-        r->weight_bytes[weights] = plan->layout.bytes;
-        r->needed_bytes[weights] = memory_needed(options, plan, isa);
-        struct workspace_options scratch = workspace_options_for(options, plan, isa);
-        if (weights == options->weights)
-            r->scratch_bytes = workspace_bytes(&scratch);
-        if (weights == WEIGHTS_STORED)
-            r->stored = plan;
-        else
-            model_destroy(plan);
+    for (scenario.weights = 0; scenario.weights < MOED_WEIGHTS_COUNT; scenario.weights++) {
+        struct moed_memory memory;
+        TRY(moed_estimate(r->stored, &scenario, &memory, err->message));
+        r->weight_bytes[scenario.weights] = memory.weight_bytes;
+        r->needed_bytes[scenario.weights] = memory_needed(options, memory);
+        if (scenario.weights == options->engine.weights)
+            r->scratch_bytes = memory.scratch_bytes;
     }
     return OK;
 }
@@ -135,10 +118,10 @@ static enum status print_json(const struct report *r, struct error *err)
             json_array_append_new(layers, layer_json(&c->layers[i], r->stored->layers[i].format));
     for (size_t i = 0; i < c->servable_count; i++)
         failed |= json_array_append_new(servable, json_integer(c->servable[i]));
-    for (enum weights w = 0; w < WEIGHTS_COUNT; w++) {
-        failed |= json_object_set_new(bytes, weights_names[w],
+    for (enum moed_weights w = 0; w < MOED_WEIGHTS_COUNT; w++) {
+        failed |= json_object_set_new(bytes, moed_weights_names[w],
                                       json_integer((json_int_t)r->weight_bytes[w]));
-        failed |= json_object_set_new(needed, weights_names[w],
+        failed |= json_object_set_new(needed, moed_weights_names[w],
                                       json_integer((json_int_t)r->needed_bytes[w]));
     }
 
@@ -170,16 +153,39 @@ static struct digits grouped(size_t n)
     return out;
 }
 
-static void print_experts(const struct stored_layer *layer)
+/* Each limit on the activation, with its layers unless it has them all. */
+static void print_clamps(const struct checkpoint *c)
 {
+    bool printed[MOED_MAX_LAYERS] = {0};
+    unsigned indexes[MOED_MAX_LAYERS];
+
+    for (size_t first = 0; first < c->layer_count; first++) {
+        const float limit = c->layers[first].experts->activation.limit;
+        size_t count = 0;
+        if (printed[first] || limit == 0)
+            continue;
+        for (size_t i = first; i < c->layer_count; i++) {
+            if (c->layers[i].experts->activation.limit == limit) {
+                indexes[count++] = c->layers[i].index;
+                printed[i] = true;
+            }
+        }
+        printf(", clamped at %g", limit);
+        if (count < c->layer_count)
+            printf(" in layers %s", layer_ranges(indexes, count).text);
+    }
+}
+
+static void print_experts(const struct checkpoint *c)
+{
+    const struct stored_layer *layer = c->layers;
     const struct stored_expert *e = layer->experts;
 
     printf("experts      %u in a layer, %s wide, %s", layer->rule.experts,
            grouped(e->up.matrix.rows).text, activation_name(e));
-    if (e->activation.function == ACTIVATION_SWISH && e->activation.beta != 1)
+    if (e->activation.function == MOED_SWISH && e->activation.beta != 1)
         printf(", beta %g", e->activation.beta);
-    if (e->activation.limit != 0)
-        printf(", clamped at %g", e->activation.limit);
+    print_clamps(c);
     puts(e->up.bias.rows ? ", with biases" : "");
     if (layer->shared.up.matrix.rows)
         printf("shared       %s wide%s\n", grouped(layer->shared.up.matrix.rows).text,
@@ -208,8 +214,8 @@ static void print_routing(const struct stored_layer *layer)
 /* A line for each format, with its layers unless it has them all. */
 static void print_formats(const struct model *model)
 {
-    bool printed[MAX_LAYERS] = {0};
-    unsigned indexes[MAX_LAYERS];
+    bool printed[MOED_MAX_LAYERS] = {0};
+    unsigned indexes[MOED_MAX_LAYERS];
 
     for (size_t first = 0; first < model->layer_count; first++) {
         const char *format = model->layers[first].format;
@@ -239,9 +245,9 @@ static void print_memory(const struct report *r)
     if (partial)
         printf("  all %zu layers", c->servable_count);
     putchar('\n');
-    for (enum weights w = 0; w < WEIGHTS_COUNT; w++) {
+    for (enum moed_weights w = 0; w < MOED_WEIGHTS_COUNT; w++) {
         size_t bytes = r->weight_bytes[w];
-        printf("%-12s %10s %10s  %4s", weights_names[w], size_text(bytes).text,
+        printf("%-12s %10s %10s  %4s", moed_weights_names[w], size_text(bytes).text,
                size_text(r->needed_bytes[w]).text,
                r->needed_bytes[w] <= limit.bytes ? "yes" : "no");
         if (partial)
@@ -255,7 +261,7 @@ static void print_memory(const struct report *r)
 static void print_text(const struct report *r)
 {
     const struct checkpoint *c = r->checkpoint;
-    unsigned indexes[MAX_LAYERS];
+    unsigned indexes[MOED_MAX_LAYERS];
 
     for (size_t i = 0; i < c->layer_count; i++)
         indexes[i] = c->layers[i].index;
@@ -265,46 +271,51 @@ static void print_text(const struct report *r)
     if (c->layer_count < c->servable_count)
         printf(" (of %s)", layer_ranges(c->servable, c->servable_count).text);
     putchar('\n');
-    print_experts(c->layers);
+    print_experts(c);
     print_routing(c->layers);
-    print_formats(r->stored);
+    print_formats(r->stored->model);
     printf("parameters   %s in total, %s active for a token\n", grouped(r->parameters.total).text,
            grouped(r->parameters.active).text);
     print_memory(r);
 }
 
-static enum status inspect_cluster(const struct options *options, struct error *err)
+static enum status inspect_cluster(const struct options *options, const struct moed_model *model,
+                                   struct error *err)
 {
-    struct checkpoint_options asked = options->checkpoint;
-    struct checkpoint *checkpoint;
     struct cluster cluster;
 
-    asked.layers = asked.layers ? asked.layers : "all"; /* of a preset too */
-    TRY(checkpoint_open(&asked, &checkpoint, err));
-    enum status status = cluster_plan(options, checkpoint, &cluster, err);
+    enum status status = cluster_plan(options, model, &cluster, err);
     if (status == OK && options->haproxy)
         status = cluster_print_haproxy(options->hosts, &cluster, err);
     else if (status == OK)
         status = cluster_print(options, &cluster, err);
     free(cluster.shards);
-    checkpoint_close(checkpoint);
     return status;
+}
+
+static enum status inspect_machine(const struct options *options, const struct moed_model *model,
+                                   struct error *err)
+{
+    struct report report = {.stored = model, .checkpoint = model->checkpoint};
+
+    TRY(measure(options, &report, err));
+    if (options->json)
+        return print_json(&report, err);
+    print_text(&report);
+    return OK;
 }
 
 enum status inspect(const struct options *options, struct error *err)
 {
-    struct checkpoint *checkpoint;
+    const bool cluster = options->nodes || options->node_gb || options->hosts || options->haproxy;
+    struct moed_options asked = options->engine;
+    struct moed_model *model;
 
-    if (options->nodes || options->node_gb || options->hosts || options->haproxy)
-        return inspect_cluster(options, err);
-    TRY(checkpoint_open(&options->checkpoint, &checkpoint, err));
-    struct report report = {.checkpoint = checkpoint};
-    enum status status = measure(options, &report, err);
-    if (status == OK && options->json)
-        status = print_json(&report, err);
-    else if (status == OK)
-        print_text(&report);
-    model_destroy(report.stored);
-    checkpoint_close(checkpoint);
+    asked.weights = MOED_WEIGHTS_STORED;
+    if (cluster && !asked.layers)
+        asked.layers = "all"; /* of a preset too */
+    TRY(moed_open(&asked, &model, err->message));
+    enum status status = (cluster ? inspect_cluster : inspect_machine)(options, model, err);
+    moed_close(model);
     return status;
 }

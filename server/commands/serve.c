@@ -27,9 +27,7 @@ static const unsigned settle_microseconds = 50000; /* for what has arrived to be
 struct daemon {
     struct service service;
     struct listener listener;
-    struct checkpoint *checkpoint;
-    struct model *model;
-    struct workspace *workspace;
+    struct moed_workspace *workspace;
     struct http *http;
     struct spool *demo_output; /* stdout, which nobody may be reading; NULL if it is not used */
 
@@ -45,11 +43,9 @@ static enum status plan(struct daemon *d, struct error *err)
 
     TRY(listener_resolve(&d->listener, options, err));
     TRY(access_configure(&service->access, options, &d->listener, err));
-    TRY(isa_choose(options->isa, &service->isa, err));
-    TRY(checkpoint_open(&options->checkpoint, &d->checkpoint, err));
-    TRY(model_plan(d->checkpoint, options->weights, service->isa, &d->model, err));
-    service->model = d->model;
-    return limits_choose(options, d->model, service->isa, usable_memory(""), &service->limits, err);
+    TRY(moed_open(&options->engine, &service->engine, err->message));
+    service->model = moed_describe(service->engine);
+    return limits_choose(options, service->engine, usable_memory(""), &service->limits, err);
 }
 
 static const char *scheme(const struct options *options)
@@ -65,7 +61,7 @@ static enum status open_port(struct daemon *d, struct error *err)
     service->budget = budget_create(service->limits.buffer_bytes);
     service->batcher = batcher_create(options->max_queue_tokens, service->limits.batch_tokens);
     service->workers = workers_start(options->threads);
-    service->stats = stats_create(d->model);
+    service->stats = stats_create(service->model);
     if (!service->budget || !service->batcher || !service->workers || !service->stats)
         return fail(err, ERR_MEMORY, "out of memory or threads while starting");
     TRY(listener_open(&d->listener, err));
@@ -82,8 +78,8 @@ static bool hear_progress(void *context, size_t bytes)
 
     d->service.loaded_bytes = bytes;
     if (now - d->last_progress >= progress_seconds) {
-        log_line(LOG_INFO, "loading: %zu%%, %s of %s", bytes * 100 / d->model->layout.bytes,
-                 size_text(bytes).text, size_text(d->model->layout.bytes).text);
+        log_line(LOG_INFO, "loading: %zu%%, %s of %s", bytes * 100 / d->service.model->weight_bytes,
+                 size_text(bytes).text, size_text(d->service.model->weight_bytes).text);
         d->last_progress = now;
     }
     return !d->service.draining;
@@ -93,19 +89,19 @@ static enum status load(struct daemon *d, struct error *err)
 {
     struct service *service = &d->service;
     const struct options *options = service->options;
-    struct workspace_options scratch = workspace_options_for(options, d->model, service->isa);
-    size_t layers = d->model->layer_count;
+    size_t layers = service->model->layer_count;
 
-    log_line(LOG_INFO, "loading %s: %zu layer%s, %s%s", d->checkpoint->name, layers,
-             layers == 1 ? "" : "s", size_text(d->model->layout.bytes).text,
-             d->checkpoint->random_weights ? " of random weights" : "");
+    log_line(LOG_INFO, "loading %s: %zu layer%s, %s%s", service->model->name, layers,
+             layers == 1 ? "" : "s", size_text(service->model->weight_bytes).text,
+             service->model->random_weights ? " of random weights" : "");
     d->load_started = d->last_progress = clock_now();
-    TRY(model_load(d->model, options->threads, hear_progress, d, err));
-    TRY(workspace_create(&scratch, &d->workspace, err));
+    TRY(moed_load(service->engine, options->threads, hear_progress, d, err->message));
+    TRY(moed_workspace_create(service->engine, options->threads, service->limits.batch_tokens,
+                              &d->workspace, err->message));
     TRY(describe_model(service, err));
     service->loaded = true;
     log_line(LOG_INFO, "ready after %.1f s: %s on %s, %u thread%s", clock_now() - d->load_started,
-             d->model->layers[0].format, isa_name(service->isa), options->threads,
+             service->model->layers[0].format, service->model->isa, options->threads,
              options->threads == 1 ? "" : "s");
     return OK;
 }
@@ -123,7 +119,7 @@ static void suggest_curl(const struct daemon *d)
         "-d '{\"tokens\": [[0.1, -2, 0.3, 0.4, 0, 1, 0.5, -0.5]]}'\n",
         d->service.access.key_length ? "-H \"Authorization: Bearer $MOED_API_KEY\" " : "", socket,
         scheme(options), options->unix_path ? "localhost" : d->listener.name,
-        d->model->layers[0].index);
+        d->service.model->layers[0].index);
     spool_line(d->demo_output, text);
 }
 
@@ -158,7 +154,7 @@ static enum status run(struct daemon *d, struct error *err)
     if (pthread_create(&drainer, NULL, drain_on_signal, d) != 0)
         return fail(err, ERR_SYSTEM, "cannot start a thread");
 
-    if (!service->options->checkpoint.model && service->options->log_format == LOG_TEXT)
+    if (!service->options->engine.model && service->options->log_format == LOG_TEXT)
         d->demo_output = spool_start(STDOUT_FILENO);
 
     team_bind(service->options->threads); /* a thread started later would inherit one CPU */
@@ -192,12 +188,8 @@ static void release(struct daemon *d)
     budget_destroy(d->service.budget);
     stats_destroy(d->service.stats);
     free(d->service.description);
-    if (d->workspace)
-        workspace_destroy(d->workspace);
-    if (d->model)
-        model_destroy(d->model);
-    if (d->checkpoint)
-        checkpoint_close(d->checkpoint);
+    moed_workspace_destroy(d->workspace);
+    moed_close(d->service.engine);
 }
 
 enum status serve(const struct options *options, struct error *err)

@@ -2,14 +2,14 @@
 
 #include <stdlib.h>
 
-#include "base/text.h"
+#include "experts/api/handles.h"
 #include "server/work/limits.h"
 
 struct planner {
     const struct options *options;
-    const struct isa *isa;
+    const struct moed_model *model;
     const struct checkpoint *whole;
-    size_t layer_bytes[MAX_LAYERS], total_bytes;
+    size_t layer_bytes[MOED_MAX_LAYERS], total_bytes;
 };
 
 static struct checkpoint part_of(const struct checkpoint *whole, size_t first, size_t count)
@@ -21,15 +21,21 @@ static struct checkpoint part_of(const struct checkpoint *whole, size_t first, s
     return part;
 }
 
+static enum status estimate(const struct planner *p, size_t first, size_t count,
+                            struct moed_memory *memory, struct error *err)
+{
+    struct moed_scenario scenario = scenario_for(p->options, p->model, first, count);
+
+    return moed_estimate(p->model, &scenario, memory, err->message);
+}
+
 static enum status weigh_layers(struct planner *p, struct error *err)
 {
     for (size_t i = 0; i < p->whole->layer_count; i++) {
-        struct checkpoint layer = part_of(p->whole, i, 1);
-        struct model *model;
+        struct moed_memory memory;
 
-        TRY(model_plan(&layer, p->options->weights, p->isa, &model, err));
-        p->total_bytes += p->layer_bytes[i] = model->layout.bytes;
-        model_destroy(model);
+        TRY(estimate(p, i, 1, &memory, err));
+        p->total_bytes += p->layer_bytes[i] = memory.weight_bytes;
     }
     return OK;
 }
@@ -52,16 +58,16 @@ static bool deal(const struct planner *p, size_t capacity, struct cluster *clust
 static enum status describe_shard(const struct planner *p, struct shard_plan *shard,
                                   struct error *err)
 {
-    unsigned indexes[MAX_LAYERS];
-    struct model *model;
+    unsigned indexes[MOED_MAX_LAYERS];
+    struct moed_memory memory;
 
     for (size_t i = 0; i < shard->part.layer_count; i++)
         indexes[i] = shard->part.layers[i].index;
     shard->layers = layer_ranges(indexes, shard->part.layer_count);
 
-    TRY(model_plan(&shard->part, p->options->weights, p->isa, &model, err));
-    shard->memory = memory_needed(p->options, model, p->isa);
-    model_destroy(model);
+    TRY(estimate(p, (size_t)(shard->part.layers - p->whole->layers), shard->part.layer_count,
+                 &memory, err));
+    shard->memory = memory_needed(p->options, memory);
     return OK;
 }
 
@@ -104,12 +110,12 @@ static enum status count_nodes(const struct options *options, size_t *nodes, str
     return OK;
 }
 
-enum status cluster_plan(const struct options *options, const struct checkpoint *whole,
+enum status cluster_plan(const struct options *options, const struct moed_model *model,
                          struct cluster *cluster, struct error *err)
 {
-    struct planner p = {.options = options, .whole = whole};
+    struct planner p = {.options = options, .model = model, .whole = model->checkpoint};
     size_t limit = options->node_gb ? max_size(1, options->node_gb * 0x1p30) : SIZE_MAX;
-    size_t layers = whole->layer_count, nodes, most_memory;
+    size_t layers = p.whole->layer_count, nodes, most_memory;
 
     *cluster = (struct cluster){calloc(layers, sizeof *cluster->shards), 0};
     if (!cluster->shards)
@@ -118,7 +124,6 @@ enum status cluster_plan(const struct options *options, const struct checkpoint 
     if (nodes > layers)
         return fail(err, ERR_USAGE, "%zu nodes cannot share %zu layers, as a layer is never split",
                     nodes, layers);
-    TRY(isa_choose(options->isa, &p.isa, err));
     TRY(weigh_layers(&p, err));
 
     cluster->count = nodes ? nodes : min_size(p.total_bytes / limit + 1, layers);

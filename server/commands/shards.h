@@ -1,8 +1,9 @@
 /* shards.h - a model's layers shared out among machines, for `moed inspect --nodes`. */
 #pragma once
 
+#include "base/text.h"
 #include "config/options.h"
-#include "experts/checkpoint/selection.h"
+#include "experts/checkpoint/checkpoint.h"
 
 /* Consecutive layers. Every replica of a shard is a daemon that loads just those. */
 struct shard_plan {
@@ -17,8 +18,8 @@ struct cluster {
 };
 
 /* Makes as many shards as the options ask for or imply, with the largest as small as it can be.
- * They borrow from the checkpoint. Free cluster->shards afterwards, whatever the result. */
-MUST_CHECK enum status cluster_plan(const struct options *options, const struct checkpoint *whole,
+ * They borrow from the model. Free cluster->shards afterwards, whatever the result. */
+MUST_CHECK enum status cluster_plan(const struct options *options, const struct moed_model *model,
                                     struct cluster *cluster, struct error *err);
 
 /* Prints each shard's layers, memory and files, as text or JSON. */

@@ -71,7 +71,8 @@ static void print_node(size_t place, const struct shard_plan *shard, const char 
 enum status cluster_print(const struct options *options, const struct cluster *cluster,
                           struct error *err)
 {
-    const char *weights = options->weights ? weights_names[options->weights] : NULL;
+    const char *weights =
+        options->engine.weights ? moed_weights_names[options->engine.weights] : NULL;
     json_auto_t *nodes = json_array();
 
     for (size_t i = 0; i < cluster->count; i++) {

@@ -31,7 +31,7 @@ struct call {
     double started; /* by clock_now, when the headers were in */
 
     const struct route *route;
-    const struct layer *layer; /* if the path names one */
+    const struct moed_layer_info *layer; /* if the path names one */
     struct buffer body;
     size_t declared_size; /* the Content-Length; 0 for a chunked body */
     size_t body_size;     /* the bytes in body so far */

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 
-struct etag etag_of(const struct layer *layer)
+struct etag etag_of(const struct moed_layer_info *layer)
 {
     struct etag etag;
 

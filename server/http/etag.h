@@ -9,7 +9,7 @@ struct etag {
 };
 
 /* The layer must be loaded. */
-struct etag etag_of(const struct layer *layer);
+struct etag etag_of(const struct moed_layer_info *layer);
 
 /* Fails if the request has an If-Match header, and call->layer does not satisfy it. */
 MUST_CHECK enum status etag_check_if_match(const struct call *call, struct error *err);

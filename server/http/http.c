@@ -11,7 +11,8 @@
 
 enum {
     MAX_PEM_BYTES = 1 << 20,
-    SPARE_FILES = 2048, /* beside connections: checkpoint shards, and lingering sockets */
+    SPARE_FILES =
+        2048, /* beside connections and the model's files: lingering sockets, and the rest */
 };
 
 struct http {
@@ -51,10 +52,12 @@ static enum status prepare(struct http *http, size_t *connections, struct error 
 {
     static char no_memory[] = "{\"error\": \"out of memory; try again\"}\n";
     const struct options *options = http->exchanges.service->options;
-    size_t files = limit_files(*connections), spare = min_size(SPARE_FILES, files / 4), size;
+    const size_t held = http->exchanges.service->model->open_files;
+    size_t files = limit_files(*connections + held), size;
+    size_t spare = min_size(SPARE_FILES, (files - held) / 4);
 
-    if (files - spare < *connections) {
-        *connections = files - spare;
+    if (files - held - spare < *connections) {
+        *connections = files - held - spare;
         log_line(LOG_WARNING, "ulimit -n allows only %zu connections", *connections);
     }
     if (options->tls_cert) {

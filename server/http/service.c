@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "experts/checkpoint/selection.h"
+#include "base/text.h"
 
 enum status service_check_ready(const struct service *service, struct error *err)
 {
@@ -12,13 +12,13 @@ enum status service_check_ready(const struct service *service, struct error *err
         return fail(err, ERR_BUSY, "the server is shutting down");
     if (!service->loaded)
         return fail(err, ERR_BUSY, "the weights are still loading (%zu%%); try again",
-                    service->loaded_bytes * 100 / service->model->layout.bytes);
+                    service->loaded_bytes * 100 / service->model->weight_bytes);
     return OK;
 }
 
-static struct ranges loaded_layers(const struct model *model)
+static struct ranges loaded_layers(const struct moed_model_info *model)
 {
-    unsigned indexes[MAX_LAYERS];
+    unsigned indexes[MOED_MAX_LAYERS];
 
     for (size_t i = 0; i < model->layer_count; i++)
         indexes[i] = model->layers[i].index;
@@ -26,13 +26,13 @@ static struct ranges loaded_layers(const struct model *model)
 }
 
 enum status service_find_layer(const struct service *service, const char *digits,
-                               const struct layer **layer, struct error *err)
+                               const struct moed_layer_info **layer, struct error *err)
 {
     size_t length = strcspn(digits, "/");
     unsigned long index = strtoul(digits, NULL, 10);
     bool is_number = strspn(digits, "0123456789") == length && index <= UINT_MAX;
 
-    *layer = is_number ? model_layer(service->model, (unsigned)index) : NULL;
+    *layer = is_number ? moed_find_layer(service->engine, (unsigned)index) : NULL;
     if (*layer)
         return OK;
     return fail(err, ERR_NOT_FOUND, "there is no layer %.*s here; the layers loaded are %s",

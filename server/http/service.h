@@ -13,9 +13,9 @@
 struct service {
     const struct options *options;
     const struct route *routes;
-    const struct isa *isa;
-    const struct model *model; /* until it is loaded, only its shapes may be read */
-    char *description;         /* of it, once it is loaded: the reply to /v1/model */
+    struct moed_model *engine;
+    const struct moed_model_info *model; /* its ETags and fingerprints come with the weights */
+    char *description;                   /* the reply to /v1/model, once the weights are loaded */
     struct limits limits;
     struct access access;
 
@@ -35,4 +35,4 @@ MUST_CHECK enum status service_check_ready(const struct service *service, struct
 
 /* ERR_NOT_FOUND names the layers that are loaded. */
 MUST_CHECK enum status service_find_layer(const struct service *service, const char *digits,
-                                          const struct layer **layer, struct error *err);
+                                          const struct moed_layer_info **layer, struct error *err);

@@ -12,16 +12,16 @@ enum status handle_health(struct call *call, struct error *err)
     return reply_static_json(&call->reply, "{\"status\": \"ok\"}\n");
 }
 
-static json_t *describe_layer(const struct layer *layer)
+static json_t *describe_layer(const struct moed_layer_info *layer)
 {
     // clang-format off
     return json_pack("{si si si si si si ss ss ss}",
         "index", layer->index,
-        "experts", layer->rule.experts,
-        "top_k", layer->rule.top_k,
-        "max_top_k", routing_most_experts(&layer->rule),
-        "d_hidden", (int)layer->experts[0].up.matrix.rows,
-        "shared_d_hidden", (int)layer->shared.up.matrix.rows,
+        "experts", layer->experts,
+        "top_k", layer->top_k,
+        "max_top_k", layer->max_top_k,
+        "d_hidden", (int)layer->d_hidden,
+        "shared_d_hidden", (int)layer->shared_d_hidden,
         "format", layer->format,
         "fingerprint", layer->fingerprint,
         "etag", etag_of(layer).text);
@@ -35,7 +35,7 @@ enum status handle_layer(struct call *call, struct error *err)
     return OK;
 }
 
-static json_t *describe_layers(const struct model *model)
+static json_t *describe_layers(const struct moed_model_info *model)
 {
     json_t *list = json_array();
 
@@ -44,61 +44,44 @@ static json_t *describe_layers(const struct model *model)
     return list;
 }
 
-static json_t *list_servable(const struct checkpoint *checkpoint)
+static json_t *list_servable(const struct moed_model_info *model)
 {
     json_t *list = json_array();
 
-    for (size_t i = 0; i < checkpoint->servable_count; i++)
-        list = json_with(list, json_integer(checkpoint->servable[i]));
+    for (size_t i = 0; i < model->servable_count; i++)
+        list = json_with(list, json_integer(model->servable[i]));
     return list;
 }
 
-static void note_formats(const struct expert *expert, bool used[FORMAT_COUNT])
+static json_t *list_kernels(const struct moed_model_info *model)
 {
-    const struct matrix *matrices[] = {&expert->gate.matrix, &expert->up.matrix,
-                                       &expert->down.matrix};
-
-    for (size_t i = 0; i < COUNT_OF(matrices); i++)
-        used[matrices[i]->format] |= matrices[i]->rows > 0;
-}
-
-static json_t *list_kernels(const struct model *model, const struct isa *isa)
-{
-    bool used[FORMAT_COUNT] = {0};
     json_t *list = json_array();
 
-    for (const struct layer *l = model->layers; l < model->layers + model->layer_count; l++) {
-        note_formats(&l->shared, used);
-        for (size_t i = 0; i < l->rule.experts; i++)
-            note_formats(&l->experts[i], used);
-    }
-    for (enum format_id format = 0; format < FORMAT_COUNT; format++)
-        if (used[format])
-            list = json_with(list, json_string(isa_kernel_name(isa, format)));
+    for (const char *const *kernel = model->kernels; *kernel; kernel++)
+        list = json_with(list, json_string(*kernel));
     return list;
 }
 
 enum status describe_model(struct service *service, struct error *err)
 {
     const struct options *options = service->options;
-    const struct model *model = service->model;
-    const struct checkpoint *checkpoint = model->checkpoint;
+    const struct moed_model_info *model = service->model;
 
     // clang-format off
     json_auto_t *description = json_pack("{ss ss si sb sI sI sI si si ss so ss so so}",
-        "name", checkpoint->name,
-        "model_type", checkpoint->model_type,
-        "d_model", (int)checkpoint->d_model,
-        "random_weights", checkpoint->random_weights,
-        "weight_bytes", (json_int_t)model->layout.bytes,
+        "name", model->name,
+        "model_type", model->model_type,
+        "d_model", (int)model->d_model,
+        "random_weights", model->random_weights,
+        "weight_bytes", (json_int_t)model->weight_bytes,
         "max_body_bytes", (json_int_t)service->limits.body_bytes,
         "max_request_tokens", (json_int_t)service->limits.request_tokens,
         "max_batch_tokens", (int)service->limits.batch_tokens,
         "threads", options->threads,
-        "isa", isa_name(service->isa),
-        "kernels", list_kernels(model, service->isa),
+        "isa", model->isa,
+        "kernels", list_kernels(model),
         "version", MOED_VERSION,
-        "servable_layers", list_servable(checkpoint),
+        "servable_layers", list_servable(model),
         "layers", describe_layers(model));
     // clang-format on
     char *text = json_dumps(description, JSON_COMPACT);

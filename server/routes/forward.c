@@ -83,7 +83,7 @@ static void decode_and_submit(struct task *task)
 {
     struct call *call = CALL_OF(task, task);
     enum status status = decode(call, &call->error);
-    const struct span *span = &call->request.span;
+    const struct moed_span *span = &call->request.span;
 
     if (status == OK && span->tokens > 0) {
         call->job = (struct job){call->layer, *span, abandoned, .done = computed};

@@ -39,7 +39,7 @@ enum status handle_server_metadata(struct call *call, struct error *err)
     return reply_json(&call->reply, call->service->budget, metadata, err);
 }
 
-static json_t *model_name(const struct layer *layer)
+static json_t *model_name(const struct moed_layer_info *layer)
 {
     return json_sprintf("layer-%u", layer->index);
 }
@@ -67,7 +67,7 @@ enum status handle_model_ready(struct call *call, struct error *err)
 
 enum status handle_repository_index(struct call *call, struct error *err)
 {
-    const struct model *model = call->service->model;
+    const struct moed_model_info *model = call->service->model;
     json_t *list = json_array();
 
     for (size_t i = 0; i < model->layer_count; i++)
@@ -92,16 +92,16 @@ static json_t *in_config(const char *name, enum dtype dtype, size_t width)
                      "dims", (int)width);
 }
 
-static json_t *list_inputs(const struct layer *layer, tensor_describer *describe)
+static json_t *list_inputs(const struct moed_layer_info *layer, tensor_describer *describe)
 {
     return json_pack("[o]", describe("tokens", DTYPE_F32, layer->d_model));
 }
 
-static json_t *list_outputs(const struct layer *layer, tensor_describer *describe)
+static json_t *list_outputs(const struct moed_layer_info *layer, tensor_describer *describe)
 {
     return json_pack("[ooo]", describe("outputs", DTYPE_F32, layer->d_model),
-                     describe("experts", DTYPE_I32, layer->rule.top_k),
-                     describe("weights", DTYPE_F32, layer->rule.top_k));
+                     describe("experts", DTYPE_I32, layer->top_k),
+                     describe("weights", DTYPE_F32, layer->top_k));
 }
 
 enum status handle_model_metadata(struct call *call, struct error *err)

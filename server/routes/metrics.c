@@ -47,9 +47,9 @@ static void write_label(FILE *out, const char *before, const char *value)
 static void write_info(FILE *out, const struct service *service)
 {
     declare(out, "moed_info", "gauge", "Always 1; the labels say what is served.");
-    write_label(out, "moed_info{model", service->model->checkpoint->name);
-    write_label(out, ",model_type", service->model->checkpoint->model_type);
-    write_label(out, ",isa", isa_name(service->isa));
+    write_label(out, "moed_info{model", service->model->name);
+    write_label(out, ",model_type", service->model->model_type);
+    write_label(out, ",isa", service->model->isa);
     write_label(out, ",version", MOED_VERSION);
     fputs("} 1\n", out);
 }
@@ -84,9 +84,9 @@ static void write_expert_tokens(FILE *out, const struct stats *stats)
 
     declare(out, "moed_expert_tokens_total", "counter", "Those tokens, by routed expert.");
     for (size_t i = 0; i < stats->model->layer_count; i++) {
-        const struct layer *layer = &stats->model->layers[i];
+        const struct moed_layer_info *layer = &stats->model->layers[i];
         int shared = sprintf(line, "moed_expert_tokens_total{layer=\"%u\",expert=\"", layer->index);
-        for (unsigned e = 0; e < layer->rule.experts; e++) {
+        for (unsigned e = 0; e < layer->experts; e++) {
             char *end = stpcpy(decimal_print_count(line + shared, e), "\"} ");
             end = stpcpy(decimal_print_count(end, stats->layers[i].expert_tokens[e]), "\n");
             fwrite_unlocked(line, 1, (size_t)(end - line), out);
@@ -104,7 +104,7 @@ static void write_gauges(FILE *out, const struct service *service)
                 "The most tokens that may wait.");
     write_gauge(out, "moed_active_requests", service->active_calls,
                 "Requests between their body's arrival and their reply's end.");
-    write_gauge(out, "moed_weight_bytes", service->model->layout.bytes, "Memory for the weights.");
+    write_gauge(out, "moed_weight_bytes", service->model->weight_bytes, "Memory for the weights.");
     write_gauge(out, "moed_buffer_bytes", budget_used(service->budget),
                 "Memory that bodies and replies hold.");
     write_gauge(out, "moed_buffer_limit_bytes", service->limits.buffer_bytes,

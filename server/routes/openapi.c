@@ -8,15 +8,16 @@ EMBED(openapi_text, "server/openapi.json");
 
 static json_t *describe_figures(const struct service *service)
 {
-    const struct model *model = service->model;
+    const struct moed_model_info *model = service->model;
     json_t *indexes = json_array();
     size_t top_k = 1, experts = 1;
-    int d_model = (int)model->checkpoint->d_model;
+    int d_model = (int)model->d_model;
 
-    for (const struct layer *l = model->layers; l < model->layers + model->layer_count; l++) {
+    for (const struct moed_layer_info *l = model->layers; l < model->layers + model->layer_count;
+         l++) {
         indexes = json_with(indexes, json_integer(l->index));
-        top_k = max_size(top_k, routing_most_experts(&l->rule));
-        experts = max_size(experts, l->rule.experts);
+        top_k = max_size(top_k, l->max_top_k);
+        experts = max_size(experts, l->experts);
     }
     // clang-format off
     return json_pack("{s{ss} s{s{s{so} s{si si} s{si} s{si}}}}",

@@ -81,11 +81,11 @@ static void write_layers(FILE *out, const struct stats *stats)
     uint64_t total = 0;
 
     for (size_t i = 0; i < stats->model->layer_count; i++) {
-        const struct layer *layer = &stats->model->layers[i];
+        const struct moed_layer_info *layer = &stats->model->layers[i];
         uint64_t tokens = stats->layers[i].tokens;
         fprintf(out, "%s{\"index\":%u,\"tokens\":%" PRIu64 ",\"expert_tokens\":[",
                 i ? "," : "\"layers\":[", layer->index, tokens);
-        write_counts(out, stats->layers[i].expert_tokens, layer->rule.experts);
+        write_counts(out, stats->layers[i].expert_tokens, layer->experts);
         fputs("]}", out);
         total += tokens;
     }
@@ -103,7 +103,7 @@ static void write_stats(FILE *out, const void *context)
             batcher_queued(service->batcher), service->options->max_queue_tokens,
             (size_t)service->active_calls);
     fprintf(out, "\"memory\":{\"resident_bytes\":%zu,\"weight_bytes\":%zu,", resident_bytes(),
-            service->model->layout.bytes);
+            service->model->weight_bytes);
     fprintf(out, "\"buffer_bytes\":%zu,\"max_buffer_bytes\":%zu},", budget_used(service->budget),
             service->limits.buffer_bytes);
     write_histogram(out, "latency_seconds", &stats->latency_seconds);

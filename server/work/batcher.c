@@ -28,7 +28,7 @@ struct batcher {
     /* The compute thread's batch, with room for max_batch_tokens of each. */
     size_t count;
     struct job **jobs;
-    struct span *spans;
+    struct moed_span *spans;
 };
 
 struct batcher *batcher_create(size_t max_queue_tokens, size_t max_batch_tokens)
@@ -153,31 +153,19 @@ void batcher_close(struct batcher *b)
     }
 }
 
-static struct span next_slice(const struct job *job, size_t tokens)
-{
-    struct span slice = job->span;
-    size_t values = job->finished * job->layer->d_model, pairs = job->finished * slice.top_k;
-
-    slice.tokens = tokens;
-    slice.x += values;
-    slice.y = slice.y ? slice.y + values : NULL;
-    slice.experts += pairs;
-    slice.weights += pairs;
-    return slice;
-}
-
 /* Moves a batch out of the queue, and returns how many jobs are in it. A slice may only start a
  * batch or fill one that is half full, so a short job never waits on a slice beside it. */
-static size_t gather(struct batcher *b, struct batch_limit limit)
+static size_t gather(struct batcher *b)
 {
-    const struct layer *layer = b->head->layer;
-    struct batch_limit room = limit;
+    const struct moed_layer_info *layer = b->head->layer;
+    size_t room = b->max_batch_tokens; /* in work, as work_of counts it */
     size_t count = 0;
 
-    for (struct job **link = &b->head, *job; room.tokens && (job = *link);) {
+    for (struct job **link = &b->head, *job; room && (job = *link);) {
         size_t left = job->span.tokens - job->finished;
-        size_t tokens = min_size(left, min_size(room.tokens, room.pairs / job->span.top_k));
-        bool takes_slices = count == 0 || room.tokens <= limit.tokens / 2;
+        size_t fit = min_size(room, room * layer->top_k / job->span.top_k);
+        size_t tokens = min_size(left, count == 0 ? max_size(fit, 1) : fit);
+        bool takes_slices = count == 0 || room <= b->max_batch_tokens / 2;
         if (job->layer != layer || tokens == 0 || (tokens < job->span.tokens && !takes_slices)) {
             link = &job->next;
             continue;
@@ -187,9 +175,8 @@ static size_t gather(struct batcher *b, struct batch_limit limit)
         if (!*link)
             b->tail = link;
         b->jobs[count] = job;
-        b->spans[count++] = next_slice(job, tokens);
-        room.tokens -= tokens;
-        room.pairs -= tokens * job->span.top_k;
+        b->spans[count++] = moed_slice(layer, &job->span, job->finished, tokens);
+        room -= min_size(room, work_of(layer, tokens, job->span.top_k));
 
         b->queued -= charge(b, work_left(job));
         job->finished += tokens;
@@ -198,10 +185,10 @@ static size_t gather(struct batcher *b, struct batch_limit limit)
     return count;
 }
 
-static size_t next_batch(struct batcher *b, struct batch_limit limit)
+static size_t next_batch(struct batcher *b)
 {
     pthread_mutex_lock(&b->lock);
-    size_t count = b->head ? gather(b, limit) : 0;
+    size_t count = b->head ? gather(b) : 0;
     if (b->queued == 0 && !b->closed)
         b->state = EMPTY;
     pthread_mutex_unlock(&b->lock);
@@ -245,7 +232,7 @@ static void requeue(struct batcher *b, struct job *job)
         finish(job, ERR_BUSY);
 }
 
-static void settle(struct batcher *b, struct job *job, const struct span *slice)
+static void settle(struct batcher *b, struct job *job, const struct moed_span *slice)
 {
     if (slice->overflow < slice->tokens) {
         job->span.overflow = job->finished - slice->tokens + slice->overflow;
@@ -257,10 +244,9 @@ static void settle(struct batcher *b, struct job *job, const struct span *slice)
     }
 }
 
-void batcher_run(struct batcher *b, struct batch_limit limit, batch_runner *run, void *context)
+void batcher_run(struct batcher *b, batch_runner *run, void *context)
 {
-    limit.tokens = min_size(limit.tokens, b->max_batch_tokens);
-    b->count = drop_abandoned(b, next_batch(b, limit));
+    b->count = drop_abandoned(b, next_batch(b));
     if (b->count == 0)
         return;
 

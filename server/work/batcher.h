@@ -6,11 +6,12 @@
  */
 #pragma once
 
-#include "experts/run/layer.h"
+#include "base/error.h"
+#include "experts/moed.h"
 
 struct job {
-    const struct layer *layer;
-    struct span span; /* at least one token; comes back with overflow set */
+    const struct moed_layer_info *layer;
+    struct moed_span span; /* at least one token; comes back with overflow set */
 
     /* Asked on the compute thread before a slice, if the job has had to wait. */
     bool (*abandoned)(struct job *job);
@@ -26,9 +27,9 @@ struct job {
 };
 
 /* Work is counted in tokens, and a token sent to twice the layer's usual experts counts twice. */
-static inline size_t work_of(const struct layer *layer, size_t tokens, size_t top_k)
+static inline size_t work_of(const struct moed_layer_info *layer, size_t tokens, size_t top_k)
 {
-    return max_size(tokens, divide_up(tokens * top_k, layer->rule.top_k));
+    return max_size(tokens, divide_up(tokens * top_k, layer->top_k));
 }
 
 struct batcher;
@@ -48,13 +49,12 @@ MUST_CHECK enum status batcher_check_room(struct batcher *batcher, size_t work, 
 /* The work that is waiting, as counted against max_queue_tokens. */
 size_t batcher_queued(struct batcher *batcher);
 
-/* Does what layer_run does. */
-typedef void batch_runner(void *context, const struct layer *layer, struct span *spans,
-                          size_t span_count);
+/* Runs spans as moed_run does, and sets their overflow. */
+typedef void batch_runner(void *context, const struct moed_layer_info *layer,
+                          struct moed_span *spans, size_t span_count);
 
 /* Runs one batch, if any job waits. Only the compute thread calls these two, and in turn. */
-void batcher_run(struct batcher *batcher, struct batch_limit limit, batch_runner *run,
-                 void *context);
+void batcher_run(struct batcher *batcher, batch_runner *run, void *context);
 
 /* Ends that batch's jobs, and puts back those that have tokens left. Others may await meanwhile. */
 void batcher_settle(struct batcher *batcher);

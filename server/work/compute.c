@@ -27,18 +27,24 @@
  */
 #include "server/work/compute.h"
 
+#include <assert.h>
 #include <omp.h>
 
 #include "base/clock.h"
 
 static const double yield_seconds = 0.001;
 
-static void run_batch(void *context, const struct layer *layer, struct span *spans, size_t count)
+static void run_batch(void *context, const struct moed_layer_info *layer, struct moed_span *spans,
+                      size_t count)
 {
     struct compute *compute = context;
     double start = clock_now();
+    struct error err;
 
-    layer_run(layer, compute->workspace, spans, count);
+    /* The requests have been validated, and the workspace is large enough for every layer. */
+    UNUSED enum status status =
+        moed_run(compute->workspace, layer->handle, spans, count, err.message);
+    assert(status == OK || status == ERR_OVERFLOW);
     stats_count_batch(compute->stats, spans, count, clock_now() - start);
 }
 
@@ -59,7 +65,7 @@ static void settle_and_wait(struct batcher *batcher, unsigned threads)
 void compute_until_closed(struct compute *compute)
 {
     while (!batcher_closed(compute->batcher)) {
-        batcher_run(compute->batcher, workspace_limit(compute->workspace), run_batch, compute);
+        batcher_run(compute->batcher, run_batch, compute);
         settle_and_wait(compute->batcher, compute->threads);
     }
 }

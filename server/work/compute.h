@@ -6,7 +6,7 @@
 
 struct compute {
     struct batcher *batcher;
-    struct workspace *workspace;
+    struct moed_workspace *workspace;
     struct stats *stats;
     unsigned threads; /* as many as the workspace was made for */
 };

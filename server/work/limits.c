@@ -41,66 +41,67 @@ static size_t serving_bytes(struct limits limits)
 
 /* Until an expert has about 64 tokens, a longer batch is faster, as it reads the weights no more
  * often. But it takes more scratch, and keeps a short request waiting longer. */
-static size_t batch_tokens(const struct options *options, const struct model *model)
+static size_t batch_tokens(const struct moed_layer_info *layers, size_t count)
 {
     size_t tokens = 512;
 
-    for (const struct layer *l = model->layers; l < model->layers + model->layer_count; l++)
-        while (tokens < 2048 && tokens * l->rule.top_k < 64 * (size_t)l->rule.experts)
+    for (const struct moed_layer_info *l = layers; l < layers + count; l++)
+        while (tokens < 2048 && tokens * l->top_k < 64 * (size_t)l->experts)
             tokens *= 2;
-    return options->max_batch_tokens ? options->max_batch_tokens : tokens;
+    return tokens;
 }
 
-struct workspace_options workspace_options_for(const struct options *options,
-                                               const struct model *model, const struct isa *isa)
+struct moed_scenario scenario_for(const struct options *options, const struct moed_model *model,
+                                  size_t first_layer, size_t layer_count)
 {
-    return (struct workspace_options){model->layers, model->layer_count, isa, options->threads,
-                                      batch_tokens(options, model)};
+    size_t tokens = options->max_batch_tokens;
+
+    if (!tokens)
+        tokens = batch_tokens(moed_describe(model)->layers + first_layer, layer_count);
+    return (struct moed_scenario){options->engine.weights, first_layer, layer_count,
+                                  options->threads, tokens};
 }
 
-size_t memory_needed(const struct options *options, const struct model *model,
-                     const struct isa *isa)
+size_t memory_needed(const struct options *options, struct moed_memory engine)
 {
-    struct workspace_options scratch = workspace_options_for(options, model, isa);
-
-    return layout_resident_bytes(&model->layout) + workspace_bytes(&scratch) + program_bytes +
-           serving_bytes(share_out(options, 0));
+    return engine.total_bytes + program_bytes + serving_bytes(share_out(options, 0));
 }
 
-/* SIZE_MAX if there can be no such model. */
-static size_t needed_with(const struct options *options, const struct checkpoint *checkpoint,
-                          enum weights weights, const struct isa *isa)
+/* For the model's first layers in that format; SIZE_MAX if it cannot be worked out. */
+static size_t needed_with(const struct options *options, const struct moed_model *model,
+                          enum moed_weights weights, size_t layer_count)
 {
-    struct model *model;
+    struct moed_scenario scenario = scenario_for(options, model, 0, layer_count);
+    struct moed_memory engine;
     struct error ignored;
 
-    if (model_plan(checkpoint, weights, isa, &model, &ignored) != OK)
+    scenario.weights = weights;
+    if (moed_estimate(model, &scenario, &engine, ignored.message) != OK)
         return SIZE_MAX;
-    size_t needed = memory_needed(options, model, isa);
-    model_destroy(model);
-    return needed;
+    return memory_needed(options, engine);
 }
 
 /* Adds each --weights, and the longest --layers, that would fit. */
-static void suggest(const struct options *options, const struct checkpoint *checkpoint,
-                    const struct isa *isa, size_t memory, struct error *err)
+static void suggest(const struct options *options, const struct moed_model *model, size_t memory,
+                    struct error *err)
 {
+    const size_t layers = moed_describe(model)->layer_count;
     const char *joint = "; it would fit with";
 
-    for (enum weights weights = 0; weights < WEIGHTS_COUNT; weights++) {
-        size_t needed = needed_with(options, checkpoint, weights, isa);
-        if (needed <= memory && weights != WEIGHTS_BF16_PLAIN) { /* never smaller than bf16 */
-            error_set(err, "%s%s --weights %s (%s)", err->message, joint, weights_names[weights],
-                      size_text(needed).text);
+    for (enum moed_weights weights = 0; weights < MOED_WEIGHTS_COUNT; weights++) {
+        size_t needed = needed_with(options, model, weights, layers);
+        if (needed <= memory && weights != MOED_WEIGHTS_BF16_PLAIN) { /* never smaller than bf16 */
+            error_set(err, "%s%s --weights %s (%s)", err->message, joint,
+                      moed_weights_names[weights], size_text(needed).text);
             joint = ", or";
         }
     }
 
-    for (struct checkpoint fewer = *checkpoint; --fewer.layer_count;) {
-        size_t needed = needed_with(options, &fewer, options->weights, isa);
+    for (size_t fewer = layers - 1; fewer > 0; fewer--) {
+        size_t needed = needed_with(options, model, options->engine.weights, fewer);
         if (needed <= memory) {
-            error_set(err, "%s%s --layers naming %zu of these %zu (%s)", err->message, joint,
-                      fewer.layer_count, checkpoint->layer_count, size_text(needed).text);
+            error_set(err, "%s%s --layers naming %zu of these %zu (%s)", err->message, joint, fewer,
+                      layers, size_text(needed).text);
             return;
         }
     }
@@ -112,26 +113,30 @@ static void suggest(const struct options *options, const struct checkpoint *chec
 }
 
 /* A token's arrays, and its reply at the longest, which is as JSON. */
-static size_t token_bytes(const struct model *model)
+static size_t token_bytes(const struct moed_model_info *model)
 {
     size_t values = 0, brackets = 128;
 
-    for (const struct layer *l = model->layers; l < model->layers + model->layer_count; l++)
-        values = max_size(values, l->d_model + 2 * (size_t)l->rule.top_k);
+    for (const struct moed_layer_info *l = model->layers; l < model->layers + model->layer_count;
+         l++)
+        values = max_size(values, l->d_model + 2 * (size_t)l->top_k);
     return values * (sizeof(float) + DECIMAL_MAX_LENGTH + 1) + brackets;
 }
 
-enum status limits_choose(const struct options *options, const struct model *model,
-                          const struct isa *isa, struct memory_limit memory, struct limits *limits,
-                          struct error *err)
+enum status limits_choose(const struct options *options, const struct moed_model *model,
+                          struct memory_limit memory, struct limits *limits, struct error *err)
 {
-    size_t needed = memory_needed(options, model, isa);
+    const struct moed_model_info *info = moed_describe(model);
+    const struct moed_scenario scenario = scenario_for(options, model, 0, info->layer_count);
+    struct moed_memory engine;
 
+    TRY(moed_estimate(model, &scenario, &engine, err->message));
+    size_t needed = memory_needed(options, engine);
     if (needed > memory.bytes) {
-        error_set(err, "%s needs %s of memory (%s of it for weights), but %s has %s",
-                  model->checkpoint->name, size_text(needed).text,
-                  size_text(model->layout.bytes).text, memory.owner, size_text(memory.bytes).text);
-        suggest(options, model->checkpoint, isa, memory.bytes, err);
+        error_set(err, "%s needs %s of memory (%s of it for weights), but %s has %s", info->name,
+                  size_text(needed).text, size_text(info->weight_bytes).text, memory.owner,
+                  size_text(memory.bytes).text);
+        suggest(options, model, memory.bytes, err);
         return ERR_MEMORY;
     }
 
@@ -139,8 +144,8 @@ enum status limits_choose(const struct options *options, const struct model *mod
     if (limits->body_bytes > limits->buffer_bytes / 8 * BODY_EIGHTHS)
         return fail(err, ERR_USAGE, "--max-buffer-mb must be at least %d times --max-body-mb",
                     8 / BODY_EIGHTHS);
-    limits->batch_tokens = batch_tokens(options, model);
+    limits->batch_tokens = scenario.batch_tokens;
     limits->request_tokens = min_size(
-        options->max_queue_tokens, limits->buffer_bytes / 8 * REQUEST_EIGHTHS / token_bytes(model));
+        options->max_queue_tokens, limits->buffer_bytes / 8 * REQUEST_EIGHTHS / token_bytes(info));
     return OK;
 }

@@ -15,14 +15,14 @@ struct limits {
     size_t batch_tokens;
 };
 
-struct workspace_options workspace_options_for(const struct options *options,
-                                               const struct model *model, const struct isa *isa);
+/* The model as the options would serve it, with these of its layers. */
+struct moed_scenario scenario_for(const struct options *options, const struct moed_model *model,
+                                  size_t first_layer, size_t layer_count);
 
-/* The least memory in which the planned model can be served. */
-size_t memory_needed(const struct options *options, const struct model *model,
-                     const struct isa *isa);
+/* The least memory in which a daemon can serve, if the engine takes this much. */
+size_t memory_needed(const struct options *options, struct moed_memory engine);
 
-/* If the planned model cannot fit, the message names the options with which it would. */
-MUST_CHECK enum status limits_choose(const struct options *options, const struct model *model,
-                                     const struct isa *isa, struct memory_limit memory,
-                                     struct limits *limits, struct error *err);
+/* If the model cannot fit, the message names the options with which it would. */
+MUST_CHECK enum status limits_choose(const struct options *options, const struct moed_model *model,
+                                     struct memory_limit memory, struct limits *limits,
+                                     struct error *err);

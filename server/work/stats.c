@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/compiler.h"
 
 // clang-format off
 /* Close enough together that a percentile read from them is worth showing. */
@@ -44,7 +45,7 @@ struct histogram_reading histogram_read(const struct histogram *histogram)
     return reading;
 }
 
-struct stats *stats_create(const struct model *model)
+struct stats *stats_create(const struct moed_model_info *model)
 {
     struct stats *stats = calloc(1, sizeof *stats + model->layer_count * sizeof *stats->layers);
 
@@ -59,7 +60,7 @@ struct stats *stats_create(const struct model *model)
 
     for (size_t i = 0; i < model->layer_count; i++) {
         struct layer_stats *layer = &stats->layers[i];
-        layer->expert_tokens = calloc(model->layers[i].rule.experts, sizeof *layer->expert_tokens);
+        layer->expert_tokens = calloc(model->layers[i].experts, sizeof *layer->expert_tokens);
         if (!layer->expert_tokens) {
             stats_destroy(stats);
             return NULL;
@@ -75,8 +76,8 @@ void stats_destroy(struct stats *stats)
     free(stats);
 }
 
-void stats_count_forward(struct stats *stats, const struct layer *layer, const struct span *span,
-                         double seconds, double queue_seconds)
+void stats_count_forward(struct stats *stats, const struct moed_layer_info *layer,
+                         const struct moed_span *span, double seconds, double queue_seconds)
 {
     struct layer_stats *counts = &stats->layers[layer - stats->model->layers];
 
@@ -87,7 +88,7 @@ void stats_count_forward(struct stats *stats, const struct layer *layer, const s
     histogram_add(&stats->queue_seconds, queue_seconds);
 }
 
-void stats_count_batch(struct stats *stats, const struct span *spans, size_t span_count,
+void stats_count_batch(struct stats *stats, const struct moed_span *spans, size_t span_count,
                        double seconds)
 {
     size_t tokens = 0;

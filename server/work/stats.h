@@ -7,7 +7,7 @@
 
 #include <stdatomic.h>
 
-#include "experts/load/model.h"
+#include "experts/moed.h"
 
 enum { MAX_BOUNDS = 48, STATUS_CODES = 600 };
 
@@ -35,7 +35,7 @@ struct layer_stats {
 };
 
 struct stats {
-    const struct model *model;
+    const struct moed_model_info *model;
     double started; /* by clock_now */
 
     _Atomic uint64_t responses[CALL_KINDS][STATUS_CODES];
@@ -44,12 +44,12 @@ struct stats {
     struct layer_stats layers[]; /* one for each of the model's */
 };
 
-struct stats *stats_create(const struct model *model); /* NULL on failure */
+struct stats *stats_create(const struct moed_model_info *model); /* NULL on failure */
 void stats_destroy(struct stats *stats);
 
 /* For a forward request that is answered with 200. */
-void stats_count_forward(struct stats *stats, const struct layer *layer, const struct span *span,
-                         double seconds, double queue_seconds);
+void stats_count_forward(struct stats *stats, const struct moed_layer_info *layer,
+                         const struct moed_span *span, double seconds, double queue_seconds);
 
-void stats_count_batch(struct stats *stats, const struct span *spans, size_t span_count,
+void stats_count_batch(struct stats *stats, const struct moed_span *spans, size_t span_count,
                        double seconds);

@@ -28,8 +28,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     flags[flag_count] = config;
     enum status status = options_parse(COMMAND_SERVE, flags, variables, &options, &err);
     if (status == OK)
-        require(options.threads >= 1 && options.port <= 65535 && options.weights < WEIGHTS_COUNT &&
-                strlen(options.host) > 0 && options.max_queue_tokens >= 1);
+        require(options.threads >= 1 && options.port <= 65535 &&
+                options.engine.weights < MOED_WEIGHTS_COUNT && strlen(options.host) > 0 &&
+                options.max_queue_tokens >= 1);
     else
         make_printable(err.message);
 

@@ -5,10 +5,11 @@
 
 enum { WIDTH = 2, EXPERTS = 4, MAX_TOKENS = 40 };
 
-static const struct layer layer = {.d_model = WIDTH, .rule = {.experts = EXPERTS, .top_k = 2}};
+static const struct moed_layer_info layer = {
+    .d_model = WIDTH, .experts = EXPERTS, .top_k = 2, .max_top_k = EXPERTS};
 
 /* Checks all that layer_run takes on trust, and writes what it would. */
-static void run(const struct span *span)
+static void run(const struct moed_span *span)
 {
     require(span->tokens <= MAX_TOKENS && span->top_k >= 1 && span->top_k <= EXPERTS);
     for (size_t t = 0; t < span->tokens; t++) {

@@ -197,16 +197,16 @@ void synthetic_multiply(const struct synthetic *synthetic, const double *x, doub
     }
 }
 
-double activation_value(struct activation a, double x)
+double activation_value(struct moed_activation a, double x)
 {
     const double values[] = {
-        [ACTIVATION_SWISH] = x / (1 + exp(-a.beta * x)),
-        [ACTIVATION_GELU] = x * erfc(-x / sqrt(2)) / 2,
-        [ACTIVATION_GELU_TANH] = x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2,
-        [ACTIVATION_RELU] = fmax(x, 0),
-        [ACTIVATION_RELU_SQUARED] = pow(fmax(x, 0), 2),
-        [ACTIVATION_SIGMOID] = 1 / (1 + exp(-x)),
-        [ACTIVATION_IDENTITY] = x,
+        [MOED_SWISH] = x / (1 + exp(-a.beta * x)),
+        [MOED_GELU] = x * erfc(-x / sqrt(2)) / 2,
+        [MOED_GELU_TANH] = x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2,
+        [MOED_RELU] = fmax(x, 0),
+        [MOED_RELU_SQUARED] = pow(fmax(x, 0), 2),
+        [MOED_SIGMOID] = 1 / (1 + exp(-x)),
+        [MOED_IDENTITY] = x,
     };
     return values[a.function];
 }

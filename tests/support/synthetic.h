@@ -2,7 +2,7 @@
 #pragma once
 
 #include "experts/formats/matrix.h"
-#include "experts/kernels/activation.h"
+#include "experts/moed.h"
 
 /* Uniform in [0, 1), from a fixed seed. */
 double random_unit(void);
@@ -32,7 +32,7 @@ void synthetic_destroy(struct synthetic *synthetic);
 void synthetic_multiply(const struct synthetic *synthetic, const double *x, double *y);
 
 /* The activation's function alone, by its definition. */
-double activation_value(struct activation a, double x);
+double activation_value(struct moed_activation a, double x);
 
 /* The L2 norm of the difference, over that of expected. */
 double relative_error(const float *actual, const double *expected, size_t count);

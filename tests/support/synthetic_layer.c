@@ -15,7 +15,7 @@ static struct projection draw_projection(struct synthetic_projection *p, const s
         for (size_t i = 0; i < rows; i++)
             p->bias[i] = random_bell() / 4;
     }
-    return (struct projection){p->weights.matrix, p->bias};
+    return (struct projection){p->weights.matrix, p->bias, NULL};
 }
 
 static struct expert draw_expert(struct synthetic_projection *parts, const struct recipe *r,
@@ -105,7 +105,7 @@ static void add_expert(const struct synthetic_layer *s, size_t expert, const flo
                        double before, double after, double *y)
 {
     const struct synthetic_projection *parts = s->parts[expert];
-    struct activation a = s->recipe.activation;
+    struct moed_activation a = s->recipe.activation;
     double *input = scaled(x, s->recipe.width, before), *hidden = project(&parts[UP], input);
     double *gate = s->recipe.gated ? project(&parts[GATE], input) : NULL;
 

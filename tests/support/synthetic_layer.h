@@ -13,7 +13,7 @@ struct recipe {
     unsigned experts, top_k;
     enum format_id formats[PARTS];
     unsigned group;
-    struct activation activation; /* with no limit */
+    struct moed_activation activation; /* with no limit */
     bool gated, biased, gates_shared, weights_scale_input;
 };
 

@@ -1,0 +1,44 @@
+/* handles.h - what stands behind the handles of moed.h. */
+#pragma once
+
+#include "experts/load/model.h"
+#include "experts/moed.h"
+
+struct moed_layer {
+    const struct layer *layer;
+    struct demands demands;
+    const char *experts_only; /* as in moed_layer_info */
+    bool ready;               /* false until the weights are loaded */
+    bool from_memory;         /* it was made by moed_pack or moed_layer_create */
+};
+
+struct moed_model {
+    struct checkpoint *checkpoint;
+    struct model *model;
+    struct moed_model_info info;
+    struct moed_layer *handles;     /* [info.layer_count] */
+    struct moed_layer_info *layers; /* likewise */
+    const char *kernels[FORMAT_COUNT + 1];
+};
+
+/* They are kept as a layer whose experts have only an up matrix, and multiplied as one. */
+struct moed_matrices {
+    struct moed_layer handle;
+    struct layer layer;
+    uint8_t *own_block; /* NULL if the caller gave the memory */
+    size_t block_bytes;
+    struct expert experts[];
+};
+
+/* The engine's functions return enum status and fill in a struct error. Those are the statuses and
+ * the buffer of moed.h under shorter names, which model.c asserts. */
+static inline struct error *as_error(char *buffer)
+{
+    return (struct error *)buffer;
+}
+
+/* Replaces 0 by the number of CPUs that the process may use. */
+MUST_CHECK enum status choose_threads(unsigned *threads, struct error *err);
+
+/* Replaces 0 by the default. */
+MUST_CHECK enum status choose_batch_tokens(size_t *tokens, struct error *err);

@@ -1,0 +1,321 @@
+/* moed.h - the moed engine: the feed-forward layers of mixture-of-experts models, on CPUs.
+ *
+ *     moed_open -> moed_describe -> moed_load --.
+ *                                                +-> moed_run        with a workspace,
+ *     moed_pack -> moed_layer_create -----------'                    which holds the scratch
+ *               '----------------------------------> moed_multiply   memory of a team of threads
+ *
+ * A function that can fail returns MOED_OK or another enum moed_status. On failure it writes a line
+ * for the user into `error`, which has room for MOED_ERROR_BYTES. The library never prints or
+ * exits, and keeps no state outside its handles. Its threads are OpenMP's.
+ *
+ * Any number of threads may use a loaded model, a layer or packed matrices at once. A workspace
+ * serves one call at a time. Every function that ends in _close or _destroy ignores NULL.
+ *
+ * For one build, instruction set and weight format, a token's result is the same to the bit,
+ * whatever else is in its batch and however many threads run.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum moed_status {
+    MOED_OK,
+    MOED_ERR_USAGE,     /* an option or an argument is wrong */
+    MOED_ERR_INVALID,   /* a checkpoint or a tensor is damaged, or is not understood */
+    MOED_ERR_SYSTEM,    /* a system call failed */
+    MOED_ERR_MEMORY,    /* there is not enough memory */
+    MOED_ERR_NOT_FOUND, /* a file or a layer is not there */
+    MOED_ERR_TOO_LARGE, /* one of the limits below is passed */
+    MOED_ERR_OVERFLOW,  /* a token, or its result, is not finite */
+    MOED_ERR_CANCELLED, /* the progress callback ended a load */
+};
+
+enum {
+    MOED_ERROR_BYTES = 1024,
+    MOED_MAX_LAYERS = 1024,
+    MOED_MAX_EXPERTS = 4096,  /* in one layer */
+    MOED_MAX_WIDTH = 1 << 20, /* the rows, or the columns, of a matrix */
+    MOED_MAX_THREADS = 4096,
+    MOED_MAX_BATCH_TOKENS = 1 << 16,
+};
+
+/* The library's version, such as "0.1.0". */
+const char *moed_version(void);
+
+/* Activations -------------------------------------------------------------------------------- */
+
+enum moed_function {
+    MOED_SWISH, /* t * sigmoid(beta * t); SiLU has beta 1 */
+    MOED_GELU,
+    MOED_GELU_TANH,
+    MOED_RELU,
+    MOED_RELU_SQUARED,
+    MOED_SIGMOID,
+    MOED_IDENTITY,
+};
+
+enum { MOED_FUNCTION_COUNT = MOED_IDENTITY + 1 };
+
+/* An expert computes down(hidden), where
+ *
+ *     hidden = function(gate(x)) * (up(x) + up_offset)    if it has a gate matrix
+ *     hidden = function(up(x))                            if it has none
+ */
+struct moed_activation {
+    enum moed_function function;
+    float beta;  /* only MOED_SWISH reads it */
+    float limit; /* unless 0, gate(x) is first capped at limit, and up(x) is kept within +-limit */
+    float up_offset;
+};
+
+/* The manual's name for a block with this function, such as "swiglu"; NULL if there is none. */
+const char *moed_activation_name(enum moed_function function, bool gated);
+
+/* Models from files -------------------------------------------------------------------------- */
+
+struct moed_model;
+struct moed_layer;
+
+/* The format in which a model's experts are kept in memory. Any but the first converts them. */
+enum moed_weights {
+    MOED_WEIGHTS_STORED,
+    MOED_WEIGHTS_F32,
+    MOED_WEIGHTS_BF16,
+    MOED_WEIGHTS_Q8,
+    MOED_WEIGHTS_Q4,
+    MOED_WEIGHTS_BF16_PLAIN, /* without the lossless packing into 12 bits that bf16 usually gets */
+    MOED_WEIGHTS_COUNT,
+};
+
+/* As the --weights option spells them. */
+extern const char *const moed_weights_names[MOED_WEIGHTS_COUNT];
+
+/* Every member may be left as zero. */
+struct moed_options {
+    const char *model;   /* a folder, a config or .gguf file, preset:NAME, or NULL for the demo */
+    const char *layers;  /* such as "0-15,31"; by default all, or one if the weights are random */
+    bool random_weights; /* draws seeded weights in the shapes that the config gives */
+    enum moed_weights weights;
+    const char *isa; /* the best instruction set to use, such as "avx2"; by default the CPU's */
+};
+
+/* An expert's three matrices. */
+enum moed_projection { MOED_GATE, MOED_UP, MOED_DOWN, MOED_PROJECTION_COUNT };
+
+/* What moed_fingerprint gives for one projection of all the routed experts; 0 for what is absent.
+ */
+struct moed_fingerprints {
+    uint64_t matrix, bias, scale;
+};
+
+struct moed_layer_info {
+    const struct moed_layer *handle;
+    unsigned index;                     /* as the checkpoint numbers its layers */
+    unsigned experts, top_k, max_top_k; /* top_k is the model's own */
+    size_t d_model, d_hidden;           /* the widths of a token, and of a routed expert */
+    size_t shared_d_hidden;             /* 0 if no expert is shared */
+    bool gated;                         /* whether the experts have a gate matrix */
+    const char *format;                 /* of the routed experts, such as "bf16" or "q4_k+q6_k" */
+
+    /* NULL, or why moed knows neither the layer's router nor its activation. MOED_FORWARD and
+     * MOED_ROUTE then fail, and MOED_EXPERTS must be given an activation. */
+    const char *experts_only;
+
+    /* moed_load sets these three. They do not depend on moed_options.weights. */
+    const char *etag;        /* hex digits that stand for all that decides the layer's results */
+    const char *fingerprint; /* hex digits: a hash of the first 256 bytes of each matrix */
+    struct moed_fingerprints projections[MOED_PROJECTION_COUNT];
+};
+
+struct moed_model_info {
+    const char *name, *model_type;
+    size_t d_model;
+    bool random_weights;
+    size_t weight_bytes; /* the memory that the weights take once they are loaded */
+    size_t open_files;   /* the file descriptors that the model holds until it is closed */
+
+    const char *isa;
+    const char *const *kernels; /* those that the experts use, such as "q8_0/avx2"; then NULL */
+
+    const struct moed_layer_info *layers; /* the chosen ones, by ascending index; at least one */
+    size_t layer_count;
+    const unsigned *servable; /* the indexes of all the layers that could have been chosen */
+    size_t servable_count;
+};
+
+/* Reads and checks a checkpoint's headers, but none of its weights, so it is quick. */
+int moed_open(const struct moed_options *options, struct moed_model **model, char *error);
+void moed_close(struct moed_model *model);
+
+/* The description belongs to the model. */
+const struct moed_model_info *moed_describe(const struct moed_model *model);
+
+/* The layer with this index in the checkpoint, or NULL if it was not chosen. */
+const struct moed_layer_info *moed_find_layer(const struct moed_model *model, unsigned index);
+
+/* One way in which an open model could be served. */
+struct moed_scenario {
+    enum moed_weights weights;
+    size_t first_layer, layer_count; /* consecutive entries of moed_model_info.layers */
+    unsigned threads;                /* these two as for moed_workspace_create */
+    size_t batch_tokens;
+};
+
+struct moed_memory {
+    size_t weight_bytes;
+    size_t scratch_bytes; /* of one workspace */
+    size_t total_bytes;   /* both, and an allowance for bf16 weights that do not fit 12 bits */
+};
+
+/* Works out the memory that a scenario would take, without loading anything. */
+int moed_estimate(const struct moed_model *model, const struct moed_scenario *scenario,
+                  struct moed_memory *memory, char *error);
+
+/* Hears how many of the weight_bytes are done, many times a second, on the thread that called
+ * moed_load. Returning false ends the load with MOED_ERR_CANCELLED. */
+typedef bool moed_progress(void *context, size_t bytes_done);
+
+/* Reads, checks and packs the weights. 0 threads means one for each CPU that the process may use.
+ * progress may be NULL. After a failure, the model can only be closed. */
+int moed_load(struct moed_model *model, unsigned threads, moed_progress *progress, void *context,
+              char *error);
+
+/* Weights from memory ------------------------------------------------------------------------ */
+
+/* Matrices of one shape, as a GGUF file holds them: [count][rows][cols], outputs by inputs. */
+struct moed_tensor {
+    const char *name; /* for messages; may be NULL */
+    const char *type; /* GGUF's name for it, in either case, such as "F32", "BF16" or "Q4_K" */
+    size_t count, rows, cols;
+    const void *data;
+    size_t stride; /* bytes from one matrix to the next; 0 if there is nothing between them */
+};
+
+/* Matrices that have been packed for the kernels, with their exact values. */
+struct moed_matrices;
+
+/* Every member may be left as zero. */
+struct moed_packing {
+    const char *isa;  /* as in moed_options */
+    unsigned threads; /* as for moed_load */
+
+    /* Where to put the packed weights: moed_packed_bytes, aligned to 64, which must outlast the
+     * matrices. If it is NULL, the matrices own their memory. */
+    void *memory;
+};
+
+/* The most memory that packing a tensor takes, or 0 if moed cannot pack its type or shape. The
+ * tensor's data is not read. Of bf16, about a quarter of that memory is never touched. */
+size_t moed_packed_bytes(const struct moed_tensor *tensor, const char *isa);
+
+/* Nothing points into the tensor afterwards. packing may be NULL. */
+int moed_pack(const struct moed_tensor *tensor, const struct moed_packing *packing,
+              struct moed_matrices **matrices, char *error);
+void moed_matrices_destroy(struct moed_matrices *matrices);
+
+/* The 64-bit FNV-1a hash of the first 256 bytes (or all, if fewer) of each matrix in turn, or 0 if
+ * moed cannot read the tensor. It tells one model's weights from another's at little cost. */
+uint64_t moed_fingerprint(const struct moed_tensor *tensor);
+
+/* One projection of every expert. Expert e computes scales[e] * (matrices[e] x) + biases[e]. */
+struct moed_linear {
+    const struct moed_matrices *matrices;
+    const float *biases; /* NULL, or [count][rows] */
+    const float *scales; /* NULL, or [count] */
+};
+
+/* Makes a layer that has routed experts only. It borrows the matrices, and copies the rest.
+ *
+ * The gate's matrices are NULL if the experts have no gate. If they are the up's matrices, each
+ * holds the gate's rows and then as many of the up's, a multiple of 32, and so does each bias. */
+int moed_layer_create(const struct moed_linear projections[MOED_PROJECTION_COUNT],
+                      struct moed_layer **layer, char *error);
+void moed_layer_destroy(struct moed_layer *layer);
+
+/* Running ------------------------------------------------------------------------------------ */
+
+struct moed_workspace;
+
+/* 0 threads means one for each CPU that the process may use. A batch is one pass over the weights,
+ * and has at most batch_tokens; 0 means 512.
+ *
+ * The workspace starts large enough for the model, so running that model's layers allocates
+ * nothing. model may be NULL. The workspace grows when it meets a layer that needs more. */
+int moed_workspace_create(const struct moed_model *model, unsigned threads, size_t batch_tokens,
+                          struct moed_workspace **workspace, char *error);
+void moed_workspace_destroy(struct moed_workspace *workspace);
+
+/* Changes the number of threads for the calls that follow. */
+int moed_workspace_set_threads(struct moed_workspace *workspace, unsigned threads, char *error);
+
+enum moed_operation {
+    MOED_FORWARD, /* the whole block: routes the tokens, and sums the routed and shared experts */
+    MOED_ROUTE,   /* chooses experts and weights, and runs no expert; y is not used */
+
+    /* The given experts alone, with no router and no shared expert. If weights is NULL, nothing is
+     * summed, and y is [tokens][top_k][d_model]. */
+    MOED_EXPERTS,
+
+    /* One matrix of each given expert, without its scale or bias. x is [tokens][its inputs], y is
+     * [tokens][top_k][its outputs], and weights is not used. */
+    MOED_PROJECT,
+};
+
+/* Consecutive tokens from one caller, and what to do with them. */
+struct moed_span {
+    enum moed_operation operation;
+    size_t tokens;
+    unsigned top_k; /* the experts for each token; 0 means the model's own number */
+
+    /* y may be x itself, if the two have one shape. If all the spans of a call fit one batch, y may
+     * overlap x in any way. */
+    const float *x; /* [tokens][d_model] */
+    float *y;       /* [tokens][d_model] */
+
+    /* Each is [tokens][top_k]. MOED_FORWARD and MOED_ROUTE write them, heaviest first, unless
+     * routed is set. Otherwise they are only read. */
+    int32_t *experts;
+    float *weights;
+    bool routed; /* experts and weights are given, and take the router's place */
+
+    const struct moed_activation *activation; /* NULL, or what replaces the routed experts' own */
+    enum moed_projection projection;          /* for MOED_PROJECT */
+
+    size_t overflow; /* out: the first token that, or whose result, is not finite; else tokens */
+};
+
+/* Runs spans of any length. Spans share batches, so that the weights are read once for them all.
+ *
+ * The spans are checked first, and nothing runs if one is wrong. With MOED_ERR_OVERFLOW, all of
+ * them have run, and only the tokens that overflowed have wrong results. */
+int moed_run(struct moed_workspace *workspace, const struct moed_layer *layer,
+             struct moed_span *spans, size_t span_count, char *error);
+
+/* The span that holds some consecutive tokens of another, whose top_k is not 0. */
+struct moed_span moed_slice(const struct moed_layer_info *layer, const struct moed_span *span,
+                            size_t first_token, size_t tokens);
+
+/* y[token][i] = matrices[choices[token][i]] x[token], for each i below top_k. */
+struct moed_product {
+    const struct moed_matrices *matrices;
+    size_t tokens;
+    unsigned top_k;         /* 0 means 1 */
+    const int32_t *choices; /* [tokens][top_k]; may be NULL if there is only one matrix */
+    const float *x;         /* [tokens][cols] */
+    float *y;               /* [tokens][top_k][rows], which may not overlap x */
+};
+
+/* With MOED_ERR_OVERFLOW, all of y has been written, and some of it is not finite. */
+int moed_multiply(struct moed_workspace *workspace, const struct moed_product *product,
+                  char *error);
+
+#ifdef __cplusplus
+}
+#endif
