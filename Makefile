@@ -52,7 +52,7 @@ $(VENV)/bin/uv:
 
 KERNELS_x86_64  := experts/kernels/x86
 KERNELS_aarch64 := experts/kernels/arm
-DIRS := base router experts experts/formats experts/kernels $(KERNELS_$(ARCH)) \
+DIRS := base wire router experts experts/formats experts/kernels $(KERNELS_$(ARCH)) \
         experts/storage experts/checkpoint experts/run experts/load experts/timing experts/api \
         config $(addprefix server/,work body http routes commands)
 

@@ -4,11 +4,11 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/api_key.h"
 #include "base/text.h"
 #include "base/version.h"
 #include "config/settings.h"
 #include "load/report.h"
-#include "server/http/access.h"
 
 enum { EXIT_USAGE = 2, LOAD = 1, DAY = 86400 };
 
@@ -165,7 +165,7 @@ static enum status test(const struct load_options *options, struct error *err)
 static enum status run(char *const *arguments, struct error *err)
 {
     struct load_options options;
-    struct access access;
+    struct api_key key;
 
     if (mentions(arguments, "--version")) {
         puts("moed-load " MOED_VERSION);
@@ -178,8 +178,8 @@ static enum status run(char *const *arguments, struct error *err)
         return OK;
     }
     TRY(read_options(arguments, &options, err));
-    TRY(access_take_key(&access, options.api_key, options.api_key_file, err));
-    options.api_key = access.key_length ? access.key : NULL;
+    TRY(api_key_read(&key, options.api_key, options.api_key_file, err));
+    options.api_key = key.length ? key.text : NULL;
     return test(&options, err);
 }
 

@@ -7,11 +7,11 @@
 #include "base/file.h"
 #include "base/resources.h"
 #include "base/text.h"
-#include "server/body/body.h"
+#include "wire/npy.h"
 
 struct tensor_search {
     const char *file;
-    struct tensor *found;
+    struct array_view *found;
     size_t floats; /* how many float tensors have been seen */
     bool named;    /* whether *found is the tensor named "tokens" */
 };
@@ -26,14 +26,11 @@ static enum status consider(void *context, const struct safetensor *tensor, stru
         return OK;
     search->floats++;
     search->named = strcmp(tensor->name, "tokens") == 0;
-    *search->found = (struct tensor){
-        .data = search->file + tensor->offset, .dtype = tensor->dtype, .shape.rank = tensor->rank};
-    for (size_t i = 0; i < tensor->rank; i++)
-        search->found->shape.lengths[i] = tensor->shape[i];
+    *search->found = view_of_safetensor(search->file, tensor);
     return OK;
 }
 
-static enum status find_tensor(const char *file, size_t size, struct tensor *tensor,
+static enum status find_tensor(const char *file, size_t size, struct array_view *tensor,
                                struct error *err)
 {
     struct tensor_search search = {file, tensor, 0, false};
@@ -48,7 +45,7 @@ static enum status find_tensor(const char *file, size_t size, struct tensor *ten
     return OK;
 }
 
-static enum status convert(const struct tensor *tensor, size_t d_model, float **values,
+static enum status convert(const struct array_view *tensor, size_t d_model, float **values,
                            size_t *tokens, struct error *err)
 {
     const struct shape *shape = &tensor->shape;
@@ -64,10 +61,10 @@ static enum status convert(const struct tensor *tensor, size_t d_model, float **
         return fail(err, ERR_MEMORY, "no memory for %zu values", count);
 
     for (size_t i = 0; i < count; i++) {
-        (*values)[i] = (float)tensor_value(tensor, i);
+        (*values)[i] = (float)view_value(tensor, i);
         if (!isfinite((*values)[i]))
             return fail(err, ERR_INVALID, "value %s is %g, which is not finite in f32",
-                        shape_place(shape, i).text, tensor_value(tensor, i));
+                        shape_place(shape, i).text, view_value(tensor, i));
     }
     *tokens = count / d_model;
     return OK;
@@ -76,7 +73,7 @@ static enum status convert(const struct tensor *tensor, size_t d_model, float **
 enum status replay_read(const char *path, size_t d_model, float **values, size_t *tokens,
                         struct error *err)
 {
-    struct tensor tensor = {0};
+    struct array_view tensor = {0};
     char *file;
     size_t size;
 

@@ -1,16 +1,18 @@
 #include "load/traffic.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "experts/storage/normal.h"
+#include "base/normal.h"
 #include "load/replay.h"
+#include "wire/safetensors.h"
 
-static const struct body_format *const body_formats[WIRE_COUNT] = {
-    [WIRE_SAFETENSORS] = &safetensors_format,
-    [WIRE_JSON] = &json_format,
-    [WIRE_NPY] = &npy_format,
+static const struct array_writer *const writers[WIRE_COUNT] = {
+    [WIRE_SAFETENSORS] = &safetensors_writer,
+    [WIRE_JSON] = &json_writer,
+    [WIRE_NPY] = &npy_writer,
 };
 
 static bool add_header(struct traffic *traffic, const char *name, const char *value)
@@ -27,8 +29,8 @@ static bool add_header(struct traffic *traffic, const char *name, const char *va
  * empty Expect stops libcurl from awaiting "100 Continue" before it sends a large body. */
 static bool add_headers(struct traffic *traffic)
 {
-    const struct body_format *sent = traffic->format;
-    const struct body_format *wanted = sent->outputs_only ? &safetensors_format : sent;
+    const struct array_writer *sent = traffic->writer;
+    const struct array_writer *wanted = sent->one_array ? &safetensors_writer : sent;
 
     return add_header(traffic, "Content-Type", sent->media_type) &&
            add_header(traffic, "Accept", wanted->media_type) && add_header(traffic, "Expect", "");
@@ -50,17 +52,20 @@ static bool add_zipfs(struct traffic *traffic, double skew)
     return traffic->zipfs;
 }
 
-/* A request's body, like a reply's, is a set of named arrays. So the arrays are described as a
- * reply's would be, and the daemon's own encoders write them. */
-static struct request arrays_to_send(const struct traffic *traffic, size_t top_k)
+struct sent_arrays {
+    struct named_array list[3];
+    size_t count;
+};
+
+static struct sent_arrays arrays_to_send(const struct traffic *traffic, size_t top_k)
 {
     size_t tokens = traffic->target->options->tokens;
 
-    return (struct request){
-        .results = {{"tokens", traffic->tokens, DTYPE_F32, {2, {tokens, traffic->target->d_model}}},
-                    {"experts", traffic->experts, DTYPE_I32, {2, {tokens, top_k}}},
-                    {"weights", traffic->weights, DTYPE_F32, {2, {tokens, top_k}}}},
-        .result_count = traffic->zipfs ? 3 : 1,
+    return (struct sent_arrays){
+        .list = {{"tokens", traffic->tokens, DTYPE_F32, {2, {tokens, traffic->target->d_model}}},
+                 {"experts", traffic->experts, DTYPE_I32, {2, {tokens, top_k}}},
+                 {"weights", traffic->weights, DTYPE_F32, {2, {tokens, top_k}}}},
+        .count = traffic->zipfs ? 3 : 1,
     };
 }
 
@@ -73,7 +78,7 @@ enum status traffic_prepare(const struct target *target, struct traffic *traffic
         top_k = max_size(top_k, target->layers[i].top_k);
     *traffic = (struct traffic){
         .target = target,
-        .format = body_formats[options->wire],
+        .writer = writers[options->wire],
         .token_seed = random_word(options->seed, 0),
         .routing.seed = random_word(options->seed, 1),
         .arrivals.seed = random_word(options->seed, 2),
@@ -85,8 +90,8 @@ enum status traffic_prepare(const struct target *target, struct traffic *traffic
         (options->skew >= 0 && !add_zipfs(traffic, options->skew)))
         return fail(err, ERR_MEMORY, "out of memory");
 
-    struct request largest = arrays_to_send(traffic, top_k);
-    traffic->body_room = traffic->format->reply_bytes(&largest);
+    struct sent_arrays largest = arrays_to_send(traffic, top_k);
+    traffic->body_room = traffic->writer->room(largest.list, largest.count);
     if (options->input)
         TRY(replay_read(options->input, target->d_model, &traffic->replayed,
                         &traffic->replayed_tokens, err));
@@ -147,11 +152,9 @@ enum status traffic_next(struct traffic *traffic, struct message *message, struc
         draw_routing(traffic, &traffic->zipfs[message->layer]);
     traffic->requests_made++;
 
-    struct request arrays = arrays_to_send(traffic, target->layers[message->layer].top_k);
-    struct reply body = {.buffer.bytes = message->body};
-    TRY(traffic->format->encode(&arrays, &body, err));
-    message->body_bytes = body.size;
-    return OK;
+    struct sent_arrays arrays = arrays_to_send(traffic, target->layers[message->layer].top_k);
+    return traffic->writer->write(arrays.list, arrays.count, NULL, message->body,
+                                  &message->body_bytes, err);
 }
 
 /* Reads count integers after the key "experts". It uses no JSON parser, because parsing the outputs

@@ -6,11 +6,11 @@
 #include "base/random.h"
 #include "load/target.h"
 #include "load/zipf.h"
-#include "server/body/body.h"
+#include "wire/writer.h"
 
 struct traffic {
     const struct target *target;
-    const struct body_format *format;
+    const struct array_writer *writer;
     struct curl_slist *headers; /* for every request */
 
     float *replayed; /* with --input, [replayed_tokens][d_model]; otherwise NULL */

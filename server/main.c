@@ -12,7 +12,7 @@
 
 enum { EXIT_USAGE = 2 };
 
-struct entry {
+struct subcommand {
     const char *name;
     enum command command;
     enum status (*run)(const struct options *options, struct error *err);
@@ -20,7 +20,7 @@ struct entry {
     const char *summary;
 };
 
-static const struct entry commands[] = {
+static const struct subcommand commands[] = {
     {"serve", COMMAND_SERVE, serve, false, "Serves MODEL over HTTP; with none, a small demo."},
     {"inspect", COMMAND_INSPECT, inspect, true, "Says what MODEL would serve, in how much memory."},
     {"bench", COMMAND_BENCH, bench, true, "Times MODEL's layers, beside this machine's limits."},
@@ -39,7 +39,7 @@ static void describe_commands(void)
            about_models);
 }
 
-static void describe(const struct entry *entry)
+static void describe(const struct subcommand *entry)
 {
     printf("Usage: moed %s %s [OPTION]...\n\n%s\n%s\n", entry->name,
            entry->needs_model ? "MODEL" : "[MODEL]", entry->summary, about_models);
@@ -48,7 +48,7 @@ static void describe(const struct entry *entry)
            "\nFlag beats environment beats file.\n");
 }
 
-static const struct entry *find_command(const char *name)
+static const struct subcommand *find_command(const char *name)
 {
     for (size_t i = 0; name && i < COUNT_OF(commands); i++)
         if (strcmp(commands[i].name, name) == 0)
@@ -67,7 +67,7 @@ static void raise_file_limit(void)
 
 static enum status run(char *const *arguments, struct options *options, struct error *err)
 {
-    const struct entry *entry = find_command(arguments[0]);
+    const struct subcommand *entry = find_command(arguments[0]);
 
     if (mentions(arguments, "--version")) {
         puts("moed " MOED_VERSION);

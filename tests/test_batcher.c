@@ -8,9 +8,9 @@
 #include <unistd.h>
 
 #include "base/random.h"
+#include "base/workers.h"
 #include "server/work/batcher.h"
 #include "server/work/budget.h"
-#include "server/work/workers.h"
 #include "tests/support/test.h"
 
 enum { WIDTH = 3, MAX_TOKENS = 50, MAX_TOP_K = 5, OVERFLOWS = -1 };
@@ -19,7 +19,7 @@ enum { BATCH_TOKENS = 16, BATCH_PAIRS = 2 * BATCH_TOKENS };
 static const struct moed_layer_info layers[] = {{.index = 0, .d_model = WIDTH, .top_k = 2},
                                                 {.index = 1, .d_model = WIDTH, .top_k = 1}};
 
-struct sample {
+struct sample_job {
     struct job job;
     float x[MAX_TOKENS][WIDTH];
     int32_t experts[MAX_TOKENS * MAX_TOP_K];
@@ -36,19 +36,19 @@ struct record {
 
 static bool is_gone(struct job *job)
 {
-    return ((struct sample *)job)->gone;
+    return ((struct sample_job *)job)->gone;
 }
 
 static void note_done(struct job *job, enum status status)
 {
-    ((struct sample *)job)->status = status;
-    ((struct sample *)job)->done_count++;
+    ((struct sample_job *)job)->status = status;
+    ((struct sample_job *)job)->done_count++;
 }
 
 /* A token is its layer's index, its place in the job, and the times that it has run. */
-static struct job *prepare(struct sample *s, size_t layer, size_t tokens, unsigned top_k)
+static struct job *prepare(struct sample_job *s, size_t layer, size_t tokens, unsigned top_k)
 {
-    *s = (struct sample){.job = {&layers[layer], .abandoned = is_gone, .done = note_done}};
+    *s = (struct sample_job){.job = {&layers[layer], .abandoned = is_gone, .done = note_done}};
     s->job.span = (struct moed_span){MOED_FORWARD, tokens,     top_k,      s->x[0],
                                      s->x[0],      s->experts, s->weights, .routed = false};
     for (size_t t = 0; t < tokens; t++) {
@@ -81,7 +81,7 @@ static void run(void *context, const struct moed_layer_info *layer, struct moed_
     record->last_spans = count;
 }
 
-static bool ran_once(const struct sample *s)
+static bool ran_once(const struct sample_job *s)
 {
     for (size_t t = 0; t < s->job.span.tokens; t++)
         if (s->x[t][2] != 1 || s->experts[t * s->job.span.top_k] != (int32_t)t ||
@@ -111,7 +111,7 @@ static void expect_batch(struct batcher *b, size_t spans, size_t tokens)
 static void a_batch_takes_all_that_waits_for_its_layer(void **state)
 {
     struct batcher *b = batcher_create(1000, BATCH_TOKENS);
-    static struct sample s[5];
+    static struct sample_job s[5];
 
     (void)state;
     submit(b, prepare(&s[0], 1, 2, 1));
@@ -133,7 +133,7 @@ static void a_batch_takes_all_that_waits_for_its_layer(void **state)
 static void a_short_job_waits_for_one_slice(void **state)
 {
     struct batcher *b = batcher_create(1000, BATCH_TOKENS);
-    static struct sample longest, shortest;
+    static struct sample_job longest, shortest;
 
     (void)state;
     submit(b, prepare(&longest, 0, 50, 2));
@@ -151,7 +151,7 @@ static void a_short_job_waits_for_one_slice(void **state)
 static void the_queue_is_bounded_and_leaves_room_beside_the_longest(void **state)
 {
     struct batcher *b = batcher_create(40, BATCH_TOKENS);
-    static struct sample s[4];
+    static struct sample_job s[4];
     struct error err;
 
     (void)state;
@@ -172,7 +172,7 @@ static void the_queue_is_bounded_and_leaves_room_beside_the_longest(void **state
 static void a_failed_job_gives_up_its_other_slices(void **state)
 {
     struct batcher *b = batcher_create(1000, BATCH_TOKENS);
-    static struct sample overflowing, left;
+    static struct sample_job overflowing, left;
 
     (void)state;
     prepare(&overflowing, 0, 50, 2);
@@ -195,12 +195,12 @@ static void a_failed_job_gives_up_its_other_slices(void **state)
 /* Many threads at once, in the daemon's pattern: a buffer, a worker, and then the batcher. */
 
 struct client {
-    struct task task;
+    struct worker_task task;
     struct batcher *batcher;
     struct workers *workers;
     struct budget *budget;
     struct random random;
-    struct sample *sample;
+    struct sample_job *sample;
     atomic_size_t answered;
     size_t wrong;
     pthread_t thread;
@@ -213,10 +213,10 @@ static size_t pick(struct client *client, size_t count)
 
 static void number_token(void *sample, size_t token)
 {
-    ((struct sample *)sample)->x[token][1] += 1;
+    ((struct sample_job *)sample)->x[token][1] += 1;
 }
 
-static void submit_on_worker(struct task *task)
+static void submit_on_worker(struct worker_task *task)
 {
     struct client *client = (struct client *)task;
     struct error err;
@@ -236,10 +236,10 @@ static void *be_client(void *context)
     struct error err;
 
     while (!batcher_closed(client->batcher)) {
-        size_t bytes = sizeof(struct sample) << pick(client, 6);
+        size_t bytes = sizeof(struct sample_job) << pick(client, 6);
         if (buffer_take(&buffer, client->budget, bytes, &err) != OK)
             continue;
-        struct sample *s = client->sample = (struct sample *)buffer.bytes;
+        struct sample_job *s = client->sample = (struct sample_job *)buffer.bytes;
         prepare(s, pick(client, 2), 1 + pick(client, MAX_TOKENS), 1 + pick(client, MAX_TOP_K));
         workers_submit(client->workers, &client->task);
         while (s->done_count == 0)

@@ -11,9 +11,9 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "experts/checkpoint/safetensors.h"
 #include "experts/load/model.h"
 #include "tests/support/test.h"
+#include "wire/safetensors.h"
 
 enum { MAX_VALUES = 4096, MAX_TENSORS = 32, THREADS = 2 };
 

@@ -1,10 +1,10 @@
 /* Storage types, views, the quantizers and random weights. tests/storage/make.py has the
  * sources of the expected values. */
-#include "experts/checkpoint/safetensors.h"
 #include "experts/storage/floats.h"
 #include "experts/storage/normal.h"
 #include "experts/storage/quantize.h"
 #include "experts/storage/walk.h"
+#include "wire/safetensors.h"
 
 #include <fcntl.h>
 #include <math.h>

@@ -1,6 +1,6 @@
 # Formatting and static checks. Their settings are .clang-format, .clang-tidy, ruff.toml and mypy.ini.
 
-find = $(sort $(shell find $(wildcard base router experts config server load bench python tests) \
+find = $(sort $(shell find $(wildcard base wire router experts config server load bench python tests) \
                            -name '$1' -not -path '*/build/*' -not -path '*/.*'))
 C_FILES      := $(call find,*.[ch])
 PYTHON_FILES := $(call find,*.py)

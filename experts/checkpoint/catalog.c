@@ -7,8 +7,8 @@
 
 #include "base/text.h"
 #include "experts/checkpoint/gguf.h"
-#include "experts/checkpoint/safetensors.h"
 #include "experts/checkpoint/wrappers.h"
+#include "wire/safetensors.h"
 
 /* One file's header, on its way into a list. */
 struct reading {

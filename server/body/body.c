@@ -4,6 +4,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "server/body/inference.h"
+
 #define POINT_TO(name) &name##_format,
 static const struct body_format *const negotiable[] = {BODY_FORMATS(POINT_TO)};
 
@@ -14,7 +16,7 @@ static const struct body_format *named(const char *text)
     size_t length = strcspn(text, " \t;,");
 
     for (size_t i = 0; i < COUNT_OF(negotiable); i++) {
-        const char *type = negotiable[i]->media_type;
+        const char *type = negotiable[i]->writer->media_type;
         if (strlen(type) == length && strncasecmp(text, type, length) == 0)
             return negotiable[i];
     }
@@ -49,5 +51,27 @@ const struct body_format *body_format_accepted(const char *accept, const struct 
             best_quality = quality;
         }
     }
-    return route_only && best->outputs_only ? &json_format : best;
+    return route_only && best->writer->one_array ? &json_format : best;
+}
+
+size_t body_reply_bytes(const struct body_format *format, const struct request *request)
+{
+    return format->writer ? format->writer->room(request->results, request->result_count)
+                          : inference_reply_bytes(request);
+}
+
+enum status body_encode(const struct body_format *format, const struct request *request,
+                        struct reply *reply, struct error *err)
+{
+    const struct array_writer *writer = format->writer;
+
+    reply->type = writer ? writer->media_type : JSON_TYPE;
+    reply->bytes = reply->buffer.bytes;
+    enum status status =
+        writer ? writer->write(request->results, request->result_count, request->workers,
+                               reply->buffer.bytes, &reply->size, err)
+               : inference_encode(request, reply, err);
+    if (status == ERR_OVERFLOW)
+        error_set(err, "%s; ask for ?dtype=f32", err->message);
+    return status;
 }

@@ -3,22 +3,18 @@
 
 #include "server/body/reply.h"
 #include "server/body/request.h"
+#include "wire/writer.h"
 
 struct body_format {
-    const char *media_type;
     const char *magic; /* NULL, or how every such body begins, whatever its Content-Type */
-    bool outputs_only; /* its replies have no place for the routing */
 
     /* Fills in request->inputs, which may point into the body. */
     enum status (*decode)(const char *body, size_t size, struct request *request,
                           struct error *err);
 
-    /* The most that encode can need for a prepared request. It is reserved before any expert
-     * runs, so that finished work is never lost for want of memory. */
-    size_t (*reply_bytes)(const struct request *request);
-
-    /* Writes request->results at the start of reply->buffer, and sets reply->size. */
-    enum status (*encode)(const struct request *request, struct reply *reply, struct error *err);
+    /* Writes replies, and gives the media type. It is NULL for the inference protocol, whose
+     * replies depend on more than the results. */
+    const struct array_writer *writer;
 };
 
 /* The formats of /v1. Each row NAME stands for the NAME_format that NAME.c defines. */
@@ -33,12 +29,6 @@ BODY_FORMATS(DECLARE_FORMAT)
 /* curl's -d drops bytes from a file, and that is the usual reason for a broken binary body. */
 #define BINARY_HINT "with curl, send a binary body by --data-binary, not -d"
 
-#define NPY_MAGIC "\x93NUMPY"
-
-/* Describes the array in a .npy file, and points into it. hint follows a complaint of damage. */
-MUST_CHECK enum status npy_parse(const char *body, size_t size, const char *hint,
-                                 struct tensor *tokens, struct error *err);
-
 /* The format of a request's body. content_type may be NULL. */
 const struct body_format *body_format_of(const char *content_type, const char *body, size_t size);
 
@@ -46,3 +36,11 @@ const struct body_format *body_format_of(const char *content_type, const char *b
  * JSON in place of one that could not hold the reply. */
 const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual,
                                                bool route_only);
+
+/* The most that body_encode can need for a prepared request. It is reserved before any expert runs,
+ * so that finished work is never lost for want of memory. */
+size_t body_reply_bytes(const struct body_format *format, const struct request *request);
+
+/* Writes request->results at the start of reply->buffer, and makes that the reply. */
+MUST_CHECK enum status body_encode(const struct body_format *format, const struct request *request,
+                                   struct reply *reply, struct error *err);

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "server/body/inference.h"
-#include "server/body/json_numbers.h"
+#include "wire/json_write.h"
 
 enum { MAX_FRAME_BYTES = 2048 }; /* all of the JSON but the id and the data */
 
@@ -11,14 +11,14 @@ enum { MAX_FRAME_BYTES = 2048 }; /* all of the JSON but the id and the data */
 struct outputs {
     size_t count;
     struct output {
-        const struct result *result;
+        const struct named_array *result;
         bool binary;
     } list[COUNT_OF(((struct request *)0)->results)];
 };
 
-static const struct result *result_named(const struct request *request, const char *name)
+static const struct named_array *result_named(const struct request *request, const char *name)
 {
-    const struct result *result = request->results;
+    const struct named_array *result = request->results;
 
     while (strcmp(result->name, name) != 0)
         result++;
@@ -43,11 +43,11 @@ static struct outputs choose_outputs(const struct request *request)
 }
 
 /* JSON data is one flat list, and the protocol has none of 16-bit floats. */
-static struct result as_json_data(const struct result *result)
+static struct named_array as_json_data(const struct named_array *result)
 {
     enum dtype dtype = dtype_is_float(result->dtype) ? DTYPE_F32 : result->dtype;
 
-    return (struct result){
+    return (struct named_array){
         result->name, result->values, dtype, {1, {shape_values(&result->shape)}}};
 }
 
@@ -57,22 +57,22 @@ size_t inference_reply_bytes(const struct request *request)
     size_t bytes = MAX_FRAME_BYTES + MAX_MEMBER_BYTES;
 
     for (const struct output *o = outputs.list; o < outputs.list + outputs.count; o++) {
-        struct result data = as_json_data(o->result);
-        bytes += o->binary ? result_bytes(o->result) : printed_bytes(&data);
+        struct named_array data = as_json_data(o->result);
+        bytes += o->binary ? array_bytes(o->result) : printed_bytes(&data);
     }
     return bytes;
 }
 
 static char *print_output(char *out, struct output output, struct workers *workers)
 {
-    const struct result *result = output.result;
-    struct result data = as_json_data(result);
+    const struct named_array *result = output.result;
+    struct named_array data = as_json_data(result);
 
     out += sprintf(out, "{\"name\":\"%s\",\"datatype\":\"%s\",\"shape\":[%s],", result->name,
                    datatype_names[output.binary ? result->dtype : data.dtype],
                    shape_text(&result->shape).text);
     if (output.binary)
-        out += sprintf(out, "\"parameters\":{\"binary_data_size\":%zu}", result_bytes(result));
+        out += sprintf(out, "\"parameters\":{\"binary_data_size\":%zu}", array_bytes(result));
     else
         out = print_numbers(stpcpy(out, "\"data\":"), &data, workers);
     return stpcpy(out, "}");
@@ -105,8 +105,8 @@ enum status inference_encode(const struct request *request, struct reply *reply,
     for (const struct output *o = outputs.list; o < outputs.list + outputs.count; o++) {
         if (!o->binary)
             continue;
-        TRY(result_write(o->result, out, request->workers, err));
-        out += result_bytes(o->result);
+        TRY(array_write(o->result, out, request->workers, err));
+        out += array_bytes(o->result);
         any_binary = true;
     }
     if (any_binary) {

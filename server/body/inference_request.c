@@ -4,20 +4,20 @@
 
 #include "base/text.h"
 #include "server/body/inference.h"
-#include "server/body/json_numbers.h"
+#include "server/body/json_read.h"
 
 const char *const datatype_names[DTYPE_OTHER] = {
     [DTYPE_F64] = "FP64",  [DTYPE_F32] = "FP32",  [DTYPE_F16] = "FP16",
     [DTYPE_BF16] = "BF16", [DTYPE_I64] = "INT64", [DTYPE_I32] = "INT32",
 };
 
-struct reading {
+struct inference_body {
     struct request *request;
     const char *binary, *end; /* the bytes after the JSON that no input has taken yet */
 };
 
 /* An input's members come in any order, so its numbers are read last. */
-struct entry {
+struct input_entry {
     json_t *members;
     struct json_cursor data; /* exactly over its list, if it has one */
 };
@@ -59,14 +59,14 @@ static enum status skip_data(struct json_cursor *cursor, struct json_cursor *dat
 static enum status read_entry_member(void *context, const char *key, struct json_cursor *cursor,
                                      struct error *err)
 {
-    struct entry *entry = context;
+    struct input_entry *entry = context;
 
     if (strcmp(key, "data") != 0)
         return keep_member(entry->members, "name datatype shape parameters", key, cursor, err);
     return cursor_take(cursor, "null") ? OK : skip_data(cursor, &entry->data, err);
 }
 
-static enum status read_datatype(const char *name, struct tensor *input, struct error *err)
+static enum status read_datatype(const char *name, struct array_view *input, struct error *err)
 {
     for (input->dtype = 0; name && input->dtype < DTYPE_OTHER; input->dtype++)
         if (datatype_names[input->dtype] && strcmp(name, datatype_names[input->dtype]) == 0)
@@ -75,7 +75,7 @@ static enum status read_datatype(const char *name, struct tensor *input, struct 
                 input->name);
 }
 
-static enum status read_shape(const json_t *list, struct tensor *input, struct error *err)
+static enum status read_shape(const json_t *list, struct array_view *input, struct error *err)
 {
     struct shape *shape = &input->shape;
     bool valid = json_is_array(list) && json_array_size(list) <= MAX_RANK;
@@ -93,7 +93,7 @@ static enum status read_shape(const json_t *list, struct tensor *input, struct e
 
 /* The list is flat, or nested as the shape is. */
 static enum status read_data(struct request *request, struct json_cursor *data,
-                             struct tensor *input, struct error *err)
+                             struct array_view *input, struct error *err)
 {
     struct shape declared = input->shape, *found = &input->shape;
 
@@ -107,8 +107,8 @@ static enum status read_data(struct request *request, struct json_cursor *data,
     return OK;
 }
 
-static enum status take_bytes(struct reading *reading, json_int_t size, struct tensor *input,
-                              struct error *err)
+static enum status take_bytes(struct inference_body *reading, json_int_t size,
+                              struct array_view *input, struct error *err)
 {
     size_t left = (size_t)(reading->end - reading->binary), width = dtypes[input->dtype].bytes;
 
@@ -125,11 +125,12 @@ static enum status take_bytes(struct reading *reading, json_int_t size, struct t
     return OK;
 }
 
-static enum status take_entry(struct reading *reading, struct entry *entry, struct error *err)
+static enum status take_entry(struct inference_body *reading, struct input_entry *entry,
+                              struct error *err)
 {
     const char *name = text_of(entry->members, "name");
     const json_t *size = parameter_of(entry->members, "binary_data_size");
-    struct tensor *input;
+    struct array_view *input;
 
     if (!name)
         return fail(err, ERR_INVALID, "an input has no name");
@@ -144,10 +145,10 @@ static enum status take_entry(struct reading *reading, struct entry *entry, stru
                 "%s needs either data or a binary_data_size; shared memory is not supported", name);
 }
 
-static enum status read_input(struct reading *reading, struct json_cursor *cursor,
+static enum status read_input(struct inference_body *reading, struct json_cursor *cursor,
                               struct error *err)
 {
-    struct entry entry = {.members = json_object()};
+    struct input_entry entry = {.members = json_object()};
     enum status status = cursor_object(cursor, read_entry_member, &entry, err);
 
     if (status == OK)
@@ -159,7 +160,7 @@ static enum status read_input(struct reading *reading, struct json_cursor *curso
 static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
                                struct error *err)
 {
-    struct reading *reading = context;
+    struct inference_body *reading = context;
 
     if (strcmp(key, "inputs") != 0)
         return keep_member(reading->request->notes, "id parameters outputs", key, cursor, err);
@@ -209,7 +210,8 @@ static enum status check_outputs(struct request *request, struct error *err)
     return OK;
 }
 
-static enum status read_json(struct reading *reading, struct json_cursor cursor, struct error *err)
+static enum status read_json(struct inference_body *reading, struct json_cursor cursor,
+                             struct error *err)
 {
     const json_t *notes = reading->request->notes;
 
@@ -229,11 +231,11 @@ static enum status read_json(struct reading *reading, struct json_cursor cursor,
 }
 
 /* A body with no JSON at all is the tokens in FP32, and its reply is binary too. */
-static enum status read_raw(struct reading *reading, struct error *err)
+static enum status read_raw(struct inference_body *reading, struct error *err)
 {
     struct request *request = reading->request;
     size_t size = (size_t)(reading->end - reading->binary), width = request->layer->d_model;
-    struct tensor *tokens;
+    struct array_view *tokens;
 
     if (json_object_set_new(request->notes, "parameters",
                             json_pack("{sb}", "binary_data_output", true)) != 0)
@@ -248,7 +250,7 @@ static enum status decode(const char *body, size_t size, struct request *request
 {
     const json_t *stated = json_object_get(request->notes, JSON_LENGTH_HEADER);
     size_t json_size = stated ? (size_t)json_integer_value(stated) : size;
-    struct reading reading = {request, body + json_size, body + size};
+    struct inference_body reading = {request, body + json_size, body + size};
 
     if (size == 0)
         return fail(err, ERR_INVALID, "the body is empty; send {\"inputs\": [...]}");
@@ -260,9 +262,4 @@ static enum status decode(const char *body, size_t size, struct request *request
     return read_json(&reading, cursor_over(body, json_size), err);
 }
 
-const struct body_format inference_format = {
-    .media_type = JSON_TYPE,
-    .decode = decode,
-    .reply_bytes = inference_reply_bytes,
-    .encode = inference_encode,
-};
+const struct body_format inference_format = {.decode = decode};

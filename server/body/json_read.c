@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 #include "base/decimal.h"
-#include "server/body/json_numbers.h"
+#include "server/body/json_read.h"
 
 enum { WORTH_SHARING = 64 << 10 }; /* bytes */
 
@@ -154,7 +154,7 @@ static void read_piece(void *context, size_t index)
 
 struct scan {
     struct json_cursor *cursor;
-    struct tensor *tensor;
+    struct array_view *tensor;
     const struct moed_layer_info *layer; /* NULL, or the one whose tokens these are */
     float *next;
     size_t place[MAX_RANK];
@@ -254,10 +254,11 @@ static bool read_in_pieces(struct pieces *all, const struct scan *scan, struct w
     return true;
 }
 
-enum status read_numbers(struct json_cursor *cursor, struct request *request, struct tensor *input,
-                         bool check_width, struct error *err)
+enum status read_numbers(struct json_cursor *cursor, struct request *request,
+                         struct array_view *input, bool check_width, struct error *err)
 {
     struct shape *shape = &input->shape;
+    float *values;
 
     cursor_peek(cursor);
     shape->rank = 0;
@@ -273,12 +274,9 @@ enum status read_numbers(struct json_cursor *cursor, struct request *request, st
 
     size_t most = max_size(all.numbers, 1);
     TRY(request_check_size(request, input, most - 1, err));
-    TRY(buffer_take(&input->buffer, request->budget, most * sizeof(float), err));
-    input->data = input->buffer.bytes;
-    input->dtype = DTYPE_F32;
+    TRY(request_hold_input(request, input, most, &values, err));
 
-    struct scan scan = {cursor, input, check_width ? request->layer : NULL,
-                        (float *)input->buffer.bytes, .err = err};
+    struct scan scan = {cursor, input, check_width ? request->layer : NULL, values, .err = err};
     if (is_list)
         return read_in_pieces(&all, &scan, request->workers) ? OK : read_list(&scan, 0);
     enum decimal_result result = decimal_parse(&cursor->at, cursor->end, scan.next);

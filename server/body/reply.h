@@ -5,8 +5,7 @@
 #include <stdio.h>
 
 #include "server/work/budget.h"
-
-#define JSON_TYPE "application/json"
+#include "wire/writer.h"
 
 enum { MAX_REPLY_HEADERS = 6 };
 

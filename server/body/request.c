@@ -5,7 +5,7 @@
 
 static const char *const input_names[INPUT_COUNT] = {"tokens", "experts", "weights", "top_k"};
 
-enum status request_input(struct request *request, const char *name, struct tensor **input,
+enum status request_input(struct request *request, const char *name, struct array_view **input,
                           struct error *err)
 {
     for (size_t i = 0; i < INPUT_COUNT; i++) {
@@ -27,7 +27,7 @@ static enum status too_many_tokens(const struct request *request, size_t tokens,
                 tokens, request->max_tokens);
 }
 
-enum status request_check_size(const struct request *request, const struct tensor *input,
+enum status request_check_size(const struct request *request, const struct array_view *input,
                                size_t values, struct error *err)
 {
     const struct moed_layer_info *layer = request->layer;
@@ -44,9 +44,36 @@ enum status request_check_size(const struct request *request, const struct tenso
     return batcher_check_room(request->batcher, values / layer->d_model, err);
 }
 
-static enum status check_type(const struct tensor *input, bool is_float, struct error *err)
+enum status request_hold_input(struct request *request, struct array_view *input, size_t count,
+                               float **values, struct error *err)
 {
-    bool from_text = input->buffer.bytes; /* JSON has one kind of number */
+    struct buffer *held = &request->held[input - request->inputs];
+
+    TRY(buffer_take(held, request->budget, count * sizeof **values, err));
+    *values = (float *)held->bytes;
+    *input = (struct array_view){input->name, held->bytes, DTYPE_F32, .shape = input->shape};
+    return OK;
+}
+
+/* Gives an input's values as row-major f32, which the request owns. */
+static enum status floats_of(struct request *request, enum input which, float **values,
+                             struct error *err)
+{
+    const struct array_view sent = request->inputs[which];
+
+    *values = (float *)request->held[which].bytes;
+    if (*values)
+        return OK;
+    TRY(request_hold_input(request, &request->inputs[which], shape_values(&sent.shape), values,
+                           err));
+    return view_to_f32(&sent, *values, request->workers, err);
+}
+
+static enum status check_type(const struct request *request, enum input which, struct error *err)
+{
+    const struct array_view *input = &request->inputs[which];
+    bool is_float = which == INPUT_TOKENS || which == INPUT_WEIGHTS;
+    bool from_text = request->held[which].bytes; /* JSON has one kind of number */
 
     if (!input->data || from_text || dtype_is_float(input->dtype) == is_float)
         return OK;
@@ -54,8 +81,10 @@ static enum status check_type(const struct tensor *input, bool is_float, struct 
                 is_float ? "F32, BF16, F16 or F64" : "I32 or I64", dtypes[input->dtype].name);
 }
 
-static enum status check_inputs(const struct tensor *inputs, struct error *err)
+static enum status check_inputs(const struct request *request, struct error *err)
 {
+    const struct array_view *inputs = request->inputs;
+
     if (!inputs[INPUT_TOKENS].data)
         return fail(err, ERR_INVALID, "tokens is missing");
     if (!inputs[INPUT_EXPERTS].data != !inputs[INPUT_WEIGHTS].data)
@@ -63,8 +92,8 @@ static enum status check_inputs(const struct tensor *inputs, struct error *err)
                     inputs[INPUT_EXPERTS].data ? "weights" : "experts");
     if (inputs[INPUT_EXPERTS].data && inputs[INPUT_TOP_K].data)
         return fail(err, ERR_INVALID, "give either top_k, or experts and weights");
-    for (size_t i = 0; i < INPUT_COUNT; i++)
-        TRY(check_type(&inputs[i], i == INPUT_TOKENS || i == INPUT_WEIGHTS, err));
+    for (enum input i = 0; i < INPUT_COUNT; i++)
+        TRY(check_type(request, i, err));
     return OK;
 }
 
@@ -105,14 +134,14 @@ static bool is_whole(double value, double least, double most)
 
 static enum status read_top_k(struct request *request, struct error *err)
 {
-    const struct tensor *given = &request->inputs[INPUT_TOP_K];
+    const struct array_view *given = &request->inputs[INPUT_TOP_K];
     const struct moed_layer_info *layer = request->layer;
     unsigned most = layer->max_top_k;
 
     if (given->data && shape_values(&given->shape) != 1)
         return fail(err, ERR_INVALID, "top_k must be one number");
 
-    double top_k = given->data ? tensor_value(given, 0) : layer->top_k;
+    double top_k = given->data ? view_value(given, 0) : layer->top_k;
     if (!is_whole(top_k, 1, most))
         return fail(err, ERR_INVALID, "top_k is %.9g; layer %u takes a whole number from 1 to %u",
                     top_k, layer->index, most);
@@ -160,14 +189,14 @@ static enum status check_work(const struct request *request, struct error *err)
 
 static enum status read_experts(struct request *request, struct error *err)
 {
-    const struct tensor *given = &request->inputs[INPUT_EXPERTS];
+    const struct array_view *given = &request->inputs[INPUT_EXPERTS];
     const struct moed_layer_info *layer = request->layer;
     const struct moed_span *span = &request->span;
     uint32_t last_token[MOED_MAX_EXPERTS]; /* that named each expert, plus one */
 
     memset(last_token, 0, layer->experts * sizeof *last_token);
     for (size_t i = 0; i < span->tokens * span->top_k; i++) {
-        double value = tensor_value(given, i);
+        double value = view_value(given, i);
         if (!is_whole(value, 0, layer->experts - 1))
             return fail(err, ERR_INVALID, "experts%s is %.9g; layer %u has experts 0 to %u",
                         shape_place(&given->shape, i).text, value, layer->index,
@@ -185,48 +214,46 @@ static enum status read_experts(struct request *request, struct error *err)
 
 static enum status fill_span(struct request *request, struct error *err)
 {
-    struct tensor *tokens = &request->inputs[INPUT_TOKENS];
-    struct tensor *weights = &request->inputs[INPUT_WEIGHTS];
     struct moed_span *span = &request->span;
     size_t routing_bytes = span->tokens * span->top_k * sizeof(float);
+    float *tokens;
 
-    TRY(tensor_to_f32(tokens, request->budget, request->workers, err));
+    TRY(floats_of(request, INPUT_TOKENS, &tokens, err));
     span->operation = request->route_only ? MOED_ROUTE : MOED_FORWARD;
-    span->x = (float *)tokens->buffer.bytes;
-    span->y = request->route_only ? NULL : (float *)tokens->buffer.bytes;
+    span->x = tokens;
+    span->y = request->route_only ? NULL : tokens;
 
     TRY(buffer_take(&request->experts, request->budget, routing_bytes, err));
     span->experts = (int32_t *)request->experts.bytes;
     if (span->routed) {
         TRY(read_experts(request, err));
-        TRY(tensor_to_f32(weights, request->budget, request->workers, err));
-    } else {
-        TRY(buffer_take(&request->weights, request->budget, routing_bytes, err));
+        return floats_of(request, INPUT_WEIGHTS, &span->weights, err);
     }
-    span->weights = (float *)(span->routed ? weights->buffer : request->weights).bytes;
+    TRY(buffer_take(&request->weights, request->budget, routing_bytes, err));
+    span->weights = (float *)request->weights.bytes;
     return OK;
 }
 
 enum status request_prepare(struct request *request, struct error *err)
 {
-    const struct tensor *tokens = &request->inputs[INPUT_TOKENS];
+    const struct array_view *tokens = &request->inputs[INPUT_TOKENS];
     struct moed_span *span = &request->span;
     enum dtype dtype =
         tokens->dtype == DTYPE_F64 || request->f32_outputs ? DTYPE_F32 : tokens->dtype;
 
-    TRY(check_inputs(request->inputs, err));
+    TRY(check_inputs(request, err));
     TRY(count_tokens(request, err));
     span->routed = request->inputs[INPUT_EXPERTS].data;
     TRY(span->routed ? measure_routing(request, err) : read_top_k(request, err));
     TRY(check_work(request, err));
     TRY(fill_span(request, err));
 
-    struct result *result = request->results;
+    struct named_array *result = request->results;
     struct shape routing = with_last_length(tokens->shape, span->top_k);
     if (span->y)
-        *result++ = (struct result){"outputs", span->y, dtype, tokens->shape};
-    *result++ = (struct result){"experts", span->experts, DTYPE_I32, routing};
-    *result++ = (struct result){"weights", span->weights, DTYPE_F32, routing};
+        *result++ = (struct named_array){"outputs", span->y, dtype, tokens->shape};
+    *result++ = (struct named_array){"experts", span->experts, DTYPE_I32, routing};
+    *result++ = (struct named_array){"weights", span->weights, DTYPE_F32, routing};
     request->result_count = (size_t)(result - request->results);
     return OK;
 }
@@ -234,7 +261,7 @@ enum status request_prepare(struct request *request, struct error *err)
 void request_release(struct request *request)
 {
     for (size_t i = 0; i < INPUT_COUNT; i++)
-        buffer_release(&request->inputs[i].buffer);
+        buffer_release(&request->held[i]);
     buffer_release(&request->experts);
     buffer_release(&request->weights);
     json_decref(request->notes);

@@ -3,9 +3,10 @@
 
 #include <jansson.h>
 
-#include "server/body/tensor.h"
 #include "server/work/batcher.h"
-#include "server/work/workers.h"
+#include "server/work/budget.h"
+#include "wire/array.h"
+#include "wire/array_view.h"
 
 enum input { INPUT_TOKENS, INPUT_EXPERTS, INPUT_WEIGHTS, INPUT_TOP_K, INPUT_COUNT };
 
@@ -20,12 +21,13 @@ struct request {
     bool f32_outputs; /* whatever the tokens' type */
 
     /* The body format's part. */
-    struct tensor inputs[INPUT_COUNT];
-    json_t *notes; /* NULL, or whatever it must remember for the reply */
+    struct array_view inputs[INPUT_COUNT]; /* data is NULL in one that was not sent */
+    struct buffer held[INPUT_COUNT];       /* unless empty, that input's data, as row-major f32 */
+    json_t *notes;                         /* NULL, or whatever it must remember for the reply */
 
     /* request_prepare's part. */
     struct moed_span span;
-    struct result results[3]; /* outputs, unless route_only, then experts and weights */
+    struct named_array results[3]; /* outputs, unless route_only, then experts and weights */
     size_t result_count;
     struct buffer experts, weights;
 };
@@ -33,12 +35,17 @@ struct request {
 /* The input of that name, for the body format to fill in. Fails for an unknown name, or one that
  * was already filled in. */
 MUST_CHECK enum status request_input(struct request *request, const char *name,
-                                     struct tensor **input, struct error *err);
+                                     struct array_view **input, struct error *err);
 
 /* To call before allocating for an input: ERR_TOO_LARGE if no request may have that many values
  * in it, and ERR_BUSY if the queue has no room for them. */
-MUST_CHECK enum status request_check_size(const struct request *request, const struct tensor *input,
-                                          size_t values, struct error *err);
+MUST_CHECK enum status request_check_size(const struct request *request,
+                                          const struct array_view *input, size_t values,
+                                          struct error *err);
+
+/* Makes the input an f32 array of count values that the request owns, for the caller to fill. */
+MUST_CHECK enum status request_hold_input(struct request *request, struct array_view *input,
+                                          size_t count, float **values, struct error *err);
 
 /* Validates the inputs, and makes the span to run and the results that it will fill. Nothing
  * points into the body afterwards. */

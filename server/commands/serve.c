@@ -24,7 +24,7 @@ static const double recount_seconds = 0.002;       /* between looks at the calls
 static const double farewell_seconds = 1;          /* for the last replies to leave */
 static const unsigned settle_microseconds = 50000; /* for what has arrived to be read */
 
-struct daemon {
+struct serving {
     struct service service;
     struct listener listener;
     struct moed_workspace *workspace;
@@ -36,7 +36,7 @@ struct daemon {
 };
 
 /* Everything that can be refused is refused here, before the port opens. */
-static enum status plan(struct daemon *d, struct error *err)
+static enum status plan(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
     const struct options *options = service->options;
@@ -53,7 +53,7 @@ static const char *scheme(const struct options *options)
     return options->tls_cert ? "https" : "http";
 }
 
-static enum status open_port(struct daemon *d, struct error *err)
+static enum status open_port(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
     const struct options *options = service->options;
@@ -73,7 +73,7 @@ static enum status open_port(struct daemon *d, struct error *err)
 
 static bool hear_progress(void *context, size_t bytes)
 {
-    struct daemon *d = context;
+    struct serving *d = context;
     double now = clock_now();
 
     d->service.loaded_bytes = bytes;
@@ -85,7 +85,7 @@ static bool hear_progress(void *context, size_t bytes)
     return !d->service.draining;
 }
 
-static enum status load(struct daemon *d, struct error *err)
+static enum status load(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
     const struct options *options = service->options;
@@ -106,7 +106,7 @@ static enum status load(struct daemon *d, struct error *err)
     return OK;
 }
 
-static void suggest_curl(const struct daemon *d)
+static void suggest_curl(const struct serving *d)
 {
     const struct options *options = d->service.options;
     char socket[sizeof d->listener.name + 32] = "", text[1024];
@@ -117,7 +117,7 @@ static void suggest_curl(const struct daemon *d)
         text, sizeof text,
         "\nThis is the demo model. Send it a token:\n\n  curl %s%s%s://%s/v1/layers/%u/forward "
         "-d '{\"tokens\": [[0.1, -2, 0.3, 0.4, 0, 1, 0.5, -0.5]]}'\n",
-        d->service.access.key_length ? "-H \"Authorization: Bearer $MOED_API_KEY\" " : "", socket,
+        d->service.access.key.length ? "-H \"Authorization: Bearer $MOED_API_KEY\" " : "", socket,
         scheme(options), options->unix_path ? "localhost" : d->listener.name,
         d->service.model->layers[0].index);
     spool_line(d->demo_output, text);
@@ -134,7 +134,7 @@ static void await_calls(const atomic_size_t *calls, double seconds)
 
 static void *drain_on_signal(void *context)
 {
-    struct daemon *d = context;
+    struct serving *d = context;
     struct service *service = &d->service;
     const char *signal_name = signals_await_stop();
 
@@ -146,7 +146,7 @@ static void *drain_on_signal(void *context)
     return NULL;
 }
 
-static enum status run(struct daemon *d, struct error *err)
+static enum status run(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
     pthread_t drainer;
@@ -179,7 +179,7 @@ static enum status run(struct daemon *d, struct error *err)
     return d->failed ? status : OK;
 }
 
-static void release(struct daemon *d)
+static void release(struct serving *d)
 {
     http_stop(d->http);
     listener_close(&d->listener);
@@ -194,7 +194,7 @@ static void release(struct daemon *d)
 
 enum status serve(const struct options *options, struct error *err)
 {
-    struct daemon d = {.service = {.options = options, .routes = routes}};
+    struct serving d = {.service = {.options = options, .routes = routes}};
 
     signals_block();
     team_unbind();

@@ -6,53 +6,14 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/file.h"
 #include "base/text.h"
-
-/* No message quotes the key. */
-static enum status set_key(struct access *access, const char *text, size_t size, const char *source,
-                           struct error *err)
-{
-    size_t start = byte_order_mark(text, size);
-
-    while (size > start && strchr(" \t\r\n", text[size - 1]))
-        size--;
-    start += strspn(text + start, " \t");
-    if (start >= size || size - start > MAX_KEY_BYTES)
-        return fail(err, ERR_USAGE, "%s must hold a key of 1 to %d bytes", source, MAX_KEY_BYTES);
-    for (size_t i = start; i < size; i++)
-        if ((unsigned char)text[i] < ' ')
-            return fail(err, ERR_USAGE, "%s must hold the key alone, on one line of UTF-8", source);
-    access->key_length = size - start;
-    memcpy(access->key, text + start, access->key_length);
-    return OK;
-}
-
-static enum status read_key(struct access *access, const char *path, struct error *err)
-{
-    char *text;
-    size_t size;
-
-    TRY(file_read(path, 2 * (size_t)MAX_KEY_BYTES, &text, &size, err));
-    enum status status = set_key(access, text, size, path, err);
-    free(text);
-    return status;
-}
-
-enum status access_take_key(struct access *access, const char *key, const char *key_file,
-                            struct error *err)
-{
-    *access = (struct access){0};
-    if (key_file)
-        return read_key(access, key_file, err);
-    return key ? set_key(access, key, strlen(key), "MOED_API_KEY", err) : OK;
-}
 
 enum status access_configure(struct access *access, const struct options *options,
                              const struct listener *listener, struct error *err)
 {
-    TRY(access_take_key(access, options->api_key, options->api_key_file, err));
-    if (access->key_length)
+    *access = (struct access){0};
+    TRY(api_key_read(&access->key, options->api_key, options->api_key_file, err));
+    if (access->key.length)
         return OK;
     if (!listener->local && !options->no_auth)
         return fail(err, ERR_USAGE,
@@ -67,10 +28,10 @@ enum status access_configure(struct access *access, const struct options *option
 /* Its time depends on the length of the guess alone. */
 static bool is_key(const struct access *access, const char *guess, size_t length)
 {
-    volatile size_t difference = length ^ access->key_length;
+    volatile size_t difference = length ^ access->key.length;
 
     for (size_t i = 0; i < min_size(length, MAX_KEY_BYTES); i++)
-        difference |= (unsigned char)(guess[i] ^ access->key[i]);
+        difference |= (unsigned char)(guess[i] ^ access->key.text[i]);
     return difference == 0;
 }
 
@@ -79,7 +40,7 @@ enum status access_check_key(const struct access *access, const char *authorizat
 {
     static const char scheme[] = "Bearer ";
 
-    if (access->key_length == 0)
+    if (access->key.length == 0)
         return OK;
     if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
         return fail(err, ERR_INVALID, "send the API key as Authorization: Bearer KEY");

@@ -1,20 +1,14 @@
 /* access.h - who may call: the API key, and the rules that hold when there is none. */
 #pragma once
 
+#include "base/api_key.h"
 #include "server/http/listener.h"
 
-enum { MAX_KEY_BYTES = 4096 };
-
 struct access {
-    char key[MAX_KEY_BYTES + 1]; /* terminated */
-    size_t key_length;           /* 0 if no key is required */
+    struct api_key key; /* empty if none is required */
     bool local_origins_only;
     const char *own_host; /* --host, if Host is checked; else NULL */
 };
-
-/* Sets only the key, from whichever of the two is not NULL, if any. */
-MUST_CHECK enum status access_take_key(struct access *access, const char *key, const char *key_file,
-                                       struct error *err);
 
 /* Listening beyond loopback with neither a key nor --no-auth is ERR_USAGE. */
 MUST_CHECK enum status access_configure(struct access *access, const struct options *options,

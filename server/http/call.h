@@ -41,7 +41,7 @@ struct call {
     const struct body_format *format_in, *format_out;
     struct request request;
     struct job job;
-    struct task task;
+    struct worker_task task;
 
     enum status status;
     enum http_code refusal; /* 0, or the code that ERR_INVALID gets in place of 400 */

@@ -3,12 +3,12 @@
 
 #include <stdatomic.h>
 
+#include "base/workers.h"
 #include "server/http/access.h"
 #include "server/work/batcher.h"
 #include "server/work/budget.h"
 #include "server/work/limits.h"
 #include "server/work/stats.h"
-#include "server/work/workers.h"
 
 struct service {
     const struct options *options;

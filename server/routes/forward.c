@@ -16,15 +16,13 @@ static enum status encode(struct call *call, struct error *err)
 {
     struct reply *reply = &call->reply;
 
-    reply->type = call->format_out->media_type;
-    reply->bytes = reply->buffer.bytes;
-    TRY(call->format_out->encode(&call->request, reply, err));
+    TRY(body_encode(call->format_out, &call->request, reply, err));
     reply_header(reply, "Server-Timing", "queue;dur=%.3f, compute;dur=%.3f",
                  call->job.queue_seconds * 1e3, call->job.compute_seconds * 1e3);
     return OK;
 }
 
-static void encode_on_worker(struct task *task)
+static void encode_on_worker(struct worker_task *task)
 {
     struct call *call = CALL_OF(task, task);
 
@@ -75,11 +73,11 @@ static enum status decode(struct call *call, struct error *err)
     TRY(status);
     TRY(request_prepare(request, err));
     buffer_release(&call->body);
-    return buffer_take(&call->reply.buffer, request->budget, call->format_out->reply_bytes(request),
-                       err);
+    return buffer_take(&call->reply.buffer, request->budget,
+                       body_reply_bytes(call->format_out, request), err);
 }
 
-static void decode_and_submit(struct task *task)
+static void decode_and_submit(struct worker_task *task)
 {
     struct call *call = CALL_OF(task, task);
     enum status status = decode(call, &call->error);
@@ -121,19 +119,17 @@ enum status forward(struct call *call, struct error *err)
 /* The routes under /v1. */
 
 /* A .npy body has no other place for it. */
-static enum status read_top_k(struct request *request, const char *text, struct budget *budget,
-                              struct error *err)
+static enum status read_top_k(struct request *request, const char *text, struct error *err)
 {
-    struct tensor *input;
+    struct array_view *input;
     char *end;
-    float top_k = strtof(text, &end);
+    float top_k = strtof(text, &end), *held;
 
     if (end == text || *end)
         return fail(err, ERR_INVALID, "?top_k takes a number, not \"%.40s\"", text);
     TRY(request_input(request, "top_k", &input, err));
-    TRY(buffer_take(&input->buffer, budget, sizeof top_k, err));
-    input->data = memcpy(input->buffer.bytes, &top_k, sizeof top_k);
-    input->dtype = DTYPE_F32;
+    TRY(request_hold_input(request, input, 1, &held, err));
+    *held = top_k;
     return OK;
 }
 
@@ -144,7 +140,8 @@ enum status forward_read_query(struct call *call, struct error *err)
     if (dtype && strcasecmp(dtype, "f32") != 0)
         return fail(err, ERR_INVALID, "?dtype takes f32, not \"%.40s\"", dtype);
     call->request.f32_outputs = dtype;
-    return top_k ? read_top_k(&call->request, top_k, call->service->budget, err) : OK;
+    call->request.budget = call->service->budget;
+    return top_k ? read_top_k(&call->request, top_k, err) : OK;
 }
 
 enum status handle_forward(struct call *call, struct error *err)

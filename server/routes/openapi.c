@@ -35,7 +35,7 @@ enum status handle_openapi(struct call *call, struct error *err)
     json_t *document = json_loads(openapi_text, 0, NULL);
     json_t *figures = describe_figures(call->service);
 
-    if (!call->service->access.key_length)
+    if (!call->service->access.key.length)
         json_object_del(document, "security");
     if (json_object_update_recursive(document, figures) != 0) {
         json_decref(document);

@@ -33,9 +33,10 @@ static void encode(const struct body_format *format, const struct request *reque
     struct reply reply = {0};
     struct error err;
 
-    require(buffer_take(&reply.buffer, request->budget, format->reply_bytes(request), &err) == OK);
-    require(format->encode(request, &reply, &err) == OK);
-    require(reply.size <= format->reply_bytes(request));
+    require(buffer_take(&reply.buffer, request->budget, body_reply_bytes(format, request), &err) ==
+            OK);
+    require(body_encode(format, request, &reply, &err) == OK);
+    require(reply.size <= body_reply_bytes(format, request));
     if (format == &json_format) {
         json_t *json = json_loadb(reply.buffer.bytes, reply.size, 0, NULL);
         require(json);

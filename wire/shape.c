@@ -1,5 +1,6 @@
-#include "server/body/shape.h"
+#include "wire/shape.h"
 
+#include <stdint.h>
 #include <stdio.h>
 
 size_t shape_product(const struct shape *shape, size_t dimensions)

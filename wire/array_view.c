@@ -1,9 +1,10 @@
-#include "server/body/tensor.h"
+#include "wire/array_view.h"
 
 #include <math.h>
 #include <stdatomic.h>
 
 #include "base/half.h"
+#include "wire/array.h"
 
 enum {
     WORTH_SHARING = 1 << 17, /* values */
@@ -43,7 +44,7 @@ static float load_bf16(const char *at)
 }
 
 /* The bytes of the value at that index, as the low bytes of a word. */
-static ALWAYS_INLINE uint64_t bits_at(const struct tensor *t, size_t index, size_t size)
+static ALWAYS_INLINE uint64_t bits_at(const struct array_view *t, size_t index, size_t size)
 {
     uint64_t word = 0;
 
@@ -51,7 +52,7 @@ static ALWAYS_INLINE uint64_t bits_at(const struct tensor *t, size_t index, size
     return t->big_endian ? __builtin_bswap64(word) >> (64 - 8 * size) : word;
 }
 
-double tensor_value(const struct tensor *t, size_t nth)
+double view_value(const struct array_view *t, size_t nth)
 {
     size_t index = t->column_major ? shape_column_major(&t->shape, nth) : nth;
     union {
@@ -79,20 +80,10 @@ double tensor_value(const struct tensor *t, size_t nth)
     }
 }
 
-/* The first value whose magnitude is not below limit. There must be one; NaN counts. */
-static size_t first_beyond(const float *values, float limit)
-{
-    size_t first = 0;
-
-    while (fabsf(values[first]) < limit)
-        first++;
-    return first;
-}
-
 /* Widening to f32. A row is an innermost list. */
 
 struct widening {
-    const struct tensor *tensor;
+    const struct array_view *view;
     size_t rows, width, pieces;
     float *out;
     atomic_bool not_finite;
@@ -116,7 +107,7 @@ static ALWAYS_INLINE bool widen_in_order(const char *data, size_t count, loader 
 static ALWAYS_INLINE void widen_tiles(const struct widening *w, size_t first, size_t rows,
                                       loader *load, size_t size)
 {
-    const struct tensor t = *w->tensor;
+    const struct array_view t = *w->view;
     struct shape leading = t.shape;
     size_t width = w->width, stride = t.column_major ? w->rows : 1, starts[TILE_ROWS];
     float *out = w->out + first * width;
@@ -141,7 +132,7 @@ static ALWAYS_INLINE void widen_tiles(const struct widening *w, size_t first, si
 
 static ALWAYS_INLINE void widen_as(struct widening *w, size_t piece, loader *load, size_t size)
 {
-    const struct tensor *t = w->tensor;
+    const struct array_view *t = w->view;
     size_t first = w->rows * piece / w->pieces, end = w->rows * (piece + 1) / w->pieces;
     const char *data = t->data + first * w->width * size;
     float *out = w->out + first * w->width;
@@ -163,7 +154,7 @@ static void widen_piece(void *context, size_t piece)
 {
     struct widening *w = context;
 
-    switch (w->tensor->dtype) {
+    switch (w->view->dtype) {
     case DTYPE_F64:
         widen_as(w, piece, load_f64, 8);
         break;
@@ -178,85 +169,28 @@ static void widen_piece(void *context, size_t piece)
     }
 }
 
-enum status tensor_to_f32(struct tensor *t, struct budget *budget, struct workers *workers,
-                          struct error *err)
+enum status view_to_f32(const struct array_view *t, float *out, struct workers *workers,
+                        struct error *err)
 {
     size_t count = shape_values(&t->shape), width = t->shape.lengths[t->shape.rank - 1];
-
-    if (t->buffer.bytes)
-        return OK;
-    TRY(buffer_take(&t->buffer, budget, count * sizeof(float), err));
-
     struct widening w = {t, count ? count / width : 0, width, pieces_for(count, WORTH_SHARING),
-                         .out = (float *)t->buffer.bytes};
+                         .out = out};
+
     workers_share(workers, w.pieces, widen_piece, &w);
-    if (w.not_finite) {
-        size_t bad = first_beyond(w.out, INFINITY);
-        return fail(err, ERR_INVALID, "%s%s is %g, which is not finite in f32", t->name,
-                    shape_place(&t->shape, bad).text, tensor_value(t, bad));
-    }
-    t->data = t->buffer.bytes;
-    t->dtype = DTYPE_F32;
-    t->column_major = t->big_endian = false;
-    return OK;
-}
-
-/* Writing a result. */
-
-struct writing {
-    const struct result *result;
-    size_t count, pieces;
-    char *out;
-    float limit; /* from which a value would round to infinity in 16 bits */
-    atomic_bool overflows;
-};
-
-static ALWAYS_INLINE void narrow(struct writing *w, const float *values, size_t count,
-                                 uint16_t (*to_half)(float), char *out)
-{
-    float limit = w->limit;
-    int beyond = 0;
-
-#pragma omp simd reduction(| : beyond)
-    for (size_t i = 0; i < count; i++) {
-        uint16_t half = to_half(values[i]);
-        memcpy(out + i * sizeof half, &half, sizeof half);
-        beyond |= !(fabsf(values[i]) < limit);
-    }
-    if (beyond)
-        w->overflows = true;
-}
-
-static void write_piece(void *context, size_t piece)
-{
-    struct writing *w = context;
-    enum dtype dtype = w->result->dtype;
-    size_t first = w->count * piece / w->pieces, count = w->count * (piece + 1) / w->pieces - first;
-    const float *values = (const float *)w->result->values + first;
-    char *out = w->out + first * dtypes[dtype].bytes;
-
-    if (dtype == DTYPE_F16)
-        narrow(w, values, count, f32_to_f16, out);
-    else if (dtype == DTYPE_BF16)
-        narrow(w, values, count, f32_to_bf16, out);
-    else
-        memcpy(out, values, count * sizeof *values);
-}
-
-enum status result_write(const struct result *result, char *out, struct workers *workers,
-                         struct error *err)
-{
-    const float *values = result->values;
-    size_t count = shape_values(&result->shape);
-    struct writing w = {result, count, pieces_for(count, WORTH_SHARING), out,
-                        .limit = result->dtype == DTYPE_F16 ? 65520.0F : 0x1.ffp127F};
-
-    workers_share(workers, w.pieces, write_piece, &w);
-    if (!w.overflows)
+    if (!w.not_finite)
         return OK;
 
-    size_t bad = first_beyond(values, w.limit);
-    return fail(err, ERR_OVERFLOW, "%s%s is %g, which overflows %s; ask for ?dtype=f32",
-                result->name, shape_place(&result->shape, bad).text, (double)values[bad],
-                dtypes[result->dtype].name);
+    size_t bad = first_beyond(out, INFINITY);
+    return fail(err, ERR_INVALID, "%s%s is %g, which is not finite in f32", t->name,
+                shape_place(&t->shape, bad).text, view_value(t, bad));
+}
+
+struct array_view view_of_safetensor(const void *file, const struct safetensor *tensor)
+{
+    struct array_view view = {.data = (const char *)file + tensor->offset, .dtype = tensor->dtype};
+
+    _Static_assert((int)SAFETENSORS_MAX_RANK <= MAX_RANK, "a shape must hold every length");
+    for (; view.shape.rank < tensor->rank; view.shape.rank++)
+        view.shape.lengths[view.shape.rank] = tensor->shape[view.shape.rank];
+    return view;
 }

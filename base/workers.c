@@ -1,4 +1,4 @@
-#include "server/work/workers.h"
+#include "base/workers.h"
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -13,7 +13,7 @@ struct share {
 struct workers {
     pthread_mutex_t lock;
     pthread_cond_t changed, share_finished;
-    struct task *first, *last;
+    struct worker_task *first, *last;
     struct share *share; /* NULL, or one with pieces not yet started */
     bool stopped;
 
@@ -25,7 +25,7 @@ struct workers {
 
 static void run_task(struct workers *workers)
 {
-    struct task *task = workers->first;
+    struct worker_task *task = workers->first;
 
     workers->first = task->next;
     pthread_mutex_unlock(&workers->lock);
@@ -83,7 +83,7 @@ struct workers *workers_start(size_t cpus)
     return workers;
 }
 
-void workers_submit(struct workers *workers, struct task *task)
+void workers_submit(struct workers *workers, struct worker_task *task)
 {
     task->next = NULL;
     pthread_mutex_lock(&workers->lock);

@@ -1,4 +1,4 @@
-#include "experts/checkpoint/safetensors.h"
+#include "wire/safetensors.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -10,13 +10,6 @@ enum {
     MAX_SKIPPED = 4096,     /* of JSON that is skipped: jansson's trees are up to 80 times that */
 };
 
-const struct dtype_info dtypes[DTYPE_OTHER] = {
-    [DTYPE_F64] = {"F64", 8},   [DTYPE_F32] = {"F32", 4},         [DTYPE_F16] = {"F16", 2},
-    [DTYPE_BF16] = {"BF16", 2}, [DTYPE_F8_E4M3] = {"F8_E4M3", 1}, [DTYPE_F8_E8M0] = {"F8_E8M0", 1},
-    [DTYPE_I64] = {"I64", 8},   [DTYPE_I32] = {"I32", 4},         [DTYPE_I8] = {"I8", 1},
-    [DTYPE_U8] = {"U8", 1},
-};
-
 struct header {
     size_t data, size; /* where the data begins, and where it ends */
     safetensors_visit *visit;
@@ -24,7 +17,7 @@ struct header {
 };
 
 /* One tensor's members, as far as they have been read. */
-struct entry {
+struct header_entry {
     struct safetensor tensor;
     char *dtype_name; /* [MAX_KEY] */
     bool has_shape;
@@ -69,7 +62,7 @@ static enum status incomplete(const char *name, struct error *err)
 static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
                                struct error *err)
 {
-    struct entry *e = context;
+    struct header_entry *e = context;
     struct safetensor *t = &e->tensor;
 
     if (strcmp(key, "dtype") == 0)
@@ -96,7 +89,7 @@ static bool length_fits_shape(const struct safetensor *t)
     return bytes == t->bytes;
 }
 
-static enum status place_tensor(const struct header *h, struct entry *e, struct error *err)
+static enum status place_tensor(const struct header *h, struct header_entry *e, struct error *err)
 {
     struct safetensor *t = &e->tensor;
     const uint64_t begin = e->offsets[0], end = e->offsets[1];
@@ -124,8 +117,8 @@ static enum status read_entry(void *context, const char *name, struct json_curso
 {
     const struct header *h = context;
     char dtype_name[MAX_KEY];
-    struct entry entry = {.tensor = {.name = name, .dtype_name = dtype_name},
-                          .dtype_name = dtype_name};
+    struct header_entry entry = {.tensor = {.name = name, .dtype_name = dtype_name},
+                                 .dtype_name = dtype_name};
 
     if (strcmp(name, "__metadata__") == 0)
         return cursor_peek(cursor) == '{' ? cursor_object(cursor, skip_member, NULL, err)

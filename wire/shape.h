@@ -4,9 +4,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "experts/checkpoint/safetensors.h"
-
-enum { MAX_RANK = SAFETENSORS_MAX_RANK };
+enum { MAX_RANK = 8 };
 
 struct shape {
     size_t rank;

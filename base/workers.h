@@ -4,9 +4,9 @@
 
 #include "base/compiler.h"
 
-struct task {
-    void (*run)(struct task *task);
-    struct task *next;
+struct worker_task {
+    void (*run)(struct worker_task *task);
+    struct worker_task *next;
 };
 
 struct workers;
@@ -14,7 +14,7 @@ struct workers;
 struct workers *workers_start(size_t cpus); /* NULL on failure */
 
 /* Tasks start in the order given. Once the workers have stopped, the caller runs the task. */
-void workers_submit(struct workers *workers, struct task *task);
+void workers_submit(struct workers *workers, struct worker_task *task);
 
 enum { MAX_PIECES = 64 };
 

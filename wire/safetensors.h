@@ -7,29 +7,9 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "wire/dtype.h"
 
 enum { SAFETENSORS_MAX_RANK = 8 };
-
-enum dtype {
-    DTYPE_F64,
-    DTYPE_F32,
-    DTYPE_F16,
-    DTYPE_BF16,
-    DTYPE_F8_E4M3,
-    DTYPE_F8_E8M0,
-    DTYPE_I64,
-    DTYPE_I32,
-    DTYPE_I8,
-    DTYPE_U8,
-    DTYPE_OTHER, /* its bytes lie inside the data, but are not checked against its shape */
-};
-
-struct dtype_info {
-    const char *name; /* as headers spell it */
-    size_t bytes;
-};
-
-extern const struct dtype_info dtypes[DTYPE_OTHER];
 
 struct safetensor {
     const char *name, *dtype_name; /* UTF-8; they last only as long as the visit */
@@ -44,8 +24,9 @@ typedef enum status safetensors_visit(void *context, const struct safetensor *te
 
 /* Visits each tensor in the header's order, until a visit fails. A name may come twice.
  *
- * Nothing is trusted: a visited tensor lies inside the size bytes, and its length fits its shape.
- * Only the header is read, one entry at a time, so memory stays within a small multiple of its
- * longest string. A malformed input is ERR_INVALID; the caller adds what the input was. */
+ * Nothing is trusted: a visited tensor lies inside the size bytes, and its length fits its shape
+ * unless it is DTYPE_OTHER. Only the header is read, one entry at a time, so memory stays within a
+ * small multiple of its longest string. A malformed input is ERR_INVALID; the caller adds what the
+ * input was. */
 MUST_CHECK enum status safetensors_parse(const void *bytes, size_t size, safetensors_visit *visit,
                                          void *context, struct error *err);

@@ -1,27 +1,30 @@
-/* json_print.c - a result as nested JSON lists. A long one is printed in pieces, each at the
+/* json_write.c - an array as nested JSON lists. A long one is printed in pieces, each at the
  * farthest place where it could begin, and then the gaps are closed. */
+#include "wire/json_write.h"
+
+#include <stdio.h>
 #include <string.h>
 
 #include "base/decimal.h"
-#include "server/body/json_numbers.h"
+#include "wire/writer.h"
 
 enum { WORTH_SHARING = 8192 }; /* numbers */
 
 /* A row is an innermost list, and a cell is one of its numbers. An empty row has one blank cell. */
 struct printing {
-    const struct result *result;
+    const struct named_array *array;
     struct shape shape;
     bool blank;
     size_t row_cells, cells, pieces;
     char *out, *ends[MAX_PIECES];
 };
 
-static struct printing lay_out(const struct result *result)
+static struct printing lay_out(const struct named_array *array)
 {
-    struct printing p = {.result = result};
+    struct printing p = {.array = array};
 
-    while (!p.blank && p.shape.rank < result->shape.rank) {
-        size_t length = result->shape.lengths[p.shape.rank];
+    while (!p.blank && p.shape.rank < array->shape.rank) {
+        size_t length = array->shape.lengths[p.shape.rank];
         p.blank = length == 0;
         p.row_cells = p.shape.lengths[p.shape.rank++] = max_size(length, 1);
     }
@@ -50,12 +53,12 @@ static char *print_brackets(char *out, char bracket, const struct shape *shape, 
     return out;
 }
 
-static char *print_values(char *out, const struct result *result, size_t first, size_t count)
+static char *print_values(char *out, const struct named_array *array, size_t first, size_t count)
 {
-    if (result->dtype != DTYPE_I32)
-        return decimal_print_list(out, (const float *)result->values + first, count);
+    if (array->dtype != DTYPE_I32)
+        return decimal_print_list(out, (const float *)array->values + first, count);
     for (size_t i = 0; i < count; i++) {
-        out = decimal_print_count(out, (uint64_t)((const int32_t *)result->values)[first + i]);
+        out = decimal_print_count(out, (uint64_t)((const int32_t *)array->values)[first + i]);
         *out++ = ',';
     }
     return out - (count > 0);
@@ -69,7 +72,7 @@ static void print_piece(void *context, size_t piece)
     for (size_t cell = first_cell(p, piece), end = first_cell(p, piece + 1); cell < end;) {
         size_t count = min_size(end - cell, p->row_cells - cell % p->row_cells);
         out = print_brackets(out, '[', &p->shape, cell);
-        out = print_values(out, p->result, cell, p->blank ? 0 : count);
+        out = print_values(out, p->array, cell, p->blank ? 0 : count);
         cell += count;
         out = print_brackets(out, ']', &p->shape, cell);
         *out++ = ',';
@@ -77,16 +80,16 @@ static void print_piece(void *context, size_t piece)
     p->ends[piece] = out;
 }
 
-size_t printed_bytes(const struct result *result)
+size_t printed_bytes(const struct named_array *array)
 {
-    struct printing p = lay_out(result);
+    struct printing p = lay_out(array);
 
     return room_before(&p, p.pieces);
 }
 
-char *print_numbers(char *out, const struct result *result, struct workers *workers)
+char *print_numbers(char *out, const struct named_array *array, struct workers *workers)
 {
-    struct printing p = lay_out(result);
+    struct printing p = lay_out(array);
 
     p.out = out;
     workers_share(workers, p.pieces, print_piece, &p);
@@ -98,3 +101,29 @@ char *print_numbers(char *out, const struct result *result, struct workers *work
     }
     return out - 1; /* without the last comma */
 }
+
+static size_t object_room(const struct named_array *arrays, size_t count)
+{
+    size_t bytes = sizeof "}\n";
+
+    for (size_t i = 0; i < count; i++)
+        bytes += sizeof ",\"\":" + strlen(arrays[i].name) + printed_bytes(&arrays[i]);
+    return bytes;
+}
+
+static enum status write_object(const struct named_array *arrays, size_t count,
+                                struct workers *workers, char *start, size_t *size,
+                                UNUSED struct error *err)
+{
+    char *out = start;
+
+    for (size_t i = 0; i < count; i++) {
+        out += sprintf(out, "%c\"%s\":", i ? ',' : '{', arrays[i].name);
+        out = print_numbers(out, &arrays[i], workers);
+    }
+    *size = (size_t)(stpcpy(out, "}\n") - start);
+    return OK;
+}
+
+const struct array_writer json_writer = {
+    .media_type = JSON_TYPE, .room = object_room, .write = write_object};

@@ -1,0 +1,11 @@
+/* json_read.h - reads JSON's arrays of numbers, with the workers' help. For those,
+ * jansson would take longer than the experts, and ten times the memory. */
+#pragma once
+
+#include "base/json_cursor.h"
+#include "server/body/request.h"
+
+/* Reads a number, or evenly nested lists of them, into one of the request's inputs. With
+ * check_width, every innermost list must be as long as a token. */
+MUST_CHECK enum status read_numbers(struct json_cursor *cursor, struct request *request,
+                                    struct array_view *input, bool check_width, struct error *err);

@@ -1,0 +1,13 @@
+/* npy.h - one array of floats, as NumPy saves it:
+ *
+ *     magic, version, length   {'descr': '<f4', 'fortran_order': False, 'shape': (2, 8), }   data
+ */
+#pragma once
+
+#include "wire/array_view.h"
+
+#define NPY_MAGIC "\x93NUMPY"
+
+/* Describes the array in a .npy file, and points into it. hint follows a complaint of damage. */
+MUST_CHECK enum status npy_parse(const char *body, size_t size, const char *hint,
+                                 struct array_view *view, struct error *err);

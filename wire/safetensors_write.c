@@ -1,0 +1,55 @@
+/* safetensors_write.c - named arrays as a safetensors file: a 64-bit length, that many bytes of
+ * JSON, and the data. */
+#include <stdint.h>
+#include <stdio.h>
+
+#include "wire/writer.h"
+
+enum {
+    ALIGNMENT = 8,     /* of the data's start */
+    ENTRY_BYTES = 128, /* of an array's JSON, without its name and its lengths */
+};
+
+static size_t file_room(const struct named_array *arrays, size_t count)
+{
+    size_t bytes = sizeof(uint64_t) + ALIGNMENT;
+
+    for (const struct named_array *a = arrays; a < arrays + count; a++)
+        bytes += ENTRY_BYTES + strlen(a->name) + sizeof(struct shape_text) + array_bytes(a);
+    return bytes;
+}
+
+/* Returns where the data begins. */
+static char *write_header(const struct named_array *arrays, size_t count, char *start)
+{
+    char *header = start + sizeof(uint64_t), *out = header;
+    size_t offset = 0;
+
+    for (size_t i = count; i-- > 0; offset += array_bytes(&arrays[i])) {
+        const struct named_array *array = &arrays[i];
+        out += sprintf(out, "%c\"%s\":{\"dtype\":\"%s\",\"shape\":[%s],\"data_offsets\":[%zu,%zu]}",
+                       out == header ? '{' : ',', array->name, dtypes[array->dtype].name,
+                       shape_text(&array->shape).text, offset, offset + array_bytes(array));
+    }
+    *out++ = '}';
+    while ((out - header) % ALIGNMENT)
+        *out++ = ' ';
+
+    uint64_t header_bytes = (uint64_t)(out - header);
+    memcpy(start, &header_bytes, sizeof header_bytes);
+    return out;
+}
+
+static enum status write_file(const struct named_array *arrays, size_t count,
+                              struct workers *workers, char *start, size_t *size, struct error *err)
+{
+    char *out = write_header(arrays, count, start);
+
+    for (size_t i = count; i-- > 0; out += array_bytes(&arrays[i]))
+        TRY(array_write(&arrays[i], out, workers, err));
+    *size = (size_t)(out - start);
+    return OK;
+}
+
+const struct array_writer safetensors_writer = {
+    .media_type = SAFETENSORS_TYPE, .room = file_room, .write = write_file};
