@@ -10,8 +10,10 @@ MAKEFLAGS += --jobs=$(shell nproc)
 endif
 
 PROGRAMS := $(BUILD)/moed $(BUILD)/moed-load
+LIBRARY  := $(BUILD)/libmoed.so
+SONAME   := libmoed.so.0
 
-all: $(PROGRAMS) ## Build moed and moed-load; installs nothing
+all: $(PROGRAMS) $(LIBRARY) ## Build moed, moed-load and libmoed.so; installs nothing
 
 run: all ## Serve the demo, or MODEL=... with ARGS=...
 	exec $(BUILD)/moed serve $(MODEL) $(ARGS)
@@ -52,22 +54,26 @@ $(VENV)/bin/uv:
 
 KERNELS_x86_64  := experts/kernels/x86
 KERNELS_aarch64 := experts/kernels/arm
-DIRS := base wire router experts experts/formats experts/kernels $(KERNELS_$(ARCH)) \
-        experts/storage experts/checkpoint experts/run experts/load experts/timing experts/api \
-        config $(addprefix server/,work body http routes commands)
+ENGINE_DIRS  := base wire router experts/formats experts/kernels $(KERNELS_$(ARCH)) \
+                $(addprefix experts/,storage checkpoint run load api)
+PROGRAM_DIRS := experts/timing config $(addprefix server/,work body http routes commands)
+DIRS := $(ENGINE_DIRS) $(PROGRAM_DIRS)
 
 sources = $(wildcard $(1:%=%/*.c))
 objects = $(1:%.c=$(BUILD)/%.o)
 
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2
-# Contraction stays off so that a product rounds alike in every copy of an inlined loop.
+# Contraction stays off so that a product rounds alike in every copy of an inlined loop. The
+# programs and the shared library are linked from the same position-independent objects.
 MOED_CFLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno \
-               -fno-trapping-math $(WARNINGS)
-MOED_LIBS = $(shell pkg-config --libs libmicrohttpd jansson)
-CURL_LIBS = $(shell pkg-config --libs libcurl)
+               -fno-trapping-math -fPIC -fno-semantic-interposition $(WARNINGS)
+ENGINE_LIBS = -fopenmp $(shell pkg-config --libs jansson) -lm
+HTTP_LIBS   = $(shell pkg-config --libs libmicrohttpd)
+CURL_LIBS   = $(shell pkg-config --libs libcurl)
 
 # Only a kernel's own file is compiled for its instruction set, so one binary runs on every CPU.
-flags_for = $(MOED_CFLAGS) $(shell sed -n 's|^/\* CFLAGS: \(.*\) \*/|\1|p' $1) $(CPPFLAGS)
+# A target that needs another project's headers sets INCLUDES for itself.
+flags_for = $(MOED_CFLAGS) $(shell sed -n 's|^/\* CFLAGS: \(.*\) \*/|\1|p' $1) $(INCLUDES) $(CPPFLAGS)
 
 # This file changes when the compiler or a flag does, and every object depends on it.
 SETTINGS = $(CC) $(MOED_CFLAGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS)
@@ -92,16 +98,32 @@ $(BUILD)/%.a:
 
 define link
 	echo "  link   $@"
-	$(CC) $(CFLAGS) -fopenmp -Wl,--as-needed $(LDFLAGS) $^ $(MOED_LIBS) $1 -lm -o $@
+	$(CC) $(CFLAGS) -Wl,--as-needed $(LDFLAGS) $^ $(HTTP_LIBS) $1 $(ENGINE_LIBS) -o $@
 endef
 
-SOURCES := $(call sources,$(DIRS))
-$(BUILD)/libmoed.a: $(call objects,$(SOURCES))
+# libmoed.a is the engine and the folders below it, without the logger. programs.a is the rest of
+# what the programs share.
+SOURCES  := $(call sources,$(DIRS))
+ENGINE   := $(filter-out base/log.c base/spool.c,$(call sources,$(ENGINE_DIRS)))
+ARCHIVES := $(BUILD)/programs.a $(BUILD)/libmoed.a
 
-$(BUILD)/moed: $(BUILD)/server/main.o $(BUILD)/libmoed.a
+$(BUILD)/libmoed.a: $(call objects,$(ENGINE))
+$(BUILD)/programs.a: $(call objects,$(filter-out $(ENGINE),$(SOURCES)))
+
+# The shared library takes from libmoed.a only the objects that experts/api/ needs.
+# OpenMP's idle threads outlive a call, so dlclose must not unmap the code that they wait in.
+$(BUILD)/$(SONAME): config/make/exports.map $(call objects,$(call sources,experts/api)) $(BUILD)/libmoed.a
+	echo "  link   $@"
+	$(CC) $(CFLAGS) -shared -Wl,--as-needed,-z,nodelete,-soname,$(SONAME) $(LDFLAGS) \
+	    -Wl,--version-script=$< $(filter-out $<,$^) $(ENGINE_LIBS) -o $@
+
+$(LIBRARY): $(BUILD)/$(SONAME)
+	ln -sf $(SONAME) $@
+
+$(BUILD)/moed: $(BUILD)/server/main.o $(ARCHIVES)
 	$(call link)
 
-$(BUILD)/moed-load: $(call objects,$(call sources,load)) $(BUILD)/libmoed.a
+$(BUILD)/moed-load: $(call objects,$(call sources,load)) $(ARCHIVES)
 	$(call link,$(CURL_LIBS))
 
 # Testing -----------------------------------------------------------------------------------------
@@ -113,7 +135,7 @@ TEST_PROGRAMS := $(TESTS:%=$(BUILD)/tests/test_%)
 $(call objects,$(SUPPORT)) $(TEST_PROGRAMS:=.o): | test-packages
 $(BUILD)/tests/support.a: $(call objects,$(SUPPORT))
 
-$(TEST_PROGRAMS): %: %.o $(BUILD)/tests/support.a $(BUILD)/libmoed.a
+$(TEST_PROGRAMS): %: %.o $(BUILD)/tests/support.a $(ARCHIVES)
 	$(call link,-lcmocka $(CURL_LIBS))
 
 test: $(PROGRAMS) $(TEST_PROGRAMS) ## Run the tests, or only TESTS="router layer"
@@ -132,7 +154,7 @@ test-monitoring: $(PROGRAMS) $(VENV)/bin/uv ## Test the dashboard, /metrics and 
 test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
 	$(REQUIRE) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 libgomp1:arm64
 	EMULATOR=qemu-aarch64 $(MAKE) test TESTS="kernels layer router" BUILD=$(BUILD)/arm \
-	    CC=aarch64-linux-gnu-gcc PROGRAMS= MOED_LIBS= CURL_LIBS= \
+	    CC=aarch64-linux-gnu-gcc PROGRAMS= HTTP_LIBS= CURL_LIBS= ENGINE_LIBS="-fopenmp -lm" \
 	    SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
 
 include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/bench.mk python/python.mk
@@ -140,3 +162,4 @@ include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/
 .PHONY: all run help clean packages test-packages test sanitize test-monitoring test-arm
 .DELETE_ON_ERROR:
 -include $(wildcard $(foreach dir,$(DIRS) server load tests tests/support,$(BUILD)/$(dir)/*.d))
+-include llama/llama.mk

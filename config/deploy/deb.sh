@@ -11,10 +11,13 @@ gzip -9n "$root/usr/share/man/man1/moed.1"
 rm "$root/usr/share/man/man1/moed-load.1"
 ln -s moed.1.gz "$root/usr/share/man/man1/moed-load.1.gz"
 strip "$root"/usr/bin/*
+strip --strip-unneeded "$root"/usr/lib/*/libmoed.so.0
 
 mkdir "$root/DEBIAN"
+echo "activate-noawait ldconfig" >"$root/DEBIAN/triggers"
+echo "libmoed 0 moed (>= $2)" >"$root/DEBIAN/shlibs"
 touch "$1/debian/control" # dpkg-shlibdeps looks for one
-depends=$(cd "$1" && dpkg-shlibdeps -O debian/moed/usr/bin/*)
+depends=$(cd "$1" && dpkg-shlibdeps -O debian/moed/usr/bin/* debian/moed/usr/lib/*/libmoed.so.0)
 cat >"$root/DEBIAN/control" <<END
 Package: moed
 Version: $2
@@ -26,6 +29,7 @@ Section: science
 Priority: optional
 Description: server for the mixture-of-experts layers of language models
  moed holds a model's experts in CPU memory and runs them on token vectors
- sent over HTTP. moed-load tests a running daemon under load.
+ sent over HTTP. moed-load tests a running daemon under load. libmoed, with its
+ header moed.h, runs the same layers inside another program.
 END
 dpkg-deb --root-owner-group --build "$root" "$1/../moed_$2_$architecture.deb"

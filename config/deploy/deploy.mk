@@ -1,30 +1,44 @@
 # Installing and packaging. docs/deployment.md and docs/cluster.md describe the files in this folder.
 
-PREFIX  ?= /usr/local
-BINDIR  ?= $(PREFIX)/bin
-MANDIR  ?= $(PREFIX)/share/man/man1
-UNITDIR ?= $(PREFIX)/lib/systemd/system
-VERSION  = $(lastword $(shell $(BUILD)/moed --version))
+PREFIX     ?= /usr/local
+BINDIR     ?= $(PREFIX)/bin
+LIBDIR     ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+MANDIR     ?= $(PREFIX)/share/man/man1
+UNITDIR    ?= $(PREFIX)/lib/systemd/system
+VERSION     = $(lastword $(shell $(BUILD)/moed --version))
 
 $(BUILD)/moed.1: config/deploy/manual.awk config/deploy/moed.1.in $(PROGRAMS)
 	awk -v build=$(BUILD) -v version=$(VERSION) -f $< config/deploy/moed.1.in >$@
 
-install: $(PROGRAMS) $(BUILD)/moed.1 ## Install under PREFIX (/usr/local), within DESTDIR
+# The loader finds a library in /usr/local/lib only through its cache, which only root can write.
+refresh_loader = $(if $(DESTDIR),,[ "$$(id -u)" != 0 ] || /sbin/ldconfig)
+
+install: all $(BUILD)/moed.1 ## Install under PREFIX (/usr/local), within DESTDIR
 	install -D -m 755 -t "$(DESTDIR)$(BINDIR)" $(PROGRAMS)
 	install -D -m 644 -t "$(DESTDIR)$(MANDIR)" $(BUILD)/moed.1
 	ln -sf moed.1 "$(DESTDIR)$(MANDIR)/moed-load.1"
 	sed 's|@BINDIR@|$(BINDIR)|' config/deploy/moed.service | \
 	    install -D -m 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/moed.service"
-	echo "Installed moed and moed-load in $(DESTDIR)$(BINDIR)."
+	install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)" experts/moed.h
+	install -D -m 644 -t "$(DESTDIR)$(LIBDIR)" $(BUILD)/$(SONAME)
+	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libmoed.so"
+	sed 's|@LIBDIR@|$(LIBDIR)|; s|@INCLUDEDIR@|$(INCLUDEDIR)|; s|@VERSION@|$(VERSION)|' \
+	    config/deploy/moed.pc.in | install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/pkgconfig/moed.pc"
+	$(refresh_loader)
+	echo "Installed moed and moed-load in $(DESTDIR)$(BINDIR), and libmoed in $(DESTDIR)$(LIBDIR)."
 
 uninstall: ## Remove what was installed
 	rm -f $(foreach name,moed moed-load,"$(DESTDIR)$(BINDIR)/$(name)" "$(DESTDIR)$(MANDIR)/$(name).1") \
-	    "$(DESTDIR)$(UNITDIR)/moed.service"
+	    $(foreach name,$(SONAME) libmoed.so pkgconfig/moed.pc,"$(DESTDIR)$(LIBDIR)/$(name)") \
+	    "$(DESTDIR)$(INCLUDEDIR)/moed.h" "$(DESTDIR)$(UNITDIR)/moed.service"
+	$(refresh_loader)
 
-deb: $(PROGRAMS) $(BUILD)/moed.1 ## Build a Debian package
+deb: all $(BUILD)/moed.1 ## Build a Debian package
 	$(REQUIRE) dpkg-dev
 	rm -rf $(BUILD)/deb
-	$(MAKE) install PREFIX=/usr DESTDIR=$(BUILD)/deb/debian/moed >/dev/null
+	$(MAKE) install PREFIX=/usr LIBDIR=/usr/lib/$$(dpkg-architecture -q DEB_HOST_MULTIARCH) \
+	    DESTDIR=$(BUILD)/deb/debian/moed >/dev/null
 	config/deploy/deb.sh $(BUILD)/deb $(VERSION)
 
 # The tests in tests/deploy/. Each target is one file there.
@@ -34,7 +48,7 @@ pytest_deploy = MOED_BUILD=$(BUILD) $(VENV)/bin/pytest -q tests/deploy/$(subst -
 $(DEPLOY_TESTS): $(PROGRAMS) $(VENV)/bin/uv
 
 test-install: deb ## Test make install, the Debian package and the wheel
-	$(REQUIRE) git mandoc systemd
+	$(REQUIRE) git g++ mandoc systemd
 	$(PIP_INSTALL) pytest
 	$(pytest_deploy)
 

@@ -1,6 +1,6 @@
 # Formatting and static checks. Their settings are .clang-format, .clang-tidy, ruff.toml and mypy.ini.
 
-find = $(sort $(shell find $(wildcard base wire router experts config server load bench python tests) \
+find = $(sort $(shell find $(wildcard base wire router experts config server load llama bench python tests) \
                            -name '$1' -not -path '*/build/*' -not -path '*/.*'))
 C_FILES      := $(call find,*.[ch])
 PYTHON_FILES := $(call find,*.py)
@@ -34,7 +34,8 @@ lint-python: lint-tools
 	$(VENV)/bin/ruff check --quiet
 	$(if $(TYPED_FILES),$(VENV)/bin/mypy $(TYPED_FILES))
 
-# A peer's harness needs that peer's headers.
+# A peer's harness needs that peer's headers. So does llama/, for whose targets llama.mk fetches
+# them and sets INCLUDES.
 CHECKED := $(patsubst %.c,$(BUILD)/lint/%.ok,$(filter-out bench/peers/%,$(filter %.c,$(C_FILES))))
 
 # Kernels are checked for their own architecture, whichever this machine has.

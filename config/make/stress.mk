@@ -6,7 +6,7 @@ SIGTERMS     ?= 100
 TIMED := $(BUILD)/tests/soak/soak $(BUILD)/tests/soak/scaling
 
 $(TIMED:=.o): | test-packages
-$(TIMED): %: %.o $(BUILD)/tests/support.a $(BUILD)/libmoed.a
+$(TIMED): %: %.o $(BUILD)/tests/support.a $(ARCHIVES)
 	$(call link,-lcmocka $(CURL_LIBS))
 
 soak: $(BUILD)/moed $(BUILD)/tests/soak/soak ## Overload the daemon for SOAK_SECONDS=600, on an idle machine
@@ -23,7 +23,7 @@ sigterms: ## Stop a loaded daemon at random moments, SIGTERMS=100 times
 race: test-packages ## Run the batcher's tests under ThreadSanitizer
 	EMULATOR="$(shell setarch -R true 2>/dev/null && echo setarch -R)" \
 	    $(MAKE) test TESTS=batcher BUILD=$(BUILD)/race CFLAGS="-O1 -g -fsanitize=thread" PROGRAMS= \
-	    SUPPORT= SOURCES="$(wildcard base/*.c) $(patsubst %,server/work/%.c,batcher budget workers)"
+	    SUPPORT= ENGINE_DIRS=base SOURCES="$(wildcard base/*.c) $(patsubst %,server/work/%.c,batcher budget workers)"
 
 FUZZERS      ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 300
@@ -35,7 +35,7 @@ fuzz: ## Fuzz each parser for FUZZ_SECONDS=300, or only FUZZERS="json npy"
 	$(MAKE) $(FUZZERS:%=fuzz-%) BUILD=$(BUILD)/fuzz CC=clang KERNEL_CFLAGS=-fno-sanitize=all \
 	    CFLAGS="-O1 -g -Wno-pass-failed -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
 
-$(FUZZERS:%=$(BUILD)/tests/fuzz/fuzz_%): %: %.o $(BUILD)/tests/fuzz/harness.o $(BUILD)/libmoed.a
+$(FUZZERS:%=$(BUILD)/tests/fuzz/fuzz_%): %: %.o $(BUILD)/tests/fuzz/harness.o $(ARCHIVES)
 	$(call link,-fsanitize=fuzzer)
 
 # The corpus is kept from run to run. An input that fails is saved beside the program.
