@@ -5,7 +5,8 @@
 #include "base/file.h"
 #include "base/text.h"
 
-/* No message quotes the key. */
+/* Copies text into key, without a byte-order mark or the white space around it. source names the
+ * file or variable for messages, which never quote the key itself. */
 static enum status set_key(struct api_key *key, const char *text, size_t size, const char *source,
                            struct error *err)
 {

@@ -16,4 +16,5 @@ PRINTF(2, 3) char *arena_printf(struct arena *arena, const char *format, ...);
 /* A copy of a string, or NULL for want of memory. */
 char *arena_copy(struct arena *arena, const char *text);
 
+/* Frees everything that the arena has handed out, and leaves it empty. */
 void arena_release(struct arena *arena);

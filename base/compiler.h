@@ -39,7 +39,8 @@ static inline size_t round_up(size_t n, size_t unit)
     return divide_up(n, unit) * unit;
 }
 
-/* The size of the pieces, when count is cut into the fewest equal ones that do not exceed most. */
+/* Cuts count into the fewest equal pieces of at most `most`, and returns the size of a piece,
+ * rounded up. even_share(10, 8) is 5. */
 static inline size_t even_share(size_t count, size_t most)
 {
     return divide_up(count, divide_up(count, most));

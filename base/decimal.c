@@ -1,8 +1,9 @@
-/* decimal.c - a double has 29 bits more than an f32, so plain double arithmetic settles nearly
- * every conversion, provided that it notices when it comes close to a rounding boundary.
+/* decimal.c - converts with double arithmetic. A double has 29 more bits than an f32, which is
+ * enough to round nearly every number correctly. The rare number that lands too close to a rounding
+ * boundary is handed to strtof.
  *
- * Signs and digit counts are as unpredictable as the values, so they are handled without branches,
- * eight characters to a word.
+ * Signs and digit counts are as unpredictable as the values, so the code avoids branching on them,
+ * and handles eight characters at a time in a 64-bit word.
  */
 #include "base/decimal.h"
 
@@ -34,10 +35,10 @@ static double power_of_ten(int64_t exponent)
     return powers[MAX_POWER + exponent];
 }
 
-/* The most digits, before and after the point, that an estimate takes in. */
+/* A number with more digits than this, before or after the point, takes the slow path. */
 enum { WHOLE_DIGITS = 18, FRACTION_DIGITS = 24 };
 
-/* The parts of an unsigned number: "12.75e3" has the whole "12" and the fraction "75". */
+/* An unsigned number, as scanned: "12.75e3" has the whole "12" and the fraction "75". */
 struct number {
     const char *whole, *fraction;
     size_t whole_digits, fraction_digits;
@@ -50,7 +51,8 @@ static bool at_digit(const char *p, const char *end)
     return p < end && (unsigned char)(*p - '0') < 10;
 }
 
-/* Each byte holds 0 to 9, and the low byte leads. */
+/* Turns eight decimal digits, one in each byte with the most significant in the low byte, into
+ * their number. */
 static uint32_t join_digits(uint64_t digits)
 {
     uint64_t twos = (digits * (10 << 8 | 1) >> 8) & 0x00ff00ff00ff00ff;
@@ -58,7 +60,8 @@ static uint32_t join_digits(uint64_t digits)
     return (uint32_t)(fours * (UINT64_C(10000) << 32 | 1) >> 32);
 }
 
-/* Each scanner returns the end of its part, or NULL if the part is malformed. */
+/* Scans the digits before the point into n. Returns where they end, or NULL if there are none or
+ * they have a leading zero. */
 static const char *scan_whole(const char *p, const char *end, struct number *n)
 {
     uint64_t whole = 0;
@@ -70,6 +73,8 @@ static const char *scan_whole(const char *p, const char *end, struct number *n)
     return n->whole_digits == 1 || (n->whole_digits > 1 && *n->whole != '0') ? p : NULL;
 }
 
+/* Scans the digits after the point, and adds their value to n's estimate. Returns where they end,
+ * or NULL if there are none. */
 static const char *scan_fraction(const char *p, const char *end, struct number *n)
 {
     char padded[FRACTION_DIGITS];
@@ -97,6 +102,8 @@ static const char *scan_fraction(const char *p, const char *end, struct number *
     return n->fraction_digits ? p : NULL;
 }
 
+/* Scans the sign and digits after an "e" into n. Returns where they end, or NULL if there are no
+ * digits. */
 static const char *scan_exponent(const char *p, const char *end, struct number *n)
 {
     bool negative = p < end && *p == '-';
@@ -111,8 +118,10 @@ static const char *scan_exponent(const char *p, const char *end, struct number *
     return p;
 }
 
-/* Asks strtof, in a form that is short, terminated and the same in every locale. No rounding
- * boundary has over 113 significant digits, so past those it only matters whether any is set. */
+/* The slow path: rounds a number with strtof. The number is first rewritten without a decimal
+ * point, so that the locale does not matter, and cut to 120 digits. No rounding boundary has more
+ * than 113 significant digits, so one last digit can stand for whether any of the rest is not
+ * zero. */
 static __attribute__((cold)) float round_exactly(struct number n)
 {
     enum { KEPT = 120 };
@@ -134,6 +143,8 @@ static __attribute__((cold)) float round_exactly(struct number n)
     return strtof(text, NULL);
 }
 
+/* The f32 nearest to a number: from its estimate if that is precise enough, and else by the slow
+ * path. */
 static float round_number(const struct number *n)
 {
     if (n->whole_digits <= WHOLE_DIGITS && n->fraction_digits <= FRACTION_DIGITS &&
@@ -175,9 +186,11 @@ struct scientific {
     int exponent;
 };
 
-/* Counts in a decimal unit that goes between one and ten times into the gap between floats. Then
- * the nearest whole number always reads back, and at most one multiple of ten does: if so, that is
- * the short form. One that lies on the very edge is passed over, as a double could round it off. */
+/* Finds few decimal digits that read back as this float. It counts in a power of ten that fits
+ * between one and ten times into the gap between neighbouring floats. The nearest whole count then
+ * always reads back, and at most one multiple of ten does too, which is preferred as shorter. A
+ * multiple on the very edge of the gap is passed over, because a reader that goes through a double
+ * could round it the other way. */
 static struct scientific shorten(float magnitude)
 {
     uint32_t bits = f32_to_bits(magnitude);
@@ -201,7 +214,8 @@ static struct scientific shorten(float magnitude)
     return (struct scientific){digits * padding[missing], unit_log10 + 8 - missing};
 }
 
-/* The inverse of join_digits. Each multiplication and shift divides all lanes at once. */
+/* Turns a number below 10^8 into eight digits, one in each byte: the inverse of join_digits. Each
+ * multiplication and shift divides all the word's fields at once. */
 static uint64_t split_digits(uint32_t number)
 {
     uint64_t fours = number / 10000 | (uint64_t)(number % 10000) << 32;
@@ -211,14 +225,16 @@ static uint64_t split_digits(uint32_t number)
     return tens | (twos - tens * 10) << 8;
 }
 
+/* Writes the eight digits that split_digits gave, as ASCII. */
 static void store_digits(char *text, uint64_t digits)
 {
     digits |= EACH_BYTE('0');
     memcpy(text, &digits, sizeof digits);
 }
 
-/* Writes nine digits with the point moved right by shift, from -4 to 7, less trailing zeros.
- * Later stores overwrite what earlier ones wrote too much. */
+/* Writes d.dddddddd times 10^shift without an exponent or trailing zeros, and returns the end of
+ * the text. shift is from -4 to 7. The stores are eight bytes wide, and later ones overwrite the
+ * excess of earlier ones. */
 static char *print_fixed(char *text, uint32_t digits, int shift)
 {
     uint64_t rest = split_digits(digits % 100000000);
@@ -236,6 +252,8 @@ static char *print_fixed(char *text, uint32_t digits, int shift)
     return fraction + (length > least ? length : least);
 }
 
+/* Writes value, whose digits are s, with its sign, and with an exponent if it is very large or
+ * small. Returns the end of the text. */
 static char *print_number(char *text, float value, struct scientific s)
 {
     bool fixed = s.exponent >= -4 && s.exponent <= 7;

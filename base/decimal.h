@@ -29,11 +29,11 @@ enum {
  * has a point or an exponent, so that clients see a float: "0.1", "-2.0", "1.5e-07". */
 char *decimal_print(char text[static DECIMAL_ROOM], float value);
 
-/* The same for count values with commas between them, and faster. text needs room for
- * count * (DECIMAL_MAX_LENGTH + 1) + DECIMAL_ROOM bytes. */
+/* Writes count values as decimal_print does, with commas between them, and returns the end. It is
+ * faster than a loop. text needs room for count * (DECIMAL_MAX_LENGTH + 1) + DECIMAL_ROOM bytes. */
 char *decimal_print_list(char *text, const float *values, size_t count);
 
 enum { DECIMAL_COUNT_ROOM = 24 };
 
-/* As printf would, but with no terminator. Returns the end of the digits. */
+/* Writes a whole number in decimal, with no terminator. Returns the end of the digits. */
 char *decimal_print_count(char text[static DECIMAL_COUNT_ROOM], uint64_t count);

@@ -24,6 +24,7 @@ struct error {
     char message[1024]; /* one line for the user, naming the thing and the numbers */
 };
 
+/* Writes a formatted message into err. The arguments may include err's old message. */
 PRINTF(2, 3) void error_set(struct error *err, const char *format, ...);
 
 /* Writes the message and yields status: `return fail(err, ERR_INVALID, "...", ...);`

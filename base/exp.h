@@ -16,7 +16,8 @@ static ALWAYS_INLINE float multiply_add(float a, float b, float c)
 #endif
 }
 
-/* These keep a NaN, as fminf and fmaxf would not. */
+/* at_most and at_least clamp a value. They pass a NaN through, where fminf and fmaxf would drop
+ * it. */
 static ALWAYS_INLINE float at_most(float value, float limit)
 {
     return limit < value ? limit : value;
@@ -30,13 +31,15 @@ static ALWAYS_INLINE float at_least(float value, float limit)
 /* Adding this to a float below 2^22 leaves the nearest integer in the low bits of the sum. */
 #define ROUNDER 0x1.8p23F
 
-/* Defined elsewhere: GCC makes a clamp between constants three times as long. */
+/* exp_f32 clamps its argument to these. They are variables in exp.c because GCC compiles a clamp
+ * between constants to three times as many instructions. */
 extern const float exp_lowest, exp_highest;
 
-/* Within 3e-7, relatively. It is 0 below about -87.7, and infinite above about 88.4. */
+/* e^x, with a relative error below 3e-7. It is 0 below about -87.7, and infinite above about
+ * 88.4. */
 static ALWAYS_INLINE float exp_f32(float x)
 {
-    /* x = n ln 2 + r, with ln 2 in two parts, of which n times the first is exact. */
+    /* x = n ln 2 + r. ln 2 is split into two terms, so that n times the first is exact. */
     x = at_least(at_most(x, exp_highest), exp_lowest);
     float rounded = multiply_add(x, 1.44269504F, ROUNDER), n = rounded - ROUNDER;
     float r = multiply_add(n, -0x1.7f7d1cp-20F, multiply_add(n, -0x1.62e4p-1F, x));

@@ -3,8 +3,9 @@
 
 #include <jansson.h>
 
-/* Appends item, and takes over both. NULL, for want of memory, spreads as it does through
- * json_pack, so only the finished document needs checking. */
+/* Appends item to array and returns array, taking ownership of both. If either is NULL or memory
+ * runs out, it frees both and returns NULL, as json_pack does. So only the finished document needs
+ * checking. */
 static inline json_t *json_with(json_t *array, json_t *item)
 {
     if (json_array_append_new(array, item) == 0)

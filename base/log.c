@@ -29,6 +29,7 @@ bool log_start_spool(void)
     return spool;
 }
 
+/* Writes the present time in UTC, as ISO 8601 with milliseconds. */
 static void print_time(char *out, size_t size)
 {
     struct timespec now;
@@ -39,7 +40,7 @@ static void print_time(char *out, size_t size)
     snprintf(out + length, size - length, ".%03ldZ", now.tv_nsec / 1000000);
 }
 
-/* Leaves out empty if the JSON does not fit. */
+/* Writes a value as compact ASCII JSON, or an empty string if that does not fit. */
 static void print_json(const json_t *json, char out[MAX_LINE])
 {
     size_t flags = JSON_ENCODE_ANY | JSON_COMPACT | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9);
@@ -48,8 +49,7 @@ static void print_json(const json_t *json, char out[MAX_LINE])
     out[length < MAX_LINE ? length : 0] = '\0';
 }
 
-/* These two write an entry as one line. print_as_json leaves it empty if memory runs out. */
-
+/* Formats a log entry as one JSON object. The line is left empty if memory runs out. */
 static void print_as_json(const char *time, const char *level, const char *message, json_t *fields,
                           char line[MAX_LINE])
 {
@@ -60,6 +60,7 @@ static void print_as_json(const char *time, const char *level, const char *messa
     json_decref(entry);
 }
 
+/* Formats a log entry as "TIME LEVEL MESSAGE key=value ...". */
 static void print_as_text(const char *time, const char *level, const char *message, json_t *fields,
                           char line[MAX_LINE])
 {
@@ -75,13 +76,14 @@ static void print_as_text(const char *time, const char *level, const char *messa
     }
 }
 
-/* These two return false if the line was dropped. */
-
+/* Sends a line to the spool if there is one, and else to stderr. Returns false if the line was
+ * dropped. */
 static bool write_line(const char *line)
 {
     return spool ? spool_line(spool, line) : fprintf(stderr, "%s\n", line) > 0;
 }
 
+/* Stamps an entry with the time, formats it and writes it. Returns false if it was dropped. */
 static bool write_entry(enum log_level level, const char *message, json_t *fields)
 {
     char time[48], line[MAX_LINE];
@@ -92,6 +94,7 @@ static bool write_entry(enum log_level level, const char *message, json_t *field
     return !*line || write_line(line);
 }
 
+/* Logs how many lines have been dropped since the last such report, if any were. */
 static void report_dropped(void)
 {
     size_t count = atomic_exchange(&dropped, 0);
@@ -105,6 +108,7 @@ static void report_dropped(void)
         dropped += count;
 }
 
+/* Formats a message, replaces its unprintable characters, and logs it, or counts it as dropped. */
 PRINTF(3, 0)
 static void log_entry(enum log_level level, json_t *fields, const char *format, va_list arguments)
 {

@@ -13,7 +13,7 @@ enum log_level { LOG_INFO, LOG_WARNING, LOG_ERROR };
 /* As --log-format spells them. */
 extern const char *const log_format_names[LOG_FORMAT_COUNT];
 
-/* Call it before other threads start. */
+/* Chooses text or JSON for all later lines. Call it before other threads start. */
 void log_use(enum log_format format);
 
 /* From now on, lines go through a spool (spool.h), so a stderr that nobody reads holds up no
@@ -27,8 +27,9 @@ void log_flush(void);
 /* Says why the program is about to exit: as "moed: MESSAGE", or in JSON as an error. */
 void log_fatal(const char *message);
 
+/* Logs a formatted message. */
 PRINTF(2, 3) void log_line(enum log_level level, const char *format, ...);
 
-/* The same, with the members of an object after the message. It takes over fields, which may be
- * NULL. */
+/* Logs a formatted message, followed by the members of the JSON object `fields`. It takes ownership
+ * of fields, which may be NULL. */
 PRINTF(3, 4) void log_fields(enum log_level level, json_t *fields, const char *format, ...);

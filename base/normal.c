@@ -1,5 +1,6 @@
-/* A deck holds the middles of the distribution's equally likely cells, shuffled once. A run of
- * values is a stretch of the deck, from a random start, so drawing it is no slower than copying. */
+/* normal.c - the normal distribution is cut into 65,536 equally likely cells. A table, the deck,
+ * holds the middle of each cell, shuffled once. A run of values is a stretch of the deck from a
+ * random start, so drawing one is as fast as copying. */
 #include "base/normal.h"
 
 #include <math.h>
@@ -9,9 +10,9 @@
 
 enum { CELLS = 1 << 16 };
 
-static float deck[CELLS + NORMAL_RUN]; /* its start comes again after its end */
+static float deck[CELLS + NORMAL_RUN]; /* the first NORMAL_RUN are repeated at the end */
 
-/* The t whose erf is share, by Newton's method from one that is near. */
+/* Solves erf(t) = share by Newton's method, starting from a t that is just below the answer. */
 static double inverse_erf(double share, double t)
 {
     double step;
@@ -23,6 +24,7 @@ static double inverse_erf(double share, double t)
     return t;
 }
 
+/* Fills the deck with the middles of the cells, in a fixed random order. */
 static void shuffle_deck(void)
 {
     double t = 0;
@@ -39,7 +41,7 @@ static void shuffle_deck(void)
         deck[CELLS + i] = deck[i];
 }
 
-/* Shuffles the deck, if no thread has. */
+/* Derives one row's seed. The first call also builds the deck. */
 static uint64_t row_seed(uint64_t seed, size_t row)
 {
     static pthread_once_t shuffled = PTHREAD_ONCE_INIT;

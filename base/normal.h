@@ -6,9 +6,9 @@
 
 enum { NORMAL_RUN = 1024 };
 
-/* NORMAL_RUN values that depend on the three arguments alone. They live as long as the program. Two
- * runs may overlap, which makes them good enough for random weights, but not for tokens. */
+/* Points to NORMAL_RUN values that depend only on the three arguments, and are never freed. Two
+ * runs may share values, so they are good enough for random weights, but not for tokens. */
 const float *normal_run(uint64_t seed, size_t row, size_t column);
 
-/* The nth of a seed's rows, each value drawn by itself. */
+/* Fills values with row number nth for this seed. Each value is drawn independently. */
 void normal_row(uint64_t seed, size_t nth, size_t count, float *values);

@@ -3,16 +3,17 @@
 
 #include <stddef.h>
 
-/* Returns NULL on failure. A page is only backed once written, on the writer's NUMA node. */
+/* Maps zeroed memory, or returns NULL. A page takes physical memory only when it is first written,
+ * on the writer's NUMA node. */
 void *pages_alloc(size_t bytes);
 
-/* Lengthens pages that were given for bytes, and may move them, though without copying. Returns
- * NULL on failure, and then the pages are as before. */
+/* Grows a mapping from bytes to new_bytes, and returns its address, which may have changed. Nothing
+ * is copied. On failure it returns NULL, and the old mapping is still valid. */
 void *pages_grow(void *pages, size_t bytes, size_t new_bytes);
 
-/* Likewise, for memory of which much will never be written. The kernel does not count it in
+/* Like pages_alloc, for memory of which much will never be written. The kernel does not count it in
  * advance, so it may exceed what the machine has. */
 void *pages_reserve(size_t bytes);
 
-/* bytes is what was asked for. NULL is ignored. */
+/* Unmaps pages. bytes must be the size that was asked for. NULL is ignored. */
 void pages_free(void *pages, size_t bytes);

@@ -1,7 +1,7 @@
-/* per_cpu.h - PER_CPU compiles a function, and all that it calls in its file, for AVX-512, AVX2 and
- * plain x86-64. The program picks one as it starts, and all give the same bits. Sanitized builds
- * have only the plain one, and so they test that.
- */
+/* per_cpu.h - PER_CPU compiles a function three times, with all that it calls in its file inlined:
+ * for AVX-512, for AVX2 and for plain x86-64. The program picks a version as it starts, and all
+ * three give the same bits. Sanitized builds have only the plain version, which is how that one
+ * gets tested. */
 #pragma once
 
 #if defined(__x86_64__) && __GNUC__ >= 12 && !defined(__SANITIZE_ADDRESS__) && \

@@ -17,7 +17,7 @@ struct random {
     uint64_t seed, drawn;
 };
 
-/* In [0, 1). */
+/* The generator's next number, uniform in [0, 1). */
 static inline double random_uniform(struct random *random)
 {
     return (double)(random_word(random->seed, random->drawn++) >> 11) * 0x1p-53;

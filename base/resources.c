@@ -19,7 +19,8 @@ static FILE *open_in(const char *folder, const char *name)
     return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
 }
 
-/* The nth number in a file. Infinity stands for "max", -1 and a file that is not there. */
+/* The nth number, from 0, on the first line of a file. "max", -1 and a missing file all give
+ * infinity. */
 static double read_number(const char *folder, const char *name, int nth)
 {
     FILE *file = open_in(folder, name);
@@ -35,7 +36,8 @@ static double read_number(const char *folder, const char *name, int nth)
     return number > 0 ? number : INFINITY;
 }
 
-/* fmin ignores the NaN that infinity over infinity gives. */
+/* The CPUs that one cgroup's quota allows, by v1 or v2. Without a quota, a ratio is infinity or
+ * NaN, and fmin ignores a NaN. */
 static double cpu_limit(const char *folder)
 {
     double v1 =
@@ -49,6 +51,7 @@ static double memory_limit(const char *folder)
                 read_number(folder, "memory.max", 0));
 }
 
+/* Whether name is among the comma-separated names, which this overwrites. */
 static bool lists(char *names, const char *name)
 {
     for (const char *next; (next = strsep(&names, ","));)
@@ -57,8 +60,9 @@ static bool lists(char *names, const char *name)
     return false;
 }
 
-/* The tightest limit from the process's cgroup up to the mount point. In a container the lower
- * folders may not exist, since the mount point is then the container's own cgroup. */
+/* The smallest limit that `read` finds in the process's cgroup and its ancestors, or infinity.
+ * Folders that do not exist are skipped: in a container, the mount point is itself the container's
+ * cgroup. */
 static double tightest(const char *root, const char *controller, read_limit *read)
 {
     FILE *file = open_in(root, "proc/self/cgroup");

@@ -23,7 +23,8 @@ struct spool {
     char buffers[2][QUEUE_BYTES];
 };
 
-/* Gives up on an error, such as a reader that has gone. */
+/* Writes all of the text, blocking for as long as that takes. It gives up silently on an error,
+ * such as a reader that has gone. */
 static void write_all(int fd, const char *text, const char *end)
 {
     while (text < end) {
@@ -46,6 +47,8 @@ static void write_lines(int fd, const char *text, const char *end)
     }
 }
 
+/* The spool's thread: swaps the two buffers whenever text is queued, and writes out the full
+ * one. */
 static void *write_forever(void *context)
 {
     struct spool *spool = context;
@@ -89,7 +92,8 @@ struct spool *spool_start(int fd)
     return spool;
 }
 
-/* Waits, with the lock, for all that has been accepted so far. */
+/* Waits until all the text accepted so far has been written, or the time is up. The caller holds
+ * the lock. */
 static void await_written(struct spool *spool, long milliseconds)
 {
     const long billion = 1000L * 1000 * 1000;

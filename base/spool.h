@@ -11,7 +11,8 @@
 
 struct spool;
 
-/* The spool lasts until the process exits. Returns NULL on failure. */
+/* Starts a thread that writes to fd. The spool lasts until the process exits. Returns NULL on
+ * failure. */
 struct spool *spool_start(int fd);
 
 /* Queues the text and a newline. Returns false, and queues nothing, if 256 KiB are queued already.

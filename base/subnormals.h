@@ -1,6 +1,7 @@
-/* subnormals.h - flushing subnormal floats to zero, which many CPUs take far longer over.
+/* subnormals.h - flushing subnormal floats to zero, because many CPUs are far slower on them.
  *
- * The mode belongs to a thread, so each member of a team must set it for itself.
+ * float_mode and set_float_mode read and write the floating-point control register. Each thread has
+ * its own, so each member of a team must set the mode for itself.
  */
 #pragma once
 

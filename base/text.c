@@ -19,7 +19,8 @@ bool is_among(const char *word, const char *words)
     return false;
 }
 
-/* The bytes in the printable character at text, or 0 if there is none. */
+/* The length of the UTF-8 character at text, or 0 if it is invalid, a control character or a line
+ * break. */
 static size_t printable_length(const unsigned char *text)
 {
     static const uint32_t least[] = {[2] = 0xa0, [3] = 0x800, [4] = 0x10000};

@@ -1,4 +1,4 @@
-/* text.h - small things to do with text. */
+/* text.h - small helpers for strings, and for printing sizes and ranges. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,8 +15,9 @@ static inline bool ends_with(const char *text, const char *suffix)
     return length >= tail && strcmp(text + length - tail, suffix) == 0;
 }
 
-/* words has single spaces between them. next_word gives NULL after the last. */
+/* Whether word is in a list of words that are separated by single spaces. */
 bool is_among(const char *word, const char *words);
+/* The rest of such a list after its first word, or NULL if that was the last. */
 const char *next_word(const char *words);
 
 /* The length of the UTF-8 byte-order mark with which text begins: 3 or 0. */
@@ -25,19 +26,22 @@ static inline size_t byte_order_mark(const char *text, size_t size)
     return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
 }
 
-/* Leaves one line of valid UTF-8: control characters, line breaks and stray bytes become '?'. */
+/* Makes text a single line of valid UTF-8, in place: control characters, line breaks and invalid
+ * bytes become '?'. */
 void make_printable(char *text);
 
 struct size_text {
     char text[16];
 };
 
-/* Such as "512 B", "3.2 MiB" or "84.0 GiB": `printf("%s", size_text(bytes).text)`. */
+/* Formats a size, such as "512 B", "3.2 MiB" or "84.0 GiB": `printf("%s",
+ * size_text(bytes).text)`. */
 struct size_text size_text(size_t bytes);
 
 struct ranges {
     char text[256];
 };
 
-/* Ascending indexes, as --layers spells them. A very long list ends in "...". */
+/* Formats ascending indexes as --layers takes them, such as "0-15,31". A very long list ends in
+ * "...". */
 struct ranges layer_ranges(const unsigned *indexes, size_t count);

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
+/* One call of workers_share: count pieces, which any thread may start. */
 struct share {
     piece_runner *run;
     void *context;
@@ -14,15 +15,14 @@ struct workers {
     pthread_mutex_t lock;
     pthread_cond_t changed, share_finished;
     struct worker_task *first, *last;
-    struct share *share; /* NULL, or one with pieces not yet started */
+    struct share *share; /* the latest that has pieces left to start, or NULL */
     bool stopped;
 
     size_t most_sharing, count;
     pthread_t threads[];
 };
 
-/* These two are called with the lock, and let go of it meanwhile. */
-
+/* Runs the first queued task. The caller holds the lock, which is released while the task runs. */
 static void run_task(struct workers *workers)
 {
     struct worker_task *task = workers->first;
@@ -33,6 +33,7 @@ static void run_task(struct workers *workers)
     pthread_mutex_lock(&workers->lock);
 }
 
+/* Runs a share's next piece. The caller holds the lock, which is released while the piece runs. */
 static void run_piece(struct workers *workers, struct share *share)
 {
     size_t piece = share->started++;
@@ -46,6 +47,8 @@ static void run_piece(struct workers *workers, struct share *share)
         pthread_cond_broadcast(&workers->share_finished);
 }
 
+/* A worker's thread: runs queued tasks first, and helps with shared pieces otherwise, until it is
+ * stopped and the queue is empty. */
 static void *work(void *context)
 {
     struct workers *workers = context;
@@ -65,7 +68,8 @@ static void *work(void *context)
 
 struct workers *workers_start(size_t cpus)
 {
-    /* More than the largest bodies that a budget holds, so that those cannot occupy them all. */
+    /* There are more threads than the memory budget has room for bodies of the largest size. So
+     * even when it is full of those, a thread is free for a small body. */
     size_t threads = min_size(4 + cpus / 2, 32);
     struct workers *workers = calloc(1, sizeof *workers + threads * sizeof(pthread_t));
 
@@ -110,7 +114,7 @@ void workers_share(struct workers *workers, size_t count, piece_runner *run, voi
     }
 
     pthread_mutex_lock(&workers->lock);
-    workers->share = &share; /* an older one's caller finishes it alone */
+    workers->share = &share; /* the caller of any older share finishes it alone */
     for (size_t i = 1; i < min_size(count, workers->most_sharing); i++)
         pthread_cond_signal(&workers->changed);
     while (share.started < count)

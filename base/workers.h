@@ -1,5 +1,5 @@
-/* workers.h - threads that decode and encode large bodies, which would otherwise hold up every
- * other connection of an HTTP thread, while the cores idle. */
+/* workers.h - a pool of threads that decode and encode large bodies. On an HTTP thread, that work
+ * would hold up all the thread's other connections while the other cores sat idle. */
 #pragma once
 
 #include "base/compiler.h"
@@ -11,17 +11,20 @@ struct worker_task {
 
 struct workers;
 
-struct workers *workers_start(size_t cpus); /* NULL on failure */
+/* Starts a pool that suits so many CPUs. Returns NULL on failure. */
+struct workers *workers_start(size_t cpus);
 
-/* Tasks start in the order given. Once the workers have stopped, the caller runs the task. */
+/* Queues a task. Tasks start in the order given. Once the pool has stopped, the task runs at once,
+ * on the caller's thread. */
 void workers_submit(struct workers *workers, struct worker_task *task);
 
 enum { MAX_PIECES = 64 };
 
-/* Into how many pieces to cut some work, when less than worth is not worth waking a thread for. */
-static inline size_t pieces_for(size_t work, size_t worth)
+/* The number of pieces, from 1 to MAX_PIECES, to cut some work into. A piece smaller than `least`
+ * would not repay waking a thread. */
+static inline size_t pieces_for(size_t work, size_t least)
 {
-    return min_size(max_size(work / worth, 1), MAX_PIECES);
+    return min_size(max_size(work / least, 1), MAX_PIECES);
 }
 
 typedef void piece_runner(void *context, size_t piece);
@@ -30,7 +33,8 @@ typedef void piece_runner(void *context, size_t piece);
  * when all have run. workers may be NULL. */
 void workers_share(struct workers *workers, size_t count, piece_runner *run, void *context);
 
-/* Returns when every task given so far has run. */
+/* Runs the tasks that are still queued, and then ends the pool's threads. */
 void workers_stop(struct workers *workers);
 
+/* Stops the pool and frees it. NULL is ignored. */
 void workers_destroy(struct workers *workers);

@@ -10,6 +10,7 @@ size_t plan_most_bundles(size_t pair_count, unsigned experts)
     return min_size(pair_count, experts) + pair_count / BUNDLE_TOKENS;
 }
 
+/* Cuts one expert's count pairs, from index first on, into the fewest equal bundles. */
 static void add_bundles(struct plan *plan, uint32_t expert, uint32_t first, uint32_t count)
 {
     for (uint32_t left = (uint32_t)divide_up(count, BUNDLE_TOKENS); left > 0; left--) {
@@ -20,7 +21,6 @@ static void add_bundles(struct plan *plan, uint32_t expert, uint32_t first, uint
     }
 }
 
-/* A counting sort. */
 void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, unsigned experts)
 {
     uint32_t places[MAX_EXPERTS + 1], first = 0;

@@ -4,6 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* A token, one of the experts that it goes to, and the weight of that expert's output. */
 struct pair {
     uint32_t token, expert;
     float weight;
@@ -14,17 +15,19 @@ struct bundle {
     uint32_t expert, first, count;
 };
 
-/* Bounds each thread's scratch. Past it, reading an expert's weights again costs next to nothing.
- */
+/* The most tokens in a bundle, which bounds each thread's scratch memory. With this many tokens,
+ * reading the expert's weights again for the next bundle costs next to nothing. */
 enum { BUNDLE_TOKENS = 256 };
 
 struct plan {
     struct pair *pairs;     /* by expert, then in the order given */
-    struct bundle *bundles; /* likewise; room for plan_most_bundles() */
+    struct bundle *bundles; /* by expert; needs room for plan_most_bundles() */
     size_t bundle_count;
 };
 
+/* The most bundles that so many pairs can make, however they are routed. */
 size_t plan_most_bundles(size_t pair_count, unsigned experts);
 
-/* experts, at most MAX_EXPERTS + 1, exceeds every pair's expert. */
+/* Sorts the pairs by expert into plan->pairs, with a stable counting sort, and cuts them into
+ * plan->bundles. Every pair's expert is below `experts`, which is at most MAX_EXPERTS + 1. */
 void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, unsigned experts);

@@ -5,7 +5,8 @@
 
 #include "base/exp.h"
 
-/* No score is this low, since logits and biases are finite. */
+/* The key of an expert that may not be chosen. Real keys are finite, since logits and biases
+ * are. */
 static const float EXCLUDED = -INFINITY;
 
 unsigned routing_most_experts(const struct routing_rule *rule)
@@ -22,10 +23,13 @@ static float largest(const float *values, unsigned count)
     return best;
 }
 
-/* The indexes of the count largest keys, largest first, and the lower first among equals. */
+/* Writes the indexes of the count largest keys into best, largest first. Ties go to the lower
+ * index. */
 static void find_best(const float *keys, unsigned key_count, unsigned count, int32_t *best)
 {
-    /* Each of count runs has a key this large, so no smaller one is wanted; few are larger. */
+    /* Cut the keys into count runs, and set the bar at the smallest of the runs' maxima. At least
+     * count keys reach the bar, so those below it can be ignored, and few others remain to be
+     * sorted. */
     float bar = INFINITY;
     for (size_t run = 0, size = key_count / count; run < count; run++)
         bar = at_most(bar, largest(keys + run * size, (unsigned)size));
@@ -34,7 +38,7 @@ static void find_best(const float *keys, unsigned key_count, unsigned count, int
     unsigned found = 0;
     for (unsigned i = 0; i < key_count; i++) {
         contenders[found] = (int32_t)i;
-        if (keys[i] >= bar) /* no branch remains, as the store is outside */
+        if (keys[i] >= bar) /* the store is outside the test, so this compiles without a branch */
             found++;
     }
 
@@ -65,6 +69,7 @@ static void softmax(const float *logits, unsigned count, float *scores)
         scores[e] /= sum;
 }
 
+/* A group's score: its largest key, plus its second largest if group_best is 2. */
 static float rank_group(const float *keys, unsigned size, unsigned group_best)
 {
     float first = EXCLUDED, second = EXCLUDED;
@@ -76,6 +81,7 @@ static float rank_group(const float *keys, unsigned size, unsigned group_best)
     return group_best < 2 || size < 2 ? first : first + second;
 }
 
+/* Sets the keys of all the experts outside the top_groups best groups to EXCLUDED. */
 static void exclude_weak_groups(const struct routing_rule *rule, float *keys)
 {
     size_t size = rule->experts / rule->groups;
@@ -90,6 +96,8 @@ static void exclude_weak_groups(const struct routing_rule *rule, float *keys)
             keys[(size_t)order[weak] * size + i] = EXCLUDED;
 }
 
+/* Picks the top_k experts by softmax or sigmoid score, plus the bias if any, among the eligible
+ * groups. Each weight is the expert's score without the bias, not yet normalized. */
 static void choose_by_score(const struct routing_rule *rule, const float *bias, const float *logits,
                             unsigned top_k, int32_t *experts, float *weights)
 {
@@ -103,7 +111,7 @@ static void choose_by_score(const struct routing_rule *rule, const float *bias, 
             scores[e] = sigmoid_f32(logits[e]);
     }
 
-    /* Scores saturate and then tie, so logits are the better keys wherever they rank alike. */
+    /* Scores saturate and then tie, so rank by logit wherever that gives the same order. */
     bool by_logit = !bias && (rule->groups <= 1 || rule->group_best < 2);
     memcpy(keys, by_logit ? logits : scores, rule->experts * sizeof *keys);
     if (bias) {
@@ -119,6 +127,8 @@ static void choose_by_score(const struct routing_rule *rule, const float *bias, 
         weights[k] = scores[experts[k]];
 }
 
+/* Phi-MoE's rule: picks the top_k logits. Each pick's weight is its softmax among the logits that
+ * are near it and have not been picked before it. */
 static void choose_by_sparsemixer(const struct routing_rule *rule, const float *logits,
                                   unsigned top_k, int32_t *experts, float *weights)
 {
@@ -139,7 +149,8 @@ static void choose_by_sparsemixer(const struct routing_rule *rule, const float *
     }
 }
 
-/* An insertion sort: only a selection bias or a tie leaves anything to move. */
+/* Sorts by falling weight, and then by rising index. An insertion sort suits, because only a
+ * selection bias or a tie leaves anything out of order. */
 static void sort_heaviest_first(int32_t *experts, float *weights, unsigned count)
 {
     for (unsigned next = 1; next < count; next++) {

@@ -17,9 +17,9 @@ struct routing_rule {
     unsigned experts; /* 1 to MAX_EXPERTS */
     unsigned top_k;   /* the default; 1 to routing_most_experts() */
     bool normalize;   /* divide the chosen scores by their sum */
-    float epsilon;    /* plus this, which is 0 for most families */
-    float scale;      /* then multiply them by this */
-    float jitter;     /* sparsemixer: logits within twice this, relatively, are near */
+    float epsilon;    /* added to that sum; 0 for most families */
+    float scale;      /* multiplies the weights, last of all */
+    float jitter;     /* sparsemixer: a logit is near if its relative gap is at most twice this */
 
     /* With groups > 1, the experts form that many equal runs, each ranked by the sum of its
      * group_best (1 or 2) best scores, and only the top_groups best runs are eligible. */

@@ -228,8 +228,8 @@ static void expect_matrix_inside(const struct stored *m, size_t file_size)
 {
     expect_inside(&m->values, m->rows, m->cols, file_size);
     if (m->scales.name)
-        expect_inside(&m->scales, divide_up(m->first_row + m->rows, m->tile_rows),
-                      divide_up(m->cols, m->tile_cols), file_size);
+        expect_inside(&m->scales, divide_up(m->first_row + m->rows, m->block_rows),
+                      divide_up(m->cols, m->block_cols), file_size);
 }
 
 /* Changes a byte of the header at a time. Whatever still opens must point inside the file. */

@@ -250,8 +250,8 @@ static void the_first_damage_is_named(void **state)
     struct stored *gate = &experts[0].gate.matrix;
     gate->scales = add("scales", 1, 1, false, INFINITY).values;
     gate->values.type = STORAGE_INT4;
-    gate->tile_rows = D_HIDDEN;
-    gate->tile_cols = D_MODEL;
+    gate->block_rows = D_HIDDEN;
+    gate->block_cols = D_MODEL;
     assert_refused(MOED_WEIGHTS_STORED, "model.bin: tensor scales holds a value that is NaN");
 }
 

@@ -3,7 +3,7 @@
 #include "experts/storage/floats.h"
 #include "experts/storage/normal.h"
 #include "experts/storage/quantize.h"
-#include "experts/storage/walk.h"
+#include "experts/storage/scan.h"
 #include "wire/safetensors.h"
 
 #include <fcntl.h>
@@ -93,8 +93,8 @@ static double step_value(enum format_id format, const struct step *header, const
            (f->min ? (double)header->min[r] * (f->subscales ? step->subscales[1][r] : 1) : 0);
 }
 
-/* What a walk's steps are worth. */
-struct walked {
+/* The values of the steps that a scan has visited. */
+struct scanned {
     struct matrix shape;
     struct step header;
     float *values;
@@ -103,7 +103,7 @@ struct walked {
 static enum status note_step(void *context, size_t top, size_t left, const struct step *step,
                              UNUSED struct error *e)
 {
-    struct walked *w = context;
+    struct scanned *w = context;
 
     if (left % w->shape.group == 0)
         w->header = *step;
@@ -123,21 +123,21 @@ static enum status note_step(void *context, size_t top, size_t left, const struc
 }
 
 /* The caller frees the values. The room has the size asked for, and is full of NaNs. */
-static float *walk_whole(const struct stored *stored, bool as_floats)
+static float *scan_whole(const struct stored *stored, bool as_floats)
 {
-    struct walked walked = {
+    struct scanned scanned = {
         .shape = as_floats ? matrix_shape(FORMAT_F32, stored->rows, stored->cols, 0)
                            : stored_shape(stored),
         .values = calloc(stored->rows * stored->cols, sizeof(float)),
     };
-    struct stored_walk walk = {stored,    0,       walk_panels(stored),    as_floats,
-                               note_step, &walked, &(struct walk_notes){0}};
-    void *room = memset(aligned_alloc(CACHE_LINE, walk_room(stored)), 0xff, walk_room(stored));
+    struct stored_scan scan = {stored,    0,        scan_panels(stored),    as_floats,
+                               note_step, &scanned, &(struct scan_notes){0}};
+    void *room = memset(aligned_alloc(CACHE_LINE, scan_room(stored)), 0xff, scan_room(stored));
 
-    for (; walk.first_panel < matrix_panels(&walked.shape); walk.first_panel += walk.panels)
-        assert_int_equal(walk_steps(&walk, room, &err), OK);
+    for (; scan.first_panel < matrix_panels(&scanned.shape); scan.first_panel += scan.panels)
+        assert_int_equal(scan_steps(&scan, room, &err), OK);
     free(room);
-    return walked.values;
+    return scanned.values;
 }
 
 /* Holds a matrix to the reference, as floats and in its own format. */
@@ -151,7 +151,7 @@ static void check_values(struct stored stored, const char *name, enum format_id 
     assert_int_equal(stored_shape(&stored).format, format);
 
     for (int as_floats = format == FORMAT_F32; as_floats < 2; as_floats++) {
-        float *values = walk_whole(&stored, as_floats);
+        float *values = scan_whole(&stored, as_floats);
 
         for (size_t i = 0; i < stored.rows * stored.cols; i++)
             assert_true(values[i] == reference(expected, stored.first_row * stored.cols + i));
@@ -170,18 +170,18 @@ static void gguf_blocks_are_exact(void **state)
     }
 }
 
-static void fp8_tiles_are_exact(void **state)
+static void fp8_scale_blocks_are_exact(void **state)
 {
     struct stored fp8 = {.values = view_of("fp8", STORAGE_E4M3),
                          .scales = view_of("fp8.scales", STORAGE_F32),
-                         .tile_rows = 3,
-                         .tile_cols = 64};
+                         .block_rows = 3,
+                         .block_cols = 64};
 
     (void)state;
     check_values(fp8, "fp8", FORMAT_FP8);
     fp8.first_row = 2;
     check_values(fp8, "fp8", FORMAT_FP8);
-    fp8.tile_cols = 50;
+    fp8.block_cols = 50;
     check_values(fp8, "fp8_narrow", FORMAT_F32);
 }
 
@@ -189,8 +189,8 @@ static void nibbles_are_exact(void **state)
 {
     struct stored e2m1 = {.values = view_of("e2m1", STORAGE_E2M1),
                           .scales = view_of("e2m1.scales", STORAGE_E8M0),
-                          .tile_rows = 1,
-                          .tile_cols = 32};
+                          .block_rows = 1,
+                          .block_cols = 32};
     struct stored int4 = e2m1;
 
     (void)state;
@@ -210,7 +210,7 @@ static void memory_stays_near_the_files(void **state)
 {
     static const struct {
         enum storage values, scales;
-        size_t tile_rows, tile_cols;
+        size_t block_rows, block_cols;
         bool zeros;
     } cases[] = {
         {STORAGE_E4M3, STORAGE_F32, 128, 128, false}, {STORAGE_E4M3, STORAGE_E8M0, 1, 32, false},
@@ -226,11 +226,11 @@ static void memory_stays_near_the_files(void **state)
 
         s.scales = (struct view){.name = "scales", .type = cases[i].scales};
         s.zeros.name = cases[i].zeros ? "zeros" : NULL;
-        s.tile_rows = cases[i].tile_rows;
-        s.tile_cols = cases[i].tile_cols;
-        size_t tiles = s.rows / s.tile_rows * stored_tiles(&s);
+        s.block_rows = cases[i].block_rows;
+        s.block_cols = cases[i].block_cols;
+        size_t blocks = s.rows / s.block_rows * stored_scale_blocks(&s);
         size_t in_file = storage_bytes(s.values.type, s.rows * s.cols) +
-                         storage_bytes(s.scales.type, tiles) + (cases[i].zeros ? tiles / 2 : 0);
+                         storage_bytes(s.scales.type, blocks) + (cases[i].zeros ? blocks / 2 : 0);
         struct matrix m = stored_shape(&s);
         assert_in_range(matrix_bytes(&m), 1, in_file * 6 / 5);
     }
@@ -265,13 +265,13 @@ static float value_at(const uint8_t *bytes, const struct view *v, size_t r, size
     return f32_from_bits(bits << (32 - 8 * size));
 }
 
-/* Scales lie the same way round as their values, under tiles that panels and patches cut. */
+/* Scales lie the same way round as their values, in scale blocks that panels and chunks cut. */
 static void views_follow_any_strides(void **state)
 {
     enum { SIZE = 1 << 20, OFFSET = 3 };
     static const struct {
         size_t rows, cols, row_stride, cell_stride; /* in values */
-        size_t tile_rows, tile_cols;
+        size_t block_rows, block_cols;
     } cases[] = {
         {70, 50, 50, 0, 1, 32},    {70, 50, 100, 0, 48, 7},     {3, 17000, 30000, 0, 2, 96},
         {70, 70, 1, 71, 1, 64},    {70, 50, 2, 142, 5, 50},     {8300, 5, 1, 8301, 100, 2},
@@ -284,8 +284,8 @@ static void views_follow_any_strides(void **state)
     (void)state;
     for (size_t n = 0; n < COUNT_OF(cases) * COUNT_OF(types); n++) {
         size_t i = n / COUNT_OF(types), size = storage_bytes(types[n % COUNT_OF(types)], 1);
-        struct stored s = {cases[i].rows, cases[i].cols, .tile_rows = cases[i].tile_rows,
-                           .tile_cols = cases[i].tile_cols, .first_row = 1};
+        struct stored s = {cases[i].rows, cases[i].cols, .block_rows = cases[i].block_rows,
+                           .block_cols = cases[i].block_cols, .first_row = 1};
 
         s.values = (struct view){"file",
                                  "tensor",
@@ -304,11 +304,11 @@ static void views_follow_any_strides(void **state)
                                      2 * cases[i].row_stride,
                                      2 * cases[i].cell_stride,
                                      NULL};
-        float *values = walk_whole(&s, true);
+        float *values = scan_whole(&s, true);
         for (size_t at = 0; at < s.rows * s.cols; at++) {
             size_t r = at / s.cols, c = at % s.cols;
             float scale = s.scales.name
-                              ? value_at(bytes, &s.scales, (r + 1) / s.tile_rows, c / s.tile_cols)
+                              ? value_at(bytes, &s.scales, (r + 1) / s.block_rows, c / s.block_cols)
                               : 1;
             assert_true(values[at] == value_at(bytes, &s.values, r, c) * scale);
         }
@@ -422,12 +422,12 @@ static void random_weights_are_normal(void **state)
 {
     enum { ROWS = 515, COLS = 4001, COUNT = ROWS * COLS };
     struct stored drawn = {ROWS, COLS, .values.type = STORAGE_F32, .deviation = 2, .seed = 3};
-    float *values = walk_whole(&drawn, true);
+    float *values = scan_whole(&drawn, true);
 
     (void)state;
     assert_normal(values, COUNT, COLS);
     drawn.values.type = STORAGE_BF16;
-    float *rounded = walk_whole(&drawn, true);
+    float *rounded = scan_whole(&drawn, true);
     for (size_t at = 0; at < COUNT; at++)
         assert_true(rounded[at] == bf16_to_f32(f32_to_bf16(values[at])));
 
@@ -444,7 +444,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gguf_blocks_are_exact),
-        cmocka_unit_test(fp8_tiles_are_exact),
+        cmocka_unit_test(fp8_scale_blocks_are_exact),
         cmocka_unit_test(nibbles_are_exact),
         cmocka_unit_test(memory_stays_near_the_files),
         cmocka_unit_test(views_follow_any_strides),

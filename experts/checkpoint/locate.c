@@ -157,8 +157,8 @@ static enum status add_scales(const struct search *s, const char *suffix, const 
     TRY(expect_shape(t, tiled_shape(w, tile), s->err));
 
     m->scales = view_of(t, w, exponents ? STORAGE_E8M0 : t->storage, divide_up(w->rows, tile.rows));
-    m->tile_rows = tile.rows;
-    m->tile_cols = tile.cols;
+    m->block_rows = tile.rows;
+    m->block_cols = tile.cols;
     return OK;
 }
 
@@ -222,7 +222,7 @@ static enum status locate_int4(const struct search *s, const struct tensor *t, s
     if (!has_companion(s, "_zero_point"))
         return OK;
 
-    struct tile word = {NIBBLES_IN_WORD, m->tile_cols};
+    struct tile word = {NIBBLES_IN_WORD, m->block_cols};
     TRY(use_companion(s, "_zero_point", &t));
     if (!has_type(t, "I32"))
         return refuse_type(t, s->err);
@@ -278,12 +278,12 @@ enum status take_half(struct stored *matrix, unsigned half, bool interleaved, st
         return OK;
     }
     take_alternate_rows(&matrix->values, half);
-    if (matrix->zeros.name || (matrix->tile_rows > 1 && matrix->tile_rows % 2))
+    if (matrix->zeros.name || (matrix->block_rows > 1 && matrix->block_rows % 2))
         return fail(err, ERR_INVALID, "%s: moed cannot part the gate and up rows of tensor %s",
                     matrix->values.path, matrix->values.name);
-    if (matrix->tile_rows == 1)
+    if (matrix->block_rows == 1)
         take_alternate_rows(&matrix->scales, half);
     else
-        matrix->tile_rows /= 2;
+        matrix->block_rows /= 2;
     return OK;
 }

@@ -4,6 +4,8 @@
 
 enum { VALUES = PANEL_ROWS * STEP, PLANE_VALUES = WORD_PLANE / 2 };
 
+/* Separates a step of plain bf16 into its low bytes and its high bytes, in the order that bf12.h
+ * draws. */
 static void split(const uint16_t *restrict plain, uint16_t *restrict lows, uint16_t *restrict highs)
 {
     for (size_t at = 0; at < VALUES / 2; at += PLANE_VALUES) {
@@ -15,8 +17,10 @@ static void split(const uint16_t *restrict plain, uint16_t *restrict lows, uint1
     }
 }
 
-/* The quick way, for most steps: where the high bytes have magnitudes among seven in a row and one
- * below those, such as zero's, the table lists the eight with each sign. */
+/* Fills the table and replaces each high byte by its index, the quick way. It works for most steps:
+ * those whose high bytes, without their signs, lie among seven consecutive values, plus one smaller
+ * value, such as a zero's. The table lists those eight with each sign. Otherwise it returns false,
+ * and changes nothing. */
 static bool index_by_range(uint8_t highs[restrict VALUES], uint8_t *restrict table)
 {
     enum { SIGN = 0x80, RANGE = BF12_HEADER_BYTES / 2 };
@@ -41,7 +45,8 @@ static bool index_by_range(uint8_t highs[restrict VALUES], uint8_t *restrict tab
     return true;
 }
 
-/* Lists the different high bytes in table, and replaces each by its index, if they fit. */
+/* Lists the different high bytes in table, and replaces each high byte by its index. Returns false,
+ * and leaves highs alone, if there are more than 16, or if one is the BF12_SPILLS marker. */
 static bool index_by_census(uint8_t highs[VALUES], uint8_t *table)
 {
     uint8_t seen[256] = {0}, indexes[256], count = 0;
@@ -65,7 +70,8 @@ static bool index_by_census(uint8_t highs[VALUES], uint8_t *table)
     return true;
 }
 
-/* Keeps the nibble at shift of each byte, two planes in one. */
+/* Packs one nibble of each byte, the low one if shift is 0 and the high one if it is 4. Each two
+ * planes of bytes become one plane of nibbles. */
 static ALWAYS_INLINE void fold(const uint8_t *restrict bytes, unsigned shift,
                                uint8_t *restrict nibbles)
 {

@@ -21,10 +21,10 @@
 enum {
     BF12_LOW_BYTES = 8 * WORD_PLANE,
     BF12_SPILL_BYTES = 4 * WORD_PLANE,
-    BF12_SPILLS = 0xff, /* a header's last byte; a step that has this high byte always spills */
+    BF12_SPILLS = 0xff, /* marks a spilled step, as its header's last byte */
 };
 
-/* Where spills go, one after another. Threads may share it. */
+/* Memory that is handed out to the steps that spill, front to back. Threads may share it. */
 struct spill_area {
     uint8_t *start; /* aligned to CACHE_LINE, with room for bf12_most_spilled */
     atomic_size_t used;
@@ -50,5 +50,6 @@ static ALWAYS_INLINE const uint8_t *bf12_spill(const uint8_t *header)
     return spill;
 }
 
-/* Writes a header and its step from a step of plain bf16. */
+/* Packs a step of plain bf16: writes the header, and the planes that follow it. If the step spills,
+ * it takes BF12_SPILL_BYTES from spills. */
 void bf12_pack(const uint16_t plain[PANEL_ROWS * STEP], uint8_t *header, struct spill_area *spills);

@@ -1,29 +1,40 @@
 /* format.h - the in-memory weight formats: one table, which drives both packing and the kernels.
  *
- * A matrix is cut into panels of PANEL_ROWS outputs. A panel is one stream, read front to back:
+ * A matrix is cut into panels of 32 rows, that is, of 32 outputs. A panel is one stream of bytes,
+ * which a kernel reads from front to back:
  *
  *     | header | step | step | ... | header | step | step | ...
  *     '------ one group of inputs -'
  *
- * A step holds STEP inputs of every row, and a header holds what a group of steps shares. Both
- * consist of planes, and a plane has one element for each row. So a row keeps to its own vector
- * lane, and one layout serves every vector width:
+ * A step holds 32 consecutive weights of every row. A header holds the scales that a group of steps
+ * shares. Both consist of planes, and a plane has one element for each row. So each row stays in a
+ * vector lane of its own, and one layout serves every vector width:
  *
  *     header   scale[32]   min[32]
- *     step     subscale[32]...   submin[32]   then the codes
+ *     step     subscale[32]...   submin[32]   then the planes of codes
  *
- * Planes that a format has no use for are left out. A quantized weight is worth
+ * A format leaves out the planes that it does not use. The value of a quantized weight is
  *
  *     scale * subscale * (code - offset) + min * submin
  *
- * A plane of codes holds as many consecutive inputs as the widest instruction takes at once:
+ * An element of a plane of codes holds as many consecutive weights as one lane multiplies at once:
  *
  *     f32, f16    one value
  *     bf16, fp8   two values
- *     integers    a quad: four codes, each in the low bits of a byte
+ *     integers    a quad: four codes, one in each byte of a 32-bit word
  *
- * Codes of n bits get n planes. The step's other quads follow one another through the bits that
- * those leave free, so most quads take a single mask to read.
+ * A step has eight quads, A to H. Codes of n bits take n planes. The first n quads lie in the low
+ * bits of those planes' bytes, where one mask reads them. The other quads fill the high bits, low
+ * bit first, and run on from one plane into the next. Here is one byte of each plane, with bit 7 on
+ * the left:
+ *
+ *                4 bits               5 bits                     6 bits
+ *     plane 0    E E E E A A A A      F2 F1 F0 A A A A A         G1 G0 A A A A A A
+ *     plane 1    F F F F B B B B      G0 F4 F3 B B B B B         G3 G2 B B B B B B
+ *     plane 2    G G G G C C C C      G3 G2 G1 C C C C C         G5 G4 C C C C C C
+ *     plane 3    H H H H D D D D      H1 H0 G4 D D D D D         H1 H0 D D D D D D
+ *     plane 4                         H4 H3 H2 E E E E E         H3 H2 E E E E E E
+ *     plane 5                                                    H5 H4 F F F F F F
  */
 #pragma once
 
@@ -54,7 +65,8 @@ enum coding {
 
 enum scale_type { SCALE_NONE, SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0 };
 
-/* A min is always an f16. MIN_IN_SCALES is a negated zero point: it is multiplied by the scale. */
+/* A min is stored as an f16. MIN_IN_SCALES is a negated zero point, so it is multiplied by the
+ * scale before it is added. */
 enum min_type { MIN_NONE, MIN_PLAIN, MIN_IN_SCALES };
 
 struct format {
@@ -63,15 +75,17 @@ struct format {
     unsigned bits;
     enum scale_type scale;
     enum min_type min;
-    unsigned subscales; /* in a step: 1 comes with a submin, and 2 cover half a step each */
+    unsigned subscales; /* for each row of a step: 0; 1, with a submin; or 2, for 16 weights each */
     unsigned group;     /* inputs under one header, or 0 where each matrix has its own figure */
     unsigned offset;    /* the middle of the range, for integers with no min */
 };
 
-/* The table, in runs that an instruction set may treat alike. A row gets a kernel on each.
+/* The table. Its rows come in sets, so that an instruction set can give a whole set the same loop.
+ * Every row gets a kernel on every instruction set.
  *
  * bf12 is bf16, packed without loss: see bf12.h. int4 is symmetric with bf16 scales, as most int4
- * checkpoints are, and int4_zeros holds any other. */
+ * checkpoints are, and int4_zeros holds every other kind of int4.
+ */
 // clang-format off
 /*                       name        coding     bits scale       min    subscales group */
 #define F32_FORMATS(X) \
@@ -109,13 +123,13 @@ enum format_id { FLOAT_FORMATS(FORMAT_ID) INT_FORMATS(FORMAT_ID) FORMAT_COUNT };
 static const struct format formats[FORMAT_COUNT] = {FLOAT_FORMATS(FORMAT_ROW) INT_FORMATS(FORMAT_ROW)};
 // clang-format on
 
-/* What the packer and the tile loops can do. A row beyond that needs code in both. */
+/* The limits of the packer and the tile loops. A row outside them needs new code in both. */
 #define CHECK_FLOAT(id, name, coding, bits, scale, min, subscales, group)                \
     _Static_assert(((scale) == SCALE_NONE || (scale) == SCALE_F32) && (min) == MIN_NONE, \
                    #name ": floats take only an f32 scale");
 #define CHECK_INT(id, name, coding, bits, scale, min, subscales, group)                            \
     _Static_assert((bits) == 4 || (bits) == 5 || (bits) == 8 || ((bits) == 6 && (subscales) == 2), \
-                   #name ": codes have 4, 5 or 8 bits, or 6 in two parts");                        \
+                   #name ": codes have 4, 5 or 8 bits, or 6 with two subscales");                  \
     _Static_assert((subscales) < 2 || (min) == MIN_NONE, #name ": a submin has no room");
 #define CHECK_NIBBLE(id, name, coding, bits, scale, min, subscales, group)    \
     _Static_assert((coding) == CODING_UINT && (bits) == 4 && (subscales) < 2, \
@@ -125,18 +139,19 @@ FLOAT_FORMATS(CHECK_FLOAT)
 INT_FORMATS(CHECK_INT)
 NIBBLE_FORMATS(CHECK_NIBBLE)
 
-/* The format whose steps this one is packed from. */
+/* The format in which a step is handed to the packer: bf16 for bf12, and otherwise the same. */
 static inline enum format_id format_unpacked(enum format_id format)
 {
     return format == FORMAT_BF12 ? FORMAT_BF16 : format;
 }
 
-/* As users know it. */
+/* The name that users see, which is "bf16" for bf12 too. */
 static inline const char *format_name(enum format_id format)
 {
     return formats[format_unpacked(format)].name;
 }
 
+/* The size of a header's plane of scales. */
 static ALWAYS_INLINE size_t format_scale_bytes(const struct format *f)
 {
     static const size_t bytes[] = {
@@ -151,7 +166,7 @@ static ALWAYS_INLINE size_t format_header_bytes(const struct format *f)
     return format_scale_bytes(f) + (f->min ? PANEL_ROWS * sizeof(uint16_t) : 0);
 }
 
-/* Where a step's words begin. */
+/* The size of the subscales and submins with which a step begins. Its codes follow them. */
 static ALWAYS_INLINE size_t format_subscale_bytes(const struct format *f)
 {
     return f->subscales ? 2 * PANEL_ROWS : 0;
@@ -162,12 +177,14 @@ static ALWAYS_INLINE size_t format_step_bytes(const struct format *f)
     return format_subscale_bytes(f) + (size_t)f->bits * WORD_PLANE;
 }
 
-/* The bits of a quad that a plane holds: word >> shift & mask. */
+/* The bits of a quad that one plane holds. `word >> shift & mask` moves them to their place in the
+ * codes. */
 struct quad_piece {
     unsigned shift;
     uint32_t mask;
 };
 
+/* Which bits of a quad lie in a plane, for codes of this width. The mask is 0 if none do. */
 static ALWAYS_INLINE struct quad_piece format_quad_piece(unsigned bits, size_t quad, size_t plane)
 {
     const uint32_t code = (1U << bits) - 1, each_byte = 0x01010101;

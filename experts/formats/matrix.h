@@ -11,7 +11,8 @@ struct matrix {
     uint8_t *panels;    /* borrowed: matrix_bytes() of memory, aligned to CACHE_LINE */
 };
 
-/* A matrix with no panels yet. group counts only where the format leaves it open. */
+/* Describes a matrix and works out its sizes, but gives it no memory. group is only used if the
+ * format has no group size of its own. */
 struct matrix matrix_shape(enum format_id format, size_t rows, size_t cols, unsigned group);
 
 static inline size_t matrix_panels(const struct matrix *m)
@@ -29,7 +30,8 @@ static inline size_t matrix_bytes(const struct matrix *m)
     return matrix_panels(m) * m->panel_bytes;
 }
 
-/* The bytes that a panel's first steps take, with their headers. */
+/* The bytes that a panel's first `steps` steps take, with their groups' headers. That is where the
+ * next step, or its header, begins. */
 static inline size_t matrix_step_offset(const struct matrix *m, size_t steps)
 {
     const struct format *f = &formats[m->format];

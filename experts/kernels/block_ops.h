@@ -5,7 +5,8 @@
 #include "experts/kernels/kernel.h"
 #include "router/plan.h"
 
-/* The normal distribution's integral, within 4e-7: Abramowitz and Stegun, formula 26.2.17. */
+/* The standard normal distribution function, within 4e-7: Abramowitz and Stegun, formula
+ * 26.2.17. */
 static ALWAYS_INLINE float normal_cdf(float x)
 {
     float t = 1 / multiply_add(fabsf(x), 0.2316419F, 1);
@@ -18,6 +19,7 @@ static ALWAYS_INLINE float normal_cdf(float x)
     return x < 0 ? tail : 1 - tail;
 }
 
+/* The value of an activation function at x. */
 static ALWAYS_INLINE float apply(enum moed_function function, float beta, float x)
 {
     switch (function) {
@@ -39,6 +41,8 @@ static ALWAYS_INLINE float apply(enum moed_function function, float beta, float 
     return x;
 }
 
+/* Replaces up with the hidden values, as moed.h defines them. function is a constant, so that the
+ * loops vectorize. */
 static ALWAYS_INLINE void activate_with(enum moed_function function, struct moed_activation a,
                                         const float *gate, float *up, size_t values)
 {
@@ -76,10 +80,13 @@ static void activate(const struct moed_activation *activation, const float *gate
 #undef CASE
 }
 
-/* Blocks are encoded a few at a time, each pass over all of them, so that their chains overlap. */
+/* Blocks are encoded 16 at a time, in three passes, so that the CPU can overlap one block's long
+ * chain of dependent instructions with the next one's. */
 enum { ENCODED_AT_ONCE = 16, HALF_STEP = STEP / 2 };
 
-/* Compared as integers, NaN is the largest of all, so it reaches the scale and then the result. */
+/* The largest magnitude among a block's values, with the first 16 multiplied by first_half_factor.
+ * They are compared as integers, which ranks NaN highest, so that a NaN reaches the scale and then
+ * the result. */
 static ALWAYS_INLINE float largest_magnitude(const float *values, float first_half_factor)
 {
     int32_t largest = 0;
@@ -93,22 +100,24 @@ static ALWAYS_INLINE float largest_magnitude(const float *values, float first_ha
     return at_least(f32_from_bits((uint32_t)largest), 0x1p-118F); /* so that 127 / it is finite */
 }
 
-/* Two sums of codes at once, the second riding in the upper 16 bits. */
+/* Two small sums are computed in one pass, as low + 65536 * high. */
 struct two_sums {
     int32_t low, high;
 };
 
+/* Recovers both sums from low + 65536 * high. */
 static ALWAYS_INLINE struct two_sums separate(int32_t both)
 {
     return (struct two_sums){(int16_t)both, (both - (int16_t)both) / 65536};
 }
 
+/* -8 times each sum, as two 16-bit halves. */
 static ALWAYS_INLINE int32_t narrow_correction(struct two_sums sums)
 {
     return (int32_t)((uint16_t)(-8 * sums.low) | (uint32_t)(-8 * sums.high) << 16);
 }
 
-/* These set a block's corrections, and return the sum of its codes. */
+/* Sets the corrections of an OPERAND_I8_NARROW block, and returns the sum of its codes. */
 static ALWAYS_INLINE int32_t correct_narrow(const int32_t *restrict codes,
                                             struct i8_block *restrict block)
 {
@@ -126,6 +135,8 @@ static ALWAYS_INLINE int32_t correct_narrow(const int32_t *restrict codes,
     return whole.low + whole.high;
 }
 
+/* Sets the corrections of an OPERAND_I8 or OPERAND_I8_PAIRED block, and returns the sum of its
+ * codes. */
 static ALWAYS_INLINE int32_t correct_wide(const int32_t *restrict codes, bool paired,
                                           struct i8_block *restrict block)
 {
@@ -135,7 +146,9 @@ static ALWAYS_INLINE int32_t correct_wide(const int32_t *restrict codes, bool pa
         both += codes[i] * 65537 + codes[i + HALF_STEP];
     struct two_sums sums = separate(both); /* of all, and of the first half */
 
-    /* The sum of xa xb; and xa, which is added to the unsigned side, needs no offset cancelled. */
+    /* x86/zen4.c pairs code i, its xa, with code i + 8, its xb, and needs the sum of xa xb taken
+     * off. No weight with an offset multiplies xa there, so xa's share of the correction is taken
+     * back too. */
     for (size_t i = 0; paired && i < HALF_STEP / 2; i++)
         crossed += codes[i] * (codes[i + HALF_STEP / 2] - 128);
 
@@ -147,6 +160,7 @@ static ALWAYS_INLINE int32_t correct_wide(const int32_t *restrict codes, bool pa
     return sums.low;
 }
 
+/* Fills a block from its codes and its scale. */
 static ALWAYS_INLINE void finish_block(enum operand operand, const int32_t *restrict codes,
                                        float scale, struct i8_block *restrict block)
 {
@@ -160,6 +174,7 @@ static ALWAYS_INLINE void finish_block(enum operand operand, const int32_t *rest
     block->total = scale * (float)sum;
 }
 
+/* Rounds up to ENCODED_AT_ONCE blocks of floats to 8 bits, each with its own scale. */
 static ALWAYS_INLINE void encode_i8(enum operand operand, const float *values, size_t count,
                                     struct i8_block *blocks)
 {
@@ -195,7 +210,7 @@ static void encode(enum operand operand, const float *values, size_t count, void
     }
 }
 
-static void merge(float *totals, const float *parts, size_t panels, const struct pair *pairs,
+static void merge(float *totals, const float *outputs, size_t panels, const struct pair *pairs,
                   size_t count, bool weighted)
 {
     for (size_t t = 0; t < count; t++) {
@@ -204,17 +219,18 @@ static void merge(float *totals, const float *parts, size_t panels, const struct
         float weight = weighted ? pairs[t].weight : 1;
 
         for (size_t p = 0; p < panels; p++, total += PANEL_ROWS, next += PANEL_ROWS) {
-            const float *part = parts + (p * count + t) * PANEL_ROWS;
+            const float *output = outputs + (p * count + t) * PANEL_ROWS;
             __builtin_prefetch(next);
             __builtin_prefetch(next + PANEL_ROWS / 2);
 #pragma omp simd
             for (size_t i = 0; i < PANEL_ROWS; i++)
-                total[i] = multiply_add(part[i], weight, total[i]);
+                total[i] = multiply_add(output[i], weight, total[i]);
         }
     }
 }
 
-/* Only an exponent of all ones carries into the sign bit. */
+/* Has its top bit set if value is NaN or infinite: only an exponent of all ones carries that
+ * far. */
 static ALWAYS_INLINE uint32_t exponent_carry(float value)
 {
     return (f32_to_bits(value) & 0x7f800000) + 0x00800000;

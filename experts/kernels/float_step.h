@@ -1,5 +1,6 @@
-/* float_step.h - a step of floating-point weights, and its bf16 values, however they are kept.
- * The including file gives lookup(table, nibbles), which replaces each byte by one of 16. */
+/* float_step.h - reads bf16 weights from a step, whether they are plain or packed into 12 bits. The
+ * including file gives lookup(table, nibbles), which replaces each byte by that entry of a 16-byte
+ * table. */
 #pragma once
 
 #include "experts/formats/bf12.h"
@@ -10,12 +11,14 @@ struct float_step {
     const uint8_t *header, *planes, *spill;
 };
 
-/* Planes of nibbles hold two in one, the first in the low halves of their bytes. */
+/* Loads vector v of a plane of nibbles, one to a byte. Two such planes share each stored plane, the
+ * even one in the low nibbles. */
 static ALWAYS_INLINE vu32 load_nibbles(const uint8_t *planes, size_t plane, size_t v)
 {
     return load_words(plane_at(planes, 4, plane / 2, v)) >> plane % 2 * 4 & 0x0f0f0f0f;
 }
 
+/* Weights 2 * pair and 2 * pair + 1, as two bf16 in each lane, for the rows of vector v. */
 static ALWAYS_INLINE vu32 load_bf16_pairs(struct float_step step, size_t pair, size_t v)
 {
     if (step.format->coding == CODING_BF16)

@@ -5,8 +5,8 @@
 
 #include "experts/kernels/kernel.h"
 
-/* Each row names a file's `const struct isa isa_NAME`, and what its CFLAGS ask of the CPU. Later
- * rows are faster. The tests walk this table, so a listed set is a tested set. */
+/* Each row names the `const struct isa isa_NAME` of one source file, and tests the CPU for what
+ * that file's CFLAGS use. Later rows are faster. The tests run every row that the CPU supports. */
 // clang-format off
 #if defined(__x86_64__)
 
@@ -92,7 +92,7 @@ const char *isa_name(const struct isa *isa)
     return isa->name;
 }
 
-/* Unpacking takes a byte shuffle. */
+/* Unpacking takes a byte shuffle, which the portable set has to emulate. */
 bool isa_packs_bf16(const struct isa *isa)
 {
     return isa != &isa_portable;

@@ -15,8 +15,8 @@ const struct isa *isa_available(size_t index);
 
 const char *isa_name(const struct isa *isa);
 
-/* Whether FORMAT_BF12 is faster than FORMAT_BF16. */
+/* Whether bf16 weights should be packed as FORMAT_BF12, because this set then runs them faster. */
 bool isa_packs_bf16(const struct isa *isa);
 
-/* The kernel that multiplies this format, such as "bf16/avx2". */
+/* The name of the kernel that multiplies this format, such as "bf16/avx2". */
 const char *isa_kernel_name(const struct isa *isa, enum format_id format);

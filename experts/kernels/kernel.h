@@ -12,7 +12,8 @@
 #include "experts/kernels/isa.h"
 #include "experts/moed.h"
 
-/* How a kernel wants its inputs: in blocks, each holding one step of one token. */
+/* The type in which a kernel takes its tokens. They come as blocks, and a block holds one step (32
+ * inputs) of one token. */
 enum operand {
     OPERAND_F32,
     OPERAND_BF16,
@@ -22,11 +23,17 @@ enum operand {
     OPERAND_COUNT,
 };
 
-/* A paired block's first half keeps within this, which leaves room to add a 4-bit weight. */
+/* In an OPERAND_I8_PAIRED block, the first 16 codes stay within +-120 instead of +-127, so that
+ * adding a 4-bit weight to one cannot overflow a byte. */
 enum { PAIRED_REACH = 120 };
 
-/* A correction cancels the offset of unsigned weights. It is -128 times a sum of codes; but in a
- * narrow block it is two 16-bit halves, -8 times the sums of each quad's first and last two. */
+/* 32 inputs, rounded to 8 bits: input i is scale * codes[i].
+ *
+ * x86's byte products need unsigned weights, so a kernel adds an offset to each weight, and starts
+ * its dot product from a correction that cancels the offset. The correction is -128 times the sum
+ * of the codes. In an OPERAND_I8_NARROW block it is two 16-bit numbers instead: -8 times the sum of
+ * codes 0 and 1 of every quad, and the same for codes 2 and 3.
+ */
 struct i8_block {
     int8_t codes[STEP];
     float scale;
@@ -38,6 +45,7 @@ struct i8_block {
     };
 };
 
+/* The size of one block. */
 static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
 {
     if (operand == OPERAND_F32)
@@ -48,12 +56,12 @@ static ALWAYS_INLINE size_t operand_bytes(enum operand operand)
 /* How far ahead of its reads a kernel prefetches. */
 enum { PREFETCH_BYTES = 8192 };
 
-/* So many tokens' sums stay in the L1 cache while the steps go by. */
+/* The most tokens in a tile. Their sums, 16 KiB, stay in the L1 cache while the steps go by. */
 enum { TILE_TOKENS = 128 };
 
-/* sums[tokens][PANEL_ROWS] += weights * x, over some steps of a panel. */
+/* One call of a kernel: sums[tokens][PANEL_ROWS] += weights * x, over some steps of one panel. */
 struct tile {
-    const uint8_t *weights, *end; /* weights is the start of a group */
+    const uint8_t *weights, *end; /* the steps' bytes, which begin with a group's header */
     const uint8_t *next;          /* NULL, or where prefetching goes on after end */
     size_t group_steps;
     const uint8_t *x; /* the tokens' blocks for the first step, back to back */
@@ -76,26 +84,31 @@ struct pair;
 
 /* The work between multiplications, on [count][STEP] floats. */
 struct block_ops {
-    /* gate is NULL for an ungated expert. The result replaces up. */
+    /* Replaces up with the expert's hidden values. gate is NULL for an ungated expert. */
     void (*activate)(const struct moed_activation *activation, const float *gate, float *up,
                      size_t count);
+
+    /* Converts the floats to count blocks of an operand. */
     void (*encode)(enum operand operand, const float *values, size_t count, void *blocks);
 
-    /* Adds parts, [panels][count][PANEL_ROWS], to the rows of totals, [][panels][PANEL_ROWS], that
-     * the pairs' tokens name; times the pairs' weights, if weighted. */
-    void (*merge)(float *totals, const float *parts, size_t panels, const struct pair *pairs,
+    /* Adds one expert's outputs, [panels][count][PANEL_ROWS], to the totals of the tokens that its
+     * pairs name, [token][panels][PANEL_ROWS]. If weighted, each output is first multiplied by its
+     * pair's weight. */
+    void (*merge)(float *totals, const float *outputs, size_t panels, const struct pair *pairs,
                   size_t count, bool weighted);
 
-    /* Copies any number of floats, and tells whether all are finite. They are read in runs of
-     * PANEL_ROWS, which begin from_pitch floats apart. to may be from, or NULL to copy nothing. */
+    /* Copies count floats, and returns whether all are finite. The source is in runs of PANEL_ROWS
+     * floats, which begin from_pitch floats apart. `to` may equal `from`, or be NULL to copy
+     * nothing. */
     bool (*copy_finite)(float *to, const float *from, size_t count, size_t from_pitch);
 };
 
 struct isa {
     const char *name;
-    const struct isa *base; /* a lesser set, with the kernels that this one leaves out */
+    const struct isa *base; /* an older set, which supplies the kernels that this one lacks */
     struct kernel kernels[FORMAT_COUNT]; /* its own: look one up with isa_kernel */
     const struct block_ops *ops;
 };
 
+/* The kernel for a format: the set's own, or else that of the nearest base that has one. */
 const struct kernel *isa_kernel(const struct isa *isa, enum format_id format);

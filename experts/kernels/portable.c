@@ -14,7 +14,7 @@ static ALWAYS_INLINE vf32 vector_fma(vf32 a, vf32 b, vf32 c)
     return a * b + c;
 }
 
-/* Weights and scales are finite, so only subnormals need care. */
+/* Converts f16 to f32. Weights and scales are finite, so only subnormals need care. */
 static ALWAYS_INLINE vf32 widen_f16(vhalves halves)
 {
     vu32 bits = __builtin_convertvector(halves, vu32);
@@ -39,6 +39,7 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     return load_words(bytes);
 }
 
+/* The low (which is 0) or high (1) byte of each 16-bit lane, extended to the whole lane. */
 static ALWAYS_INLINE vi16 widen_byte(bool is_signed, vu32 bytes, size_t which)
 {
     vu16 high = which ? (vu16)bytes : (vu16)bytes << 8;

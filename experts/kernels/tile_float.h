@@ -1,12 +1,14 @@
 /* tile_float.h - the tile loop for floating-point weights.
  *
- * It walks a step by 32-bit words of input: one f32, or a pair of bf16. The including file gives
+ * The loop takes a token's inputs a 32-bit word at a time: one f32, or two bf16. The including file
+ * gives
  *
  *     FLOAT_OPERAND, WORD_VALUES       the type of input, and how many are in a word
  *     FLOAT_DEPTH, FLOAT_TOKENS        the words, and the tokens, that its registers take at once
- *     float_weights(step, word, v, i)  the weights that meet a word, in vector v + i; v is even
- *     E4M3_FACTOR                      what FP8 weights so decoded must be multiplied by
- *     float_dot(sums, weights, x), vector_fma(a, b, c)
+ *     float_weights(step, word, v, i)  the weights for a word of input, in vector v + i; v is even
+ *     E4M3_FACTOR                      what float_weights' FP8 values must be multiplied by
+ *     float_dot(sums, weights, x)      sums plus the products of a word of weights and one of x
+ *     vector_fma(a, b, c)              a * b + c
  */
 #pragma once
 
@@ -19,6 +21,8 @@ struct float_patch {
     vu32 weights[FLOAT_DEPTH][FLOAT_WIDTH];
 };
 
+/* Decodes the weights for FLOAT_DEPTH words of input and FLOAT_WIDTH vectors of rows into a
+ * patch. */
 static ALWAYS_INLINE void float_decode(struct float_patch *patch, struct float_step step,
                                        size_t first_word, size_t first_vector)
 {
@@ -30,6 +34,7 @@ static ALWAYS_INLINE void float_decode(struct float_patch *patch, struct float_s
     }
 }
 
+/* Multiplies a patch by a few tokens, and adds the results to out. */
 static ALWAYS_INLINE void float_multiply(const struct float_patch *patch, const uint32_t *x,
                                          float *out, size_t tokens)
 {
@@ -59,15 +64,18 @@ static ALWAYS_INLINE void float_multiply(const struct float_patch *patch, const 
 
 enum { PATCHES = FLOAT_WORDS / FLOAT_DEPTH };
 
-/* Prefetching is spread over a step. */
-static ALWAYS_INLINE void prefetch_patch(const struct format *f, const struct walk *at, size_t word)
+/* Prefetches one patch's share of a later step, so that the prefetches are spread evenly over the
+ * work. */
+static ALWAYS_INLINE void prefetch_patch(const struct format *f, const struct step_cursor *at,
+                                         size_t word)
 {
     size_t share = divide_up(format_header_bytes(f) + format_step_bytes(f), PATCHES);
     prefetch(at->ahead + word / FLOAT_DEPTH * share, share);
 }
 
-/* One token waits on its chains of sums, so those stay in registers, and not the weights. */
-static ALWAYS_INLINE void float_step_alone(struct float_step step, const struct walk *at,
+/* Multiplies a step by a single token. Its speed is set by the latency of the sums, so all the
+ * panel's sums stay in registers, and each weight is used as soon as it is decoded. */
+static ALWAYS_INLINE void float_step_alone(struct float_step step, const struct step_cursor *at,
                                            float *out)
 {
     vf32 sums[PANEL_VECTORS];
@@ -91,8 +99,9 @@ static ALWAYS_INLINE void float_step_alone(struct float_step step, const struct 
         store_floats(out + v * LANES, sums[v]);
 }
 
-static ALWAYS_INLINE void float_step(struct float_step step, const struct walk *at, float *sums,
-                                     size_t tokens)
+/* Multiplies a step by any number of tokens, a patch at a time, and adds the results to sums. */
+static ALWAYS_INLINE void float_step(struct float_step step, const struct step_cursor *at,
+                                     float *sums, size_t tokens)
 {
     const uint32_t *x = (const void *)at->x;
 
@@ -114,7 +123,8 @@ static ALWAYS_INLINE void float_step(struct float_step step, const struct walk *
     }
 }
 
-/* Moves a group's sums, times the scales in its header, into the tile's. */
+/* Ends a group: adds its unscaled sums, times the scales in its header, to the tile's sums, and
+ * clears them. */
 static ALWAYS_INLINE void close_group(const struct tile *tile, const uint8_t *header, float *sums)
 {
     vf32 scales[PANEL_VECTORS];
@@ -133,18 +143,19 @@ static ALWAYS_INLINE void close_group(const struct tile *tile, const uint8_t *he
     }
 }
 
+/* Runs a tile. A format with scales sums each group by itself, and scales the sum once. */
 static ALWAYS_INLINE void float_tile(const struct tile tile, const struct format *f)
 {
     _Alignas(CACHE_LINE) float unscaled[TILE_TOKENS * PANEL_ROWS];
     float *sums = f->scale ? memset(unscaled, 0, tile.tokens * WORD_PLANE) : tile.sums;
 
-    for (struct walk at = walk_start(&tile); walk_next(&at, &tile, f);) {
+    for (struct step_cursor at = cursor_start(&tile); cursor_next(&at, &tile, f);) {
         struct float_step step = {f, at.header, at.step, NULL};
         const uint8_t *spill = f->coding == CODING_BF12 ? bf12_spill(at.header) : NULL;
 
-        /* Two copies of the loop, so that the usual one knows that it has no spill. */
+        /* float_step is inlined twice, so that the usual copy has no test for a spill. */
         if (spill) {
-            /* Spills were allocated in turn, so the next one tends to follow this one. */
+            /* Spills were handed out in order, so the next one tends to follow this one. */
             prefetch(spill + BF12_SPILL_BYTES, BF12_SPILL_BYTES);
             step.spill = spill;
             float_step(step, &at, sums, tile.tokens);
@@ -153,11 +164,12 @@ static ALWAYS_INLINE void float_tile(const struct tile tile, const struct format
         } else {
             float_step(step, &at, sums, tile.tokens);
         }
-        if (f->scale && (walk_between_groups(&at, &tile, f) || at.rest == tile.end))
+        if (f->scale && (cursor_between_groups(&at, &tile, f) || at.rest == tile.end))
             close_group(&tile, at.header, sums);
     }
 }
 
+/* struct kernel's peak: runs only multiply-adds, and returns the number of operations. */
 static double float_peak(size_t rounds)
 {
     vf32 sums[PEAK_CHAINS] = {0};

@@ -7,10 +7,11 @@
 #define FLOAT_OPERAND OPERAND_F32
 #define WORD_VALUES   1
 
-/* An E4M3's bits, moved into an f16, read as this much less than its value. */
+/* An E4M3's bits, moved into an f16, give a number that is this many times too small. */
 #define E4M3_FACTOR 256.0F
 
-/* Moves the bits of two vectors at once, which neighbouring calls share. */
+/* The FP8 weights for one input, divided by E4M3_FACTOR, for the rows of vector v + i. It converts
+ * vectors v and v + 1 together, so that the compiler can share that work between two calls. */
 static ALWAYS_INLINE vf32 widen_e4m3(const uint8_t *planes, size_t word, size_t v, size_t i)
 {
     vu16 pairs = (vu16)load_words(plane_at(planes, 2, word / 2, v));
@@ -18,6 +19,7 @@ static ALWAYS_INLINE vf32 widen_e4m3(const uint8_t *planes, size_t word, size_t 
     return widen_f16(load_halves((const vhalves *)&both + i));
 }
 
+/* The weights for one input as f32, for the rows of vector v + i. */
 static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v, size_t i)
 {
     if (step.format->coding == CODING_F32)

@@ -1,38 +1,43 @@
 /* tile_int.h - the tile loop for integer and 4-bit weights, on 8-bit dot products.
  *
- * Besides what int_step.h asks for, the including file gives
+ * Besides what int_step.h asks for, the including file gives INT_TOKENS, the number of tokens that
+ * fit its registers at once, and a dot product in three stages:
  *
- *     INT_TOKENS                           the tokens that it takes at once
- *     int_start(codes, correction, less)   a dot product, from one correction less another, which
- *     int_dot(codes, dots, weights, x)     takes a quad of weights and one of x at a time, until
- *     int_finish(codes, dots)              gives the sum of (code - codes.offset) * x
+ *     int_start(codes, correction, less)   its first value, from `correction - less`
+ *     int_dot(codes, dots, weights, x)     adds the products of a quad of weights and a quad of x
+ *     int_finish(codes, dots)              each row's sum of (code - codes.offset) * x
  */
 #pragma once
 
 #include "experts/kernels/int_step.h"
 
-static ALWAYS_INLINE vi32 start_part(const struct format *f, const struct i8_block *x, size_t part)
+/* The first value of one segment's dot product, which cancels the offset of the segment's
+ * weights. */
+static ALWAYS_INLINE vi32 start_segment(const struct format *f, const struct i8_block *x,
+                                        size_t segment)
 {
     vu32 whole = splat_word(&x->correction), first = splat_word(&x->first_correction), none = {0};
-    bool to_end = part + 1 == step_parts(f);
+    bool to_end = segment + 1 == step_segments(f);
 
-    return int_start(codes_of(f), to_end ? whole : first, part ? first : none);
+    return int_start(codes_of(f), to_end ? whole : first, segment ? first : none);
 }
 
-/* Each part of each token is a chain of dot products, and the chains take turns. */
+/* Multiplies a patch by a few tokens' blocks, and adds the results to out. Each segment of each
+ * token is a chain of dependent instructions, so the chains are interleaved to hide their
+ * latency. */
 static ALWAYS_INLINE void int_multiply(const struct format *f, const struct int_patch *patch,
                                        const struct i8_block *x, float *out, size_t tokens)
 {
-    size_t parts = step_parts(f), quads = QUADS / parts, chains = tokens * parts;
+    size_t segments = step_segments(f), quads = QUADS / segments, chains = tokens * segments;
     vi32 dots[INT_TOKENS * INT_WIDTH];
 
     UNROLL
     for (size_t i = 0; i < chains * INT_WIDTH; i++)
-        dots[i] = start_part(f, &x[i / INT_WIDTH / parts], i / INT_WIDTH % parts);
+        dots[i] = start_segment(f, &x[i / INT_WIDTH / segments], i / INT_WIDTH % segments);
     UNROLL
     for (size_t i = 0; i < quads * chains; i++) {
-        size_t chain = i % chains, q = chain % parts * quads + i / chains;
-        vu32 input = splat_word(x[chain / parts].codes + q * 4);
+        size_t chain = i % chains, q = chain % segments * quads + i / chains;
+        vu32 input = splat_word(x[chain / segments].codes + q * 4);
         UNROLL
         for (size_t v = 0; v < INT_WIDTH; v++) {
             vi32 *dot = &dots[chain * INT_WIDTH + v];
@@ -45,14 +50,15 @@ static ALWAYS_INLINE void int_multiply(const struct format *f, const struct int_
         dots[i] = int_finish(codes_of(f), dots[i]);
     UNROLL
     for (size_t t = 0; t < tokens; t++)
-        int_accumulate(f, patch, dots + t * parts * INT_WIDTH, &x[t], out + t * PANEL_ROWS);
+        int_accumulate(f, patch, dots + t * segments * INT_WIDTH, &x[t], out + t * PANEL_ROWS);
 }
 
+/* Runs a tile: decodes each step once, and multiplies it by all the tokens. */
 static ALWAYS_INLINE void int_tile(const struct tile tile, const struct format *f)
 {
-    size_t at_once = INT_TOKENS / step_parts(f);
+    size_t at_once = INT_TOKENS / step_segments(f);
 
-    for (struct walk at = walk_start(&tile); walk_next(&at, &tile, f);) {
+    for (struct step_cursor at = cursor_start(&tile); cursor_next(&at, &tile, f);) {
         const struct i8_block *x = (const void *)at.x;
 
         prefetch(at.ahead, format_header_bytes(f) + format_step_bytes(f));
@@ -70,6 +76,7 @@ static ALWAYS_INLINE void int_tile(const struct tile tile, const struct format *
     }
 }
 
+/* struct kernel's peak: runs only dot products, and returns the number of operations. */
 static ALWAYS_INLINE double int_peak(size_t rounds, struct codes codes)
 {
     vi32 dots[PEAK_CHAINS] = {0};

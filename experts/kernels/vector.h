@@ -28,8 +28,8 @@ enum { PEAK_CHAINS = VECTOR_BYTES == 64 ? 24 : 12 };
 #define OPAQUE(vector) __asm__ volatile("" : "+w"(vector))
 #endif
 
-/* Unsigned weights as they reach a dot product: below 2^bits, and offset above their value.
- * The offset is 0 or the middle of that range. */
+/* Describes weights as they reach an integer dot product. Each is an unsigned code below 2^bits,
+ * and stands for code - offset. The offset is 0 or 2^(bits - 1). */
 struct codes {
     unsigned bits, offset;
 };
@@ -48,6 +48,7 @@ static ALWAYS_INLINE vhalves load_halves(const void *from)
     return halves;
 }
 
+/* Loads one 32-bit word into every lane. */
 static ALWAYS_INLINE vu32 splat_word(const void *from)
 {
     uint32_t word;
@@ -70,14 +71,15 @@ static ALWAYS_INLINE void store_floats(float *to, vf32 values)
     memcpy(to, &values, sizeof values);
 }
 
-/* Vector v of a plane, among planes whose elements have the given size. */
+/* The address of vector v of one plane, among planes whose elements have `size` bytes. */
 static ALWAYS_INLINE const uint8_t *plane_at(const uint8_t *planes, size_t size, size_t plane,
                                              size_t v)
 {
     return planes + (plane * PANEL_ROWS + v * LANES) * size;
 }
 
-/* The loop must stay a loop: unrolled, it reads memory up to a fifth more slowly on Zen 5. */
+/* Prefetches a range of bytes. The loop must stay a loop: unrolled, it reads memory up to a fifth
+ * more slowly on Zen 5. */
 static ALWAYS_INLINE void prefetch(const uint8_t *from, size_t bytes)
 {
 #pragma GCC unroll 1
@@ -85,28 +87,33 @@ static ALWAYS_INLINE void prefetch(const uint8_t *from, size_t bytes)
         __builtin_prefetch(from + at);
 }
 
-/* A tile's steps in turn: for (struct walk at = walk_start(tile); walk_next(&at, tile, f);) */
-struct walk {
-    const uint8_t *header, *step, *x;
-    const uint8_t *ahead; /* where to prefetch */
-    const uint8_t *rest;
-    size_t count;
+/* A position among a tile's steps. Use it as
+ *
+ *     for (struct step_cursor at = cursor_start(tile); cursor_next(&at, tile, f);)
+ */
+struct step_cursor {
+    const uint8_t *header, *step, *x; /* the group's header, the step, and the tokens' blocks */
+    const uint8_t *ahead;             /* where to prefetch */
+    const uint8_t *rest;              /* what follows the step */
+    size_t count;                     /* of the steps so far, with this one */
 };
 
-static ALWAYS_INLINE struct walk walk_start(const struct tile *tile)
+static ALWAYS_INLINE struct step_cursor cursor_start(const struct tile *tile)
 {
-    return (struct walk){.rest = tile->weights};
+    return (struct step_cursor){.rest = tile->weights};
 }
 
-static ALWAYS_INLINE bool walk_between_groups(const struct walk *at, const struct tile *tile,
-                                              const struct format *f)
+/* Whether the next step begins a new group. */
+static ALWAYS_INLINE bool cursor_between_groups(const struct step_cursor *at,
+                                                const struct tile *tile, const struct format *f)
 {
     size_t group_steps = f->group ? f->group / STEP : tile->group_steps;
     return (at->count & (group_steps - 1)) == 0;
 }
 
-static ALWAYS_INLINE bool walk_next(struct walk *at, const struct tile *tile,
-                                    const struct format *f)
+/* Moves the cursor to the next step, or returns false at the end of the tile. */
+static ALWAYS_INLINE bool cursor_next(struct step_cursor *at, const struct tile *tile,
+                                      const struct format *f)
 {
     size_t left = (size_t)(tile->end - at->rest);
 
@@ -114,7 +121,7 @@ static ALWAYS_INLINE bool walk_next(struct walk *at, const struct tile *tile,
         return false;
     bool crosses = left <= PREFETCH_BYTES && tile->next;
     at->ahead = crosses ? tile->next + (PREFETCH_BYTES - left) : at->rest + PREFETCH_BYTES;
-    if (walk_between_groups(at, tile, f)) {
+    if (cursor_between_groups(at, tile, f)) {
         at->header = at->rest;
         at->rest += format_header_bytes(f);
     }

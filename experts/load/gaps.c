@@ -259,10 +259,10 @@ static size_t list_extents(const struct layout *layout, struct extent *extents)
         if (!from->scales.name)
             continue;
         /* The second half of a fused matrix has its scales below those of the first. */
-        size_t skipped = from->first_row / from->tile_rows * from->scales.row_stride;
+        size_t skipped = from->first_row / from->block_rows * from->scales.row_stride;
         struct extent *scales = &extents[count++];
-        *scales = extent_of(placement, &from->scales, divide_up(from->rows, from->tile_rows),
-                            stored_tiles(from));
+        *scales = extent_of(placement, &from->scales, divide_up(from->rows, from->block_rows),
+                            stored_scale_blocks(from));
         scales->range.begin += skipped;
         scales->range.end += skipped;
     }

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "experts/storage/walk.h"
+#include "experts/storage/scan.h"
 
 /* One matrix or one vector. */
 struct placement {
@@ -22,7 +22,7 @@ struct placement {
 
     /* The loader fills these in. */
     float largest_scale; /* only in a leader: the largest that quantizing chose for any it leads */
-    struct walk_notes notes;
+    struct scan_notes notes;
 };
 
 struct layout {

@@ -39,7 +39,7 @@ static void size_load(struct load *load)
 
     for (const struct placement *p = layout->placements; p < layout->placements + layout->count;
          p++)
-        load->scratch_bytes = max_size(load->scratch_bytes, walk_room(p->from));
+        load->scratch_bytes = max_size(load->scratch_bytes, scan_room(p->from));
 
     load->stretch_bytes = MOST_STRETCH;
     while (load->stretch_bytes > LEAST_STRETCH &&
@@ -66,22 +66,22 @@ static enum status load_vector(struct load *load, struct placement *p, void *scr
     return report(load, round_up(p->from->cols, STEP) * sizeof(float), err);
 }
 
-/* How many of a matrix's panels are in walks that begin before this offset in memory. */
+/* How many of a matrix's panels are in scans that begin before this offset in memory. */
 static size_t panels_before(const struct placement *p, size_t offset)
 {
     size_t bytes = max_size(offset, p->offset) - p->offset;
     size_t panels = divide_up(bytes, p->matrix->panel_bytes);
 
-    return min_size(round_up(panels, walk_panels(p->from)), matrix_panels(p->matrix));
+    return min_size(round_up(panels, scan_panels(p->from)), matrix_panels(p->matrix));
 }
 
 static enum status load_panels(struct load *load, struct placement *p, size_t first, size_t end,
                                void *scratch, struct error *err)
 {
-    struct walk_notes notes = {0};
+    struct scan_notes notes = {0};
     struct transcode job = {
         .from = p->from, .to = p->matrix, .spills = &load->spills, .notes = &notes};
-    size_t at_once = walk_panels(p->from);
+    size_t at_once = scan_panels(p->from);
 
     for (job.first_panel = first; job.first_panel < end; job.first_panel += job.panels) {
         job.panels = min_size(at_once, end - job.first_panel);

@@ -1,6 +1,6 @@
 #include "experts/storage/cells.h"
 
-/* Turning ------------------------------------------------------------------------------------ */
+/* Transposing -------------------------------------------------------------------------------- */
 
 #if defined(__clang__)
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -12,8 +12,9 @@
 #define ZIP_4(i, n)  (i), (i) + (n), (i) + 1, (i) + 1 + (n)
 #define ZIP_16(i, n) ZIP_4(i, n), ZIP_4((i) + 2, n), ZIP_4((i) + 4, n), ZIP_4((i) + 6, n)
 
-/* A square of 2^k rows is turned by zipping its upper half with its lower half k times. */
-#define DEFINE_TURN(name, side)                                                                \
+/* Defines a cells_transpose that works on squares of side x side words. A square of 2^k rows is
+ * transposed by interleaving its upper half with its lower half k times. */
+#define DEFINE_TRANSPOSE(name, side)                                                           \
     static void name(struct cells cells, size_t words, plane *planes)                          \
     {                                                                                          \
         uint32_t __attribute__((vector_size(4 * (side)))) rows[side], zipped[side];            \
@@ -37,31 +38,32 @@
         }                                                                                      \
     }
 
-DEFINE_TURN(turn_by_4, 4)
+DEFINE_TRANSPOSE(transpose_by_4, 4)
 
 #if PER_CPU_CLONES
-__attribute__((target("avx512f"))) static void turn_by_16(struct cells, size_t, plane *);
-DEFINE_TURN(turn_by_16, 16)
+__attribute__((target("avx512f"))) static void transpose_by_16(struct cells, size_t, plane *);
+DEFINE_TRANSPOSE(transpose_by_16, 16)
 #endif
 
-void cells_turn(const struct cells *cells, size_t words, plane *planes)
+void cells_transpose(const struct cells *cells, size_t words, plane *planes)
 {
 #if PER_CPU_CLONES
     if (__builtin_cpu_supports("avx512f")) {
-        turn_by_16(*cells, words, planes);
+        transpose_by_16(*cells, words, planes);
         return;
     }
 #endif
-    turn_by_4(*cells, words, planes);
+    transpose_by_4(*cells, words, planes);
 }
 
-/* Weaving ------------------------------------------------------------------------------------ */
+/* Strided gathering -------------------------------------------------------------------------- */
 
+/* Reads a cell of `size` bytes as a number. */
 static ALWAYS_INLINE uint32_t cell_at(const uint8_t *bytes, size_t size, size_t row_pitch)
 {
     uint16_t half;
 
-    if (row_pitch > size || size == 4) /* a wider load keeps it a load of whole vectors */
+    if (row_pitch > size || size == 4) /* reading a whole word lets the compiler load vectors */
         return word_at(bytes) & UINT32_MAX >> (32 - 8 * size);
     if (size == 1)
         return *bytes;
@@ -69,8 +71,9 @@ static ALWAYS_INLINE uint32_t cell_at(const uint8_t *bytes, size_t size, size_t 
     return half;
 }
 
-static ALWAYS_INLINE void weave(struct cells cells, size_t size, size_t row_pitch, size_t words,
-                                plane *planes)
+/* cells_gather, inlined for a constant cell size and row pitch. */
+static ALWAYS_INLINE void gather_strided(struct cells cells, size_t size, size_t row_pitch,
+                                         size_t words, plane *planes)
 {
     const unsigned per_word = 4 / size;
 
@@ -85,16 +88,16 @@ static ALWAYS_INLINE void weave(struct cells cells, size_t size, size_t row_pitc
     }
 }
 
-PER_CPU void cells_weave(const struct cells *cells, size_t size, size_t words, plane *planes)
+PER_CPU void cells_gather(const struct cells *cells, size_t size, size_t words, plane *planes)
 {
     if (size == 1 && cells->row_pitch == 1)
-        weave(*cells, 1, 1, words, planes);
+        gather_strided(*cells, 1, 1, words, planes);
     else if (size == 2 && cells->row_pitch == 2)
-        weave(*cells, 2, 2, words, planes);
+        gather_strided(*cells, 2, 2, words, planes);
     else if (size == 2 && cells->row_pitch == 4) /* gate and up alternate */
-        weave(*cells, 2, 4, words, planes);
+        gather_strided(*cells, 2, 4, words, planes);
     else if (size == 4 && cells->row_pitch == 4)
-        weave(*cells, 4, 4, words, planes);
+        gather_strided(*cells, 4, 4, words, planes);
     else
-        weave(*cells, size, cells->row_pitch, words, planes);
+        gather_strided(*cells, size, cells->row_pitch, words, planes);
 }

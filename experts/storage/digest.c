@@ -3,7 +3,8 @@
 #include "base/random.h"
 #include "experts/storage/cells.h"
 
-/* One-to-one in either argument, so a change to a single word always changes the hash. */
+/* Hashes one more word. It is one-to-one in either argument, so changing a single word always
+ * changes the hash. */
 static ALWAYS_INLINE uint32_t mix(uint32_t hash, uint32_t word)
 {
     hash = (hash ^ word) * 0x9e3779b1U;

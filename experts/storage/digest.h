@@ -12,8 +12,10 @@ struct digest {
     uint64_t lanes[PANEL_ROWS];
 };
 
-/* Adds some planes. place tells them from all the others that this matrix adds. */
+/* Adds count planes to the checksum. place must be different for each call on one matrix, so that
+ * swapped planes are noticed. */
 void digest_add(struct digest *digest, uint64_t place, const void *planes, size_t count);
 
-/* The values of a matrix's several digests add up to the value that a single one would have. */
+/* The checksum as one number. If a matrix is spread over several digests, the sum of their values
+ * is the value that a single digest would have. */
 uint64_t digest_value(const struct digest *digest);

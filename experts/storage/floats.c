@@ -2,7 +2,8 @@
 
 #include <math.h>
 
-/* A code with a sign, an exponent and a fraction. least is the smallest value above zero. */
+/* The value of a small float of `bits` bits: a sign, an exponent and a fraction. least is the
+ * type's smallest positive value. */
 static ALWAYS_INLINE float minifloat(uint32_t code, unsigned bits, unsigned fraction_bits,
                                      float least)
 {
@@ -14,7 +15,8 @@ static ALWAYS_INLINE float minifloat(uint32_t code, unsigned bits, unsigned frac
     return f32_from_bits(sign | (magnitude < 1U << fraction_bits ? subnormal : normal));
 }
 
-static ALWAYS_INLINE float worth(enum coding coding, uint32_t word, unsigned i)
+/* The value of code i in a word: one of two 16-bit floats, or one of four E4M3 or E2M1 codes. */
+static ALWAYS_INLINE float code_value(enum coding coding, uint32_t word, unsigned i)
 {
     switch (coding) {
     case CODING_F16:
@@ -28,21 +30,24 @@ static ALWAYS_INLINE float worth(enum coding coding, uint32_t word, unsigned i)
     }
 }
 
-static ALWAYS_INLINE void widen_floats(enum coding coding, unsigned per_word,
-                                       const struct step *step, struct step *out)
+/* Dequantizes a step of floating-point codes, per_word to a word. Those of a byte each are
+ * multiplied by the step's scales. */
+static ALWAYS_INLINE void dequantize_floats(enum coding coding, unsigned per_word,
+                                            const struct step *step, struct step *out)
 {
     for (size_t w = 0; w < STEP / per_word; w++) {
         EACH_ROW (r) {
             uint32_t word = step->words[w][r];
             float scale = per_word == 4 ? step->scale[r] : 1;
             EACH (i, per_word)
-                out->floats[w * per_word + i][r] = scale * worth(coding, word, i);
+                out->floats[w * per_word + i][r] = scale * code_value(coding, word, i);
         }
     }
 }
 
-static ALWAYS_INLINE void widen_integers(const struct format *f, const struct step *step,
-                                         struct step *out)
+/* Dequantizes a step of integer codes, by format.h's formula. */
+static ALWAYS_INLINE void dequantize_integers(const struct format *f, const struct step *step,
+                                              struct step *out)
 {
     static const int32_t ones[PANEL_ROWS] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
                                              1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
@@ -64,24 +69,24 @@ static ALWAYS_INLINE void widen_integers(const struct format *f, const struct st
     }
 }
 
-PER_CPU void floats_widen(enum format_id format, const struct step *restrict step,
-                          struct step *restrict floats)
+PER_CPU void floats_dequantize(enum format_id format, const struct step *restrict step,
+                               struct step *restrict floats)
 {
     switch (formats[format].coding) {
     case CODING_UINT:
-        widen_integers(&formats[format], step, floats);
+        dequantize_integers(&formats[format], step, floats);
         break;
     case CODING_F16:
-        widen_floats(CODING_F16, 2, step, floats);
+        dequantize_floats(CODING_F16, 2, step, floats);
         break;
     case CODING_BF16:
-        widen_floats(CODING_BF16, 2, step, floats);
+        dequantize_floats(CODING_BF16, 2, step, floats);
         break;
     case CODING_E4M3:
-        widen_floats(CODING_E4M3, 4, step, floats);
+        dequantize_floats(CODING_E4M3, 4, step, floats);
         break;
     case CODING_E2M1:
-        widen_floats(CODING_E2M1, 4, step, floats);
+        dequantize_floats(CODING_E2M1, 4, step, floats);
         break;
     default:
         memcpy(floats->floats, step->floats, sizeof step->floats);

@@ -4,7 +4,7 @@
 #include "base/half.h"
 #include "experts/storage/step.h"
 
-/* 255 stands for NaN, and gives infinity. */
+/* 2^(exponent - 127). 255, which stands for NaN, gives infinity. */
 static inline float e8m0_to_f32(uint32_t exponent)
 {
     return f32_from_bits(exponent ? exponent << 23 : f32_to_bits(0x1p-127F));
@@ -16,15 +16,15 @@ static inline float low_f16(uint32_t word)
     return f16_to_f32(word & 0xffff);
 }
 
-/* What a step is worth, in a format with no MIN_IN_SCALES. */
-void floats_widen(enum format_id format, const struct step *step, struct step *floats);
+/* Writes the values of a step's weights as f32. The format may not have MIN_IN_SCALES. */
+void floats_dequantize(enum format_id format, const struct step *step, struct step *floats);
 
-/* What is too large for bf16 becomes infinite. */
+/* Rounds a step of f32 to bf16. A value that is too large becomes infinite. */
 void floats_to_bf16(const struct step *floats, struct step *step);
 
-/* Whether no value in some whole steps' planes is NaN or infinite. True if all of a format's
- * codes are numbers. */
+/* Whether every value in count planes, a multiple of QUADS, is finite. It is true at once for a
+ * format whose codes cannot be NaN or infinite. */
 bool floats_finite(enum format_id format, plane const *planes, size_t count);
 
-/* Whether no scale or min of a step is. */
+/* Whether all the scales and mins of a step are finite. */
 bool floats_finite_scales(const struct step *step);

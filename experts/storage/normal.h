@@ -4,5 +4,6 @@
 #include "base/normal.h"
 #include "experts/storage/step.h"
 
-/* A step of f32 weights, which depends on the seed and on the place of its first weight alone. */
+/* Draws a step of f32 weights with this standard deviation. They depend only on the seed, and on
+ * the row (top) and column (left) of the first weight. */
 void normal_step(uint64_t seed, size_t top, size_t left, float deviation, struct step *step);

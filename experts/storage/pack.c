@@ -8,6 +8,7 @@ static ALWAYS_INLINE void pack_f16(uint16_t *to, const float *floats)
         to[r] = f32_to_f16(floats[r]);
 }
 
+/* Writes a group's header: the step's scales in the format's type, and then its mins, if any. */
 static ALWAYS_INLINE void pack_header(const struct format *f, uint8_t *to, const struct step *step)
 {
     uint16_t *halves = (void *)to;
@@ -27,7 +28,7 @@ static ALWAYS_INLINE void pack_header(const struct format *f, uint8_t *to, const
         pack_f16((void *)(to + format_scale_bytes(f)), step->min);
 }
 
-/* Each word becomes two planes of halves. */
+/* Splits each plane of 32-bit words into two planes of 16-bit elements. */
 static ALWAYS_INLINE void pack_halves(uint16_t (*to)[PANEL_ROWS], const struct step *step,
                                       size_t words)
 {
@@ -39,6 +40,8 @@ static ALWAYS_INLINE void pack_halves(uint16_t (*to)[PANEL_ROWS], const struct s
     }
 }
 
+/* Packs a step's quads, which have a code in each byte, into `bits` planes, as format.h draws
+ * it. */
 static ALWAYS_INLINE void pack_codes(plane *to, const struct step *step, unsigned bits)
 {
     EACH_ROW (r) {
@@ -53,6 +56,7 @@ static ALWAYS_INLINE void pack_codes(plane *to, const struct step *step, unsigne
     }
 }
 
+/* Writes a step's planes of floats or codes. */
 static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const struct step *step)
 {
     if (f->coding == CODING_F16 || f->coding == CODING_E4M3)
@@ -67,6 +71,7 @@ static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const st
         planes_copy(to, step->words, f->bits);
 }
 
+/* Where the step that starts at [top][left] begins in memory, or its header if it has one. */
 static ALWAYS_INLINE uint8_t *place_of(const struct matrix *m, size_t top, size_t left)
 {
     return m->panels + top / PANEL_ROWS * m->panel_bytes + matrix_step_offset(m, left / STEP);

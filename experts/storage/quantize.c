@@ -6,14 +6,15 @@
 #include "base/exp.h"
 
 enum {
-    CHAINS = 4, /* of a sum or a maximum, so that no operation waits for the last */
+    CHAINS = 4, /* independent partial sums or maxima, to hide the latency of each operation */
     MOST_TRIES = 3,
 };
 
 #define LEAST_SCALE 0x1p-24F
 
-/* ROUNDER plus the integer from -offset to offset - 1 that is nearest to value, whose magnitude is
- * known to be reach at the most. Such floats count as their bits do. */
+/* Rounds value to the nearest integer from -offset to offset - 1, and returns that plus ROUNDER.
+ * |value| is known to be at most reach, so a clamp that cannot matter is left out. Floats near
+ * ROUNDER are ordered as their bits are, so the clamps compare integers. */
 static ALWAYS_INLINE float nearest_level(float value, float reach, float offset)
 {
     const int32_t lowest = (int32_t)f32_to_bits(ROUNDER - offset);
@@ -41,19 +42,21 @@ static ALWAYS_INLINE float extreme_of(const struct step *x, size_t r)
     return copysignf(at_least(-lowest, highest), highest + lowest);
 }
 
-/* Where the extreme weight is tried: so far from zero, on the side that has one more level. */
+/* The scales to try. Each puts the row's extreme weight at level -reach, on the negative side
+ * because that side has one more level. */
 struct tries {
     unsigned count;
     float reach[MOST_TRIES];
 };
 
-/* Each row's sums of weight * level and level * level, for each try. Each term counts in proportion
- * to its weight's magnitude: a plain fit shrinks the largest weights, which matter the most, and
- * cost one trained model a third more error than no fit at all. */
+/* For each try and row, the sums of weight * level and of level * level that least squares needs.
+ * Each term is multiplied by its weight's magnitude. A plain fit shrinks the largest weights, which
+ * matter the most, and gave one trained model a third more error than no fit at all. */
 struct sums {
     float xq[MOST_TRIES][CHAINS][PANEL_ROWS], qq[MOST_TRIES][CHAINS][PANEL_ROWS];
 };
 
+/* Rounds every row once for each try, and fills sums from the resulting levels. */
 static ALWAYS_INLINE void add_up(const struct step *x, const float *extremes, struct tries tries,
                                  float offset, struct sums *sums)
 {
@@ -88,7 +91,8 @@ static ALWAYS_INLINE float total(float chains[CHAINS][PANEL_ROWS], size_t r)
     return (chains[0][r] + chains[2][r]) + (chains[1][r] + chains[3][r]);
 }
 
-/* By least squares, for the try that explains the most of the sum of squares. */
+/* Fits a scale to each try's levels by least squares, and returns the one that leaves row r the
+ * least error. */
 static ALWAYS_INLINE float best_scale(struct sums *sums, unsigned tries, size_t r)
 {
     float best = 0, most = 0;
@@ -102,13 +106,16 @@ static ALWAYS_INLINE float best_scale(struct sums *sums, unsigned tries, size_t 
     return best;
 }
 
-/* Among the subnormals, where rounding down would clip the weights, it rounds all but always up. */
+/* Rounds a scale to an f16. A subnormal scale is rounded away from zero, since rounding it down
+ * would clip the weights. */
 static ALWAYS_INLINE float round_to_f16(float scale)
 {
     scale += fabsf(scale) < 0x1p-14F ? copysignf(0.49F * LEAST_SCALE, scale) : 0;
     return f16_to_f32(f32_to_f16(scale));
 }
 
+/* Chooses each row's f16 scale. It is 0 for a row of zeros, and infinite for a row that no f16
+ * scale can reach. */
 static ALWAYS_INLINE void choose_scales(const struct step *x, struct tries tries, float offset,
                                         float *scales)
 {
@@ -126,6 +133,7 @@ static ALWAYS_INLINE void choose_scales(const struct step *x, struct tries tries
     }
 }
 
+/* Chooses each row's scale, and rounds the row's weights to codes. */
 static ALWAYS_INLINE void quantize_rows(enum format_id format, struct tries tries,
                                         const struct step *x, struct step *step)
 {
@@ -136,7 +144,8 @@ static ALWAYS_INLINE void quantize_rows(enum format_id format, struct tries trie
         float inverse = step->scale[r] != 0 ? 1 / step->scale[r] : 0;
 
         EACH (q, QUADS) {
-            uint32_t quad = -f32_to_bits(ROUNDER - offset) * 0x01010101; /* it all wraps around */
+            uint32_t quad = -f32_to_bits(ROUNDER - offset) *
+                            0x01010101; /* cancels ROUNDER's bits, modulo 2^32 */
             EACH (i, 4) {
                 float level = nearest_level(x->floats[4 * q + i][r] * inverse, INFINITY, offset);
                 quad += f32_to_bits(level) << 8 * i;

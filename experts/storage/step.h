@@ -1,7 +1,9 @@
-/* step.h - the unit of loading: STEP inputs of a panel's rows, with a row in each vector lane.
+/* step.h - the unit of loading: 32 consecutive weights of each of a panel's 32 rows, decoded, with
+ * a row in each vector lane.
  *
- * That is how format.h keeps weights. So a file's rows are turned into planes first, and all that
- * follows is plain arithmetic on one row, which the compiler widens to a plane.
+ * Packed weights keep a row in each lane too (format.h). So a file's rows are transposed into
+ * planes first. All later code is written for one row, inside EACH_ROW, and the compiler vectorizes
+ * it across the rows.
  */
 #pragma once
 
@@ -9,12 +11,12 @@
 #include "experts/formats/format.h"
 
 #if defined(__clang__)
-#define INDEPENDENT /* it finds that out, and would warn of each loop that it cannot widen */
+#define INDEPENDENT /* Clang needs no hint, and would warn where it cannot vectorize */
 #else
 #define INDEPENDENT _Pragma("omp simd")
 #endif
 
-/* A loop inside EACH_ROW must be an EACH, which is unrolled, or the rows are not widened. */
+/* A loop inside EACH_ROW must be an EACH, which is unrolled, or the rows are not vectorized. */
 // NOLINTBEGIN(bugprone-macro-parentheses): they declare their first argument
 #define EACH_ROW(r) INDEPENDENT for (size_t r = 0; r < PANEL_ROWS; r++)
 #define EACH(i, count) \
@@ -32,7 +34,8 @@ struct step {
         uint16_t halves[2 * STEP * PANEL_ROWS];
     };
 
-    /* Only with codes. scale and min repeat through a group, and fit the format's types exactly. */
+    /* Only quantized formats set these. Every step of a group has the same scale and min, which the
+     * format's types can hold exactly. */
     float scale[PANEL_ROWS], min[PANEL_ROWS];
     int32_t subscales[2][PANEL_ROWS]; /* where the format has one, the second is the submin */
 };

@@ -1,9 +1,11 @@
 #include "experts/storage/stored.h"
 
-/* The widest group that never straddles two tiles, or 0 if even a step would. */
+/* The widest group of inputs that always lies within one scale block, or 0 if even a step would
+ * straddle two. */
 static unsigned widest_group(const struct stored *stored)
 {
-    size_t width = stored_tiles(stored) > 1 ? stored->tile_cols : round_up(stored->cols, STEP);
+    size_t width =
+        stored_scale_blocks(stored) > 1 ? stored->block_cols : round_up(stored->cols, STEP);
 
     for (unsigned group = MAX_GROUP; group >= STEP; group /= 2)
         if (width % group == 0)
@@ -11,7 +13,8 @@ static unsigned widest_group(const struct stored *stored)
     return 0;
 }
 
-/* The format whose header can hold scales that come from another tensor. */
+/* The format that holds both the values and their separate scales exactly. f32 is the last
+ * resort. */
 static enum format_id scaled_format(const struct stored *stored)
 {
     enum storage scales = stored->scales.type;

@@ -9,12 +9,18 @@ struct stored {
     size_t rows, cols;
     struct view values;
 
-    /* Element [r][c] takes scales[(first_row + r) / tile_rows][c / tile_cols]. first_row is not 0
-     * where this matrix is the second half of a fused one, and the cut falls inside a tile. */
+    /* The scales, if they lie in a tensor of their own. A scale block is the weights that share one
+     * scale. Weight [r][c] takes
+     *
+     *     scales[(first_row + r) / block_rows][c / block_cols]
+     *
+     * first_row is 0, unless this matrix is the second half of a fused one and begins inside a
+     * scale block.
+     */
     struct view scales;
-    size_t tile_rows, tile_cols, first_row;
+    size_t block_rows, block_cols, first_row;
 
-    /* int4 zero points: 32-bit words [(first_row + r) / 8][c / tile_cols], a nibble for each r. */
+    /* int4 zero points: 32-bit words [(first_row + r) / 8][c / block_cols], a nibble for each r. */
     struct view zeros;
 
     /* If deviation is not 0 there is no file: values are drawn from a normal distribution, and
@@ -26,8 +32,8 @@ struct stored {
 /* The shape, with no panels yet, of the smallest matrix that holds these values exactly. */
 struct matrix stored_shape(const struct stored *stored);
 
-/* How many scales a row has in another tensor. */
-static inline size_t stored_tiles(const struct stored *stored)
+/* The number of scale blocks along a row; 0 if the matrix has no separate scales. */
+static inline size_t stored_scale_blocks(const struct stored *stored)
 {
-    return stored->scales.name ? divide_up(stored->cols, stored->tile_cols) : 0;
+    return stored->scales.name ? divide_up(stored->cols, stored->block_cols) : 0;
 }

@@ -20,6 +20,7 @@ enum status transcode_misfit(const struct stored *from, const struct matrix *to,
                 view->path, view->name, too, format);
 }
 
+/* A step_visitor that packs a step as it is. */
 static enum status pack(void *context, size_t top, size_t left, const struct step *step,
                         UNUSED struct error *err)
 {
@@ -31,6 +32,8 @@ static enum status pack(void *context, size_t top, size_t left, const struct ste
     return OK;
 }
 
+/* A step_visitor that rounds a step of f32 to bf16, q8_0 or q4_0 and packs it. It fails if a weight
+ * is too large for the format. */
 static enum status round_and_pack(void *context, size_t top, size_t left, const struct step *floats,
                                   struct error *err)
 {
@@ -54,7 +57,7 @@ enum status transcode(struct transcode *job, void *room, struct error *err)
 {
     const enum format_id to = format_unpacked(job->to->format);
     const bool agree = stored_shape(job->from).format == to;
-    const struct stored_walk walk = {
+    const struct stored_scan scan = {
         .stored = job->from,
         .first_panel = job->first_panel,
         .panels = job->panels,
@@ -63,9 +66,10 @@ enum status transcode(struct transcode *job, void *room, struct error *err)
         .context = job,
         .notes = job->notes,
     };
-    return walk_steps(&walk, room, err);
+    return scan_steps(&scan, room, err);
 }
 
+/* A step_visitor that copies row 0 of a step of f32 to its place in a vector. */
 static enum status copy_first_row(void *context, UNUSED size_t top, size_t left,
                                   const struct step *step, UNUSED struct error *err)
 {
@@ -76,15 +80,15 @@ static enum status copy_first_row(void *context, UNUSED size_t top, size_t left,
     return OK;
 }
 
-enum status transcode_vector(const struct stored *from, float *to, struct walk_notes *notes,
+enum status transcode_vector(const struct stored *from, float *to, struct scan_notes *notes,
                              void *room, struct error *err)
 {
-    const struct stored_walk walk = {.stored = from,
+    const struct stored_scan scan = {.stored = from,
                                      .panels = 1,
                                      .as_floats = true,
                                      .visit = copy_first_row,
                                      .context = to,
                                      .notes = notes};
 
-    return walk_steps(&walk, room, err);
+    return scan_steps(&scan, room, err);
 }

@@ -1,31 +1,33 @@
 /* transcode.h - from a stored matrix to a packed one, a few panels at a time.
  *
- *     file or seed -> walk -+-> steps as they are stored -------+-> pack_step
+ *     file or seed -> scan -+-> steps as they are stored -------+-> pack_step
  *                           '-> f32 -> f32, bf16, q8_0 or q4_0 -'
  *
- * The first way is taken whenever the formats agree. Both need walk_room of aligned memory.
+ * The upper path is taken whenever the packed format is the stored one. `room` is scan_room bytes
+ * of scratch memory, aligned to CACHE_LINE.
  */
 #pragma once
 
 #include "experts/formats/bf12.h"
-#include "experts/storage/walk.h"
+#include "experts/storage/scan.h"
 
 struct transcode {
     const struct stored *from;
-    const struct matrix *to; /* from's stored_shape, or any shape in the second way's formats */
+    const struct matrix *to; /* from's stored_shape, or else f32, bf16, bf12, q8_0 or q4_0 */
     size_t first_panel, panels;
     struct spill_area *spills;
     float largest_scale; /* raised to the largest that quantizing chooses */
-    struct walk_notes *notes;
+    struct scan_notes *notes;
 };
 
-/* Threads may fill different panels at once, each with its own room. */
+/* Reads the job's panels and packs them. Threads may fill different panels at once, each with its
+ * own room. */
 MUST_CHECK enum status transcode(struct transcode *job, void *room, struct error *err);
 
-/* A matrix of one row, to plain floats padded to a whole step. */
+/* Reads a matrix of one row, such as a bias, as plain floats, padded with zeros to a whole step. */
 MUST_CHECK enum status transcode_vector(const struct stored *from, float *to,
-                                        struct walk_notes *notes, void *room, struct error *err);
+                                        struct scan_notes *notes, void *room, struct error *err);
 
-/* Says that the weights are too "large" or too "small" for the format asked for. */
+/* Fails with a message that the weights are too "large" or too "small" for the format asked for. */
 MUST_CHECK enum status transcode_misfit(const struct stored *from, const struct matrix *to,
                                         const char *too, struct error *err);

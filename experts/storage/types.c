@@ -4,7 +4,7 @@
 
 enum { EVERY_BYTE = 0x01010101 };
 
-/* The four bytes from any one on, in row r. */
+/* Four consecutive bytes of row r, from byte `at` on, which need not be aligned. */
 static ALWAYS_INLINE uint32_t bytes_at(plane *run, size_t r, size_t at)
 {
     unsigned shift = at % 4 * 8;
@@ -12,7 +12,7 @@ static ALWAYS_INLINE uint32_t bytes_at(plane *run, size_t r, size_t at)
     return run[at / 4][r] >> shift | run[at / 4 + 1][r] << 1 << (31 - shift);
 }
 
-/* The same field of each of a word's four bytes. */
+/* Extracts `bits` bits, from bit `shift` up, of each of a word's four bytes. */
 static ALWAYS_INLINE uint32_t fields(uint32_t word, unsigned shift, unsigned bits)
 {
     return word >> shift & ((1U << bits) - 1) * EVERY_BYTE;
@@ -35,6 +35,7 @@ static PER_CPU void decode_bytes(plane *run, size_t s, struct step *step)
     planes_copy(step->words, run + s * QUADS, QUADS);
 }
 
+/* Spreads consecutive nibbles, low one first, to a byte each. */
 static PER_CPU void decode_nibbles(plane *run, size_t s, struct step *step)
 {
     EACH_ROW (r) {
@@ -48,8 +49,9 @@ static PER_CPU void decode_nibbles(plane *run, size_t s, struct step *step)
 
 /* Blocks of one step ------------------------------------------------------------------------- */
 
-/* Of sixteen bytes, byte i holds code i in its low nibble, and code i + 16 in its high one. Bit i
- * of fifths is worth 16 in code i: the product has a copy of a quad's four bits for each byte. */
+/* Decodes 32 codes of row r from the 16 bytes at `at`. Byte i holds code i in its low nibble, and
+ * code i + 16 in its high one. Bit i of fifths is the fifth bit of code i; the multiplication
+ * spreads four such bits to four bytes. */
 static ALWAYS_INLINE void split_nibbles(plane *run, size_t r, size_t at, uint32_t fifths,
                                         struct step *step)
 {
@@ -122,9 +124,9 @@ static PER_CPU void decode_mxfp4(plane *run, size_t s, struct step *step)
 
 /* Blocks of eight steps, of which a run has one ---------------------------------------------- */
 
-/* Twelve bytes hold sixteen 6-bit numbers: k is 0 for a step's subscale, and 1 for its submin.
- * Steps 0 to 3 have the low bits of bytes 0 to 7. Steps 4 to 7 have the nibbles of bytes 8 to 11,
- * topped by the two bits that those left over. */
+/* Step s's subscale (k is 0) or submin (k is 1) in a Q4_K or Q5_K block. Twelve bytes hold these
+ * sixteen 6-bit numbers. Steps 0 to 3 have the low six bits of bytes 0 to 7. Steps 4 to 7 have the
+ * nibbles of bytes 8 to 11, topped by the two bits left over in bytes 0 to 7. */
 static ALWAYS_INLINE int32_t k_subscale(plane words[3], size_t r, uint32_t s, unsigned k)
 {
     uint32_t early = words[k][r] >> s % 4 * 8, late = words[2][r] >> (s % 4 * 8 + k * 4);
@@ -133,7 +135,7 @@ static ALWAYS_INLINE int32_t k_subscale(plane words[3], size_t r, uint32_t s, un
 }
 
 /* | scale | -min | 12 bytes of subscales | 32 bytes of fifth bits, if any | 4 x 32 bytes |
- * Steps 2n and 2n + 1 share part n of the nibbles, and step s has bit s of the fifth bits. */
+ * Steps 2n and 2n + 1 share the nth 32 bytes of nibbles. Step s has bit s of the fifth bits. */
 static ALWAYS_INLINE void decode_k(plane *block, size_t s, bool has_fifths, struct step *step)
 {
     plane *fifths = block + 4, *nibbles = fifths + (has_fifths + s / 2) * QUADS;
@@ -160,7 +162,7 @@ static PER_CPU void decode_q5_k(plane *block, size_t s, struct step *step)
 }
 
 /* | 4 x 32 bytes of nibbles | 2 x 32 bytes of bit pairs | 16 signed subscales | scale |
- * Each four steps share two parts of the nibbles, low ones first, and one of the bit pairs. */
+ * Each four steps share 64 bytes of nibbles, low nibbles first, and 32 bytes of bit pairs. */
 static PER_CPU void decode_q6_k(plane *block, size_t s, struct step *step)
 {
     plane *nibbles = block + (s / 4 * 2 + s % 2) * QUADS, *pairs = block + (4 + s / 4) * QUADS;

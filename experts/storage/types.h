@@ -14,25 +14,26 @@ enum storage {
     /* Codes with their scales in another tensor, as in safetensors. Low nibble first. */
     STORAGE_E4M3 = GGUF_TYPES,
     STORAGE_E2M1,
-    STORAGE_INT4, /* worth code - 8, or code - zero point */
+    STORAGE_INT4, /* stands for code - 8, or code - zero point */
     STORAGE_E8M0, /* a scale: 2^(byte - 127) */
 
     STORAGE_COUNT,
 };
 
-/* Decodes step s of a run of whole blocks, whose words have been turned into planes. */
+/* Decodes step s of a run: some whole blocks of each of 32 rows, whose 32-bit words have been
+ * transposed into planes. */
 typedef void storage_decoder(plane *run, size_t s, struct step *step);
 
 struct storage_type {
     const char *name;                   /* as files spell it */
     unsigned block_values, block_bytes; /* a row is whole blocks; 0 if moed does not read them */
-    enum format_id format;              /* the one with the same codes */
+    enum format_id format;              /* the packed format that has the same codes */
     storage_decoder *decode;
 };
 
 extern const struct storage_type storage_types[STORAGE_COUNT];
 
-/* The type of this name whose tensors moed can read by themselves, or else STORAGE_COUNT. */
+/* Finds a GGUF type by its name. Returns STORAGE_COUNT if moed cannot read it. */
 enum storage storage_named(const char *name);
 
 /* The bytes that so many consecutive values take, with the last block counted whole. */

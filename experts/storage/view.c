@@ -3,16 +3,19 @@
 #include <errno.h>
 #include <unistd.h>
 
-/* A system call costs about as much as copying this, so smaller gaps are read along. */
+/* A system call costs about as much as copying this many bytes. So where the gaps between lines are
+ * smaller, one call reads the lines and the gaps. */
 enum { GAP_BYTES = 4096 };
 
-/* An area as the file has it: runs of wanted bytes, which are its rows or else its columns. */
+/* An area as it lies in the file. A line is a run of wanted bytes: a row, or a column if the view
+ * is transposed. */
 struct lines {
     size_t count, length;
     size_t stride, pitch; /* from one to the next: in the file, and in memory */
     size_t spacing;       /* from one cell to the next, along a line */
 };
 
+/* Works out how an area of rows x cols values lies in the file, and how it will lie in memory. */
 static struct lines lines_of(const struct view *view, size_t rows, size_t cols)
 {
     const struct storage_type *type = &storage_types[view->type];
@@ -25,23 +28,25 @@ static struct lines lines_of(const struct view *view, size_t rows, size_t cols)
         cells = rows;
     }
     lines.length = (cells - 1) * lines.spacing + type->block_bytes;
-    lines.pitch = lines.stride <= lines.length + GAP_BYTES
-                      ? lines.stride
-                      : round_up(lines.length, 2 * CACHE_LINE) + CACHE_LINE; /* on all cache sets */
+    lines.pitch =
+        lines.stride <= lines.length + GAP_BYTES
+            ? lines.stride
+            : round_up(lines.length, 2 * CACHE_LINE) + CACHE_LINE; /* spreads over cache sets */
     return lines;
 }
 
 size_t view_room(const struct view *view, size_t rows, size_t cols)
 {
     struct lines lines = lines_of(view, rows, cols);
-    size_t overrun = STEP * (view->cell_stride ? lines.spacing : sizeof(float)) + 4 * TURNED_WORDS;
+    size_t overrun =
+        STEP * (view->cell_stride ? lines.spacing : sizeof(float)) + 4 * TRANSPOSED_WORDS;
 
     return round_up((round_up(lines.count, STEP) - 1) * lines.pitch + lines.length + overrun,
                     CACHE_LINE);
 }
 
-/* Samples 32 bytes at each end, and every 4 KiB or so between. The odd distance keeps the samples
- * from falling on the same columns of every row. */
+/* Whether any sample of 32 bytes is all zeros. There is one at each end, and one every 4,160 bytes.
+ * That distance keeps the samples from falling on the same columns of every row. */
 static bool has_zeros(const uint8_t *bytes, size_t size)
 {
     enum { DISTANCE = 4096 + 64 };

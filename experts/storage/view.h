@@ -9,7 +9,7 @@
 #include "experts/storage/cells.h"
 #include "experts/storage/types.h"
 
-/* Whoever makes one has checked that it lies inside the file. */
+/* Where an array's elements lie. Its maker has checked that all are inside the file. */
 struct view {
     const char *path, *name; /* of the file and the tensor; no name means no tensor */
     int fd;
@@ -20,12 +20,12 @@ struct view {
     const uint8_t *memory; /* if not NULL, it takes the place of the file, and fd is not used */
 };
 
-/* Some rows and columns. left is the start of a block. */
+/* A rectangle of a matrix. Column `left` is the start of a block. */
 struct area {
     size_t top, rows, left, cols;
 };
 
-/* Whether columns lie together and rows do not. */
+/* Whether the file holds the array column by column. */
 static inline bool view_is_transposed(const struct view *view)
 {
     return view->cell_stride > view->row_stride;
@@ -39,6 +39,6 @@ size_t view_room(const struct view *view, size_t rows, size_t cols);
 MUST_CHECK enum status view_read(const struct view *view, struct area area, uint8_t *room,
                                  struct cells *cells, bool *met_zeros, struct error *err);
 
-/* The bytes that lie at this distance from element [0][0]. */
+/* Reads raw bytes, starting `at` bytes after element [0][0]. */
 MUST_CHECK enum status view_read_bytes(const struct view *view, uint64_t at, size_t bytes,
                                        void *out, struct error *err);

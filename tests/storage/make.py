@@ -1,4 +1,4 @@
-"""Writes references.safetensors: random bits of each storage type, and what they are worth.
+"""Writes references.safetensors: random bits of each storage type, and their values.
 
 Needs torch, transformers, gguf and compressed-tensors. Run it from anywhere.
 """
@@ -31,13 +31,13 @@ def add_gguf(name):
     tensors[f"{name}.f32"] = torch.from_numpy(values)
 
 
-def spread(tiles, tile, shape):
-    whole = tiles.repeat_interleave(tile[0], 0).repeat_interleave(tile[1], 1)
+def spread(scales, block, shape):
+    whole = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
     return whole[: shape[0], : shape[1]].float()
 
 
 def add_fp8():
-    """Every finite code, under tiles of 3 x 64 of which the last are partial."""
+    """Every finite code, in scale blocks of 3 x 64 of which the last are partial."""
     codes = torch.tensor([code for code in range(256) if code & 127 != 127] * 3, dtype=torch.uint8)
     codes = codes[: 7 * 100].reshape(7, 100).view(torch.float8_e4m3fn)
     scales = torch.rand(3, 2)

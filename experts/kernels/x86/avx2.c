@@ -6,7 +6,8 @@
 
 #include "experts/kernels/x86/avx2.h"
 
-/* The instruction takes unsigned weights, so the signs of signed ones go over to x. */
+/* Sums two byte products in each 16-bit lane. vpmaddubsw takes unsigned weights, so signed weights
+ * hand their signs over to x. */
 static ALWAYS_INLINE vu16 multiply_pairs(bool is_signed, vu32 weights, vu32 x)
 {
     if (is_signed) {

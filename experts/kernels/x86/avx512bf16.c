@@ -9,7 +9,8 @@
 
 #include "experts/kernels/float_step.h"
 
-/* Every E4M3 is exact in bf16. Its subnormals are normal there, so those come from a table. */
+/* Converts 32 E4M3 values to bf16, exactly. E4M3's subnormals are normal numbers in bf16, so they
+ * come from a table. */
 static ALWAYS_INLINE vu32 widen_e4m3(const uint8_t *pairs)
 {
     static const vu16 subnormals = {0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60};
@@ -21,6 +22,7 @@ static ALWAYS_INLINE vu32 widen_e4m3(const uint8_t *pairs)
     return (vu32)(magnitude | (codes & 0x8000));
 }
 
+/* The weights for two inputs as a pair of bf16, for the rows of vector v + i. */
 static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, size_t v, size_t i)
 {
     if (step.format->coding == CODING_E4M3)

@@ -4,7 +4,8 @@
 
 #include "experts/kernels/vector.h"
 
-/* Any offset is raised to 128, which the correction cancels as it stands. */
+/* Raises the offset of a quad's codes to 128, which is the offset that a block's correction
+ * cancels. */
 static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
 {
     return codes.offset ? quad + (128 - codes.offset) * 0x01010101 : quad;

@@ -20,12 +20,15 @@
 
 typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
 
-/* Quad a goes with quad a + PAIRS. */
+/* Quads 0 and 1 are the identity's a, and quads 2 and 3 their b. Quads 4 to 7 are multiplied
+ * plainly. */
 enum { PAIRS = QUADS / 4, PAIRED_TOKENS = 3 };
 
-/* With fewer tokens, the rows' correction costs more than pairing saves. The bits are the same. */
-enum { WORTH_PAIRING = 9 };
+/* With fewer tokens than this, working out wa wb costs more than pairing saves, and the plain loop
+ * runs. Both give the same bits. */
+enum { LEAST_PAIRED_TOKENS = 9 };
 
+/* multiply_quads, which the compiler may not reorder. */
 static ALWAYS_INLINE vi32 dot(vi32 dots, vu32 unsigned_bytes, vu32 signed_bytes)
 {
     dots = multiply_quads(dots, unsigned_bytes, signed_bytes);
@@ -38,8 +41,8 @@ static ALWAYS_INLINE vu32 add_bytes(vu32 a, vu32 b)
     return (vu32)((vu8)a + (vu8)b);
 }
 
-/* Makes each wa signed, while the rest stay 128 above their value, and sets the rows' part of the
- * correction. */
+/* Readies a patch for pairing. Each wa becomes a signed byte, while the other weights keep their
+ * offset of 128. corrections gets each row's sum of wa wb. */
 static ALWAYS_INLINE void pair_weights(struct int_patch *patch, vi32 corrections[INT_WIDTH])
 {
     UNROLL
@@ -57,6 +60,7 @@ static ALWAYS_INLINE void pair_weights(struct int_patch *patch, vi32 corrections
     }
 }
 
+/* Multiplies a patch from pair_weights by a few tokens, and adds the results to out. */
 static ALWAYS_INLINE void paired_multiply(const struct format *f, const struct int_patch *patch,
                                           const vi32 corrections[INT_WIDTH],
                                           const struct i8_block *x, float *out, size_t tokens)
@@ -90,9 +94,10 @@ static ALWAYS_INLINE void paired_multiply(const struct format *f, const struct i
         int_accumulate(f, patch, dots[t], &x[t], out + t * PANEL_ROWS);
 }
 
+/* Runs a tile as int_tile does, but with Winograd's identity. */
 static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct format *f)
 {
-    for (struct walk at = walk_start(&tile); walk_next(&at, &tile, f);) {
+    for (struct step_cursor at = cursor_start(&tile); cursor_next(&at, &tile, f);) {
         const struct i8_block *x = (const void *)at.x;
         struct int_patch patch;
         vi32 corrections[INT_WIDTH];
@@ -113,7 +118,7 @@ static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct forma
     DEFINE_INT_PEAK(id, name)                        \
     static void tile_##name(const struct tile *tile) \
     {                                                \
-        if (tile->tokens < WORTH_PAIRING)            \
+        if (tile->tokens < LEAST_PAIRED_TOKENS)      \
             int_tile(*tile, &formats[id]);           \
         else                                         \
             paired_tile(*tile, &formats[id]);        \

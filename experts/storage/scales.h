@@ -1,0 +1,28 @@
+/* scales.h - reads the scales and zero points that lie in tensors of their own, for an area of a
+ * matrix. */
+#pragma once
+
+#include "experts/storage/stored.h"
+
+struct scales {
+    const struct stored *stored;
+    struct area area; /* of the weights that they serve */
+    struct cells values, zeros;
+};
+
+/* The memory that scales_read needs for an area of this size or less; a multiple of CACHE_LINE. */
+size_t scales_room(const struct stored *stored, size_t rows, size_t cols);
+
+/* Reads the scales and zero points of an area of weights into room, which must outlast `scales`.
+ * met_zeros is as for view_read. */
+MUST_CHECK enum status scales_read(struct scales *scales, const struct stored *stored,
+                                   struct area area, uint8_t *room, bool *met_zeros,
+                                   struct error *err);
+
+/* Sets a step's scales to those of column col, for the panel that begins at row top, and its mins
+ * to the negated zero points. Rows past the end of the matrix get a scale of 0. */
+void scales_fill(const struct scales *scales, size_t top, size_t col, struct step *step);
+
+/* Dequantizes columns first to end - 1 of a step of unscaled values, in place, with the scales and
+ * zero points that scales_fill put in the step. */
+void scales_apply(struct step *floats, size_t first, size_t end);

@@ -1,0 +1,250 @@
+#include "experts/storage/scan.h"
+
+#include <assert.h>
+
+#include "experts/storage/digest.h"
+#include "experts/storage/floats.h"
+#include "experts/storage/normal.h"
+#include "experts/storage/scales.h"
+
+enum {
+    CHUNK_BYTES = 256 << 10,
+    MOST_LINE_BYTES = 16 << 10, /* longer rows and columns are read in pieces */
+
+    /* A run is transposed at once. It is 256 values of each row, or 256 bytes if they are
+     * floats. */
+    MOST_RUN_BYTES = 5 * 4 * TRANSPOSED_WORDS,
+    RUN_PLANES = MOST_RUN_BYTES / 4 + 1, /* a decoder may read one plane too many */
+};
+
+/* A scan's state, at the front of its room. A chunk's values follow it, and then the chunk's
+ * scales. */
+struct scanner {
+    struct step step, floats;
+    plane run[RUN_PLANES];
+    struct stored_scan scan;
+    const struct storage_type *type;
+    unsigned group;
+    struct scales scales;
+    struct digest digest;
+    struct error *err;
+};
+
+/* Chunks ------------------------------------------------------------------------------------- */
+
+/* The number of columns in a chunk. */
+static size_t chunk_cols(const struct stored *stored)
+{
+    size_t most_groups = MOST_LINE_BYTES / storage_bytes(stored->values.type, MAX_GROUP);
+
+    if (view_is_transposed(&stored->values)) /* few and long lines, for few system calls */
+        return min_size(round_up(CACHE_LINE / storage_bytes(stored->values.type, 1), STEP),
+                        stored->cols);
+    return min_size(even_share(divide_up(stored->cols, MAX_GROUP), most_groups) * MAX_GROUP,
+                    stored->cols);
+}
+
+size_t scan_panels(const struct stored *stored)
+{
+    const struct view *view = &stored->values;
+    size_t most_rows = view_is_transposed(view)
+                           ? MOST_LINE_BYTES / max_size(view->row_stride, 1)
+                           : CHUNK_BYTES / storage_bytes(view->type, chunk_cols(stored));
+
+    return even_share(divide_up(stored->rows, PANEL_ROWS), max_size(most_rows / PANEL_ROWS, 1));
+}
+
+/* The memory for one chunk's values. Random weights need none. */
+static size_t values_room(const struct stored *stored)
+{
+    if (stored->deviation != 0)
+        return 0;
+    return view_room(&stored->values, scan_panels(stored) * PANEL_ROWS, chunk_cols(stored));
+}
+
+size_t scan_room(const struct stored *stored)
+{
+    return sizeof(struct scanner) + values_room(stored) +
+           scales_room(stored, scan_panels(stored) * PANEL_ROWS, chunk_cols(stored));
+}
+
+/* Steps -------------------------------------------------------------------------------------- */
+
+/* Fails, naming the damaged tensor, unless finite is true. */
+static enum status check(bool finite, const struct view *view, struct error *err)
+{
+    if (finite)
+        return OK;
+    return fail(err, ERR_INVALID,
+                "%s: tensor %s holds a value that is NaN or infinite; the file is damaged, so "
+                "download or convert it again",
+                view->path, view->name);
+}
+
+enum content { CONTENT_VALUES, CONTENT_SCALES, CONTENT_ZERO_POINTS };
+
+/* A number that identifies some planes in the digest: what they hold, and their first weight's row
+ * and column. */
+static uint64_t place_of(enum content content, size_t top, size_t left)
+{
+    return (uint64_t)top << 32 | left << 2 | content;
+}
+
+/* Gives a step its separate scales and zero points at column col, checks them, and adds them to the
+ * digest. */
+static enum status fill_scales(struct scanner *sc, size_t top, size_t col, struct step *step)
+{
+    const struct stored *stored = sc->scan.stored;
+
+    scales_fill(&sc->scales, top, col, step);
+    if (col % stored->block_cols == 0) { /* true once for each scale, in any scan */
+        digest_add(&sc->digest, place_of(CONTENT_SCALES, top, col), step->scale, 1);
+        if (stored->zeros.name)
+            digest_add(&sc->digest, place_of(CONTENT_ZERO_POINTS, top, col), step->min, 1);
+    }
+    return check(floats_finite_scales(step), &stored->scales, sc->err);
+}
+
+/* Dequantizes a step into the scanner's floats, applying any separate scales, and checks that the
+ * results are finite. */
+static enum status dequantize_step(struct scanner *sc, size_t top, size_t left, struct step *step)
+{
+    const struct stored *stored = sc->scan.stored;
+    const size_t cols = min_size(stored->cols - left, STEP);
+
+    for (size_t r = 0; stored->scales.name && r < PANEL_ROWS; r++) {
+        step->scale[r] = 1;
+        step->min[r] = 0;
+    }
+    floats_dequantize(sc->type->format, step, &sc->floats);
+    for (size_t first = 0, end; stored->scales.name && first < cols; first = end) {
+        end = min_size(round_up(left + first + 1, stored->block_cols) - left, cols);
+        TRY(fill_scales(sc, top, left + first, &sc->floats));
+        scales_apply(&sc->floats, first, end);
+    }
+    if (cols < STEP)
+        memset(sc->floats.floats[cols], 0, (STEP - cols) * WORD_PLANE);
+
+    /* A finite scale times a finite code can still overflow. */
+    return check(!formats[sc->type->format].scale ||
+                     floats_finite(FORMAT_F32, sc->floats.words, STEP),
+                 &stored->values, sc->err);
+}
+
+/* Completes the step that has just been decoded, with its scales or as floats, and hands it to the
+ * visitor. */
+static enum status visit_step(struct scanner *sc, size_t top, size_t left)
+{
+    const struct stored *stored = sc->scan.stored;
+    struct step *step = &sc->step;
+
+    if ((left & (sc->group - 1)) == 0) {
+        if (sc->type->block_values >= STEP)
+            TRY(check(floats_finite_scales(step), &stored->values, sc->err));
+        else if (stored->scales.name && !sc->scan.as_floats)
+            TRY(fill_scales(sc, top, left, step));
+    }
+    if (sc->scan.as_floats) {
+        TRY(dequantize_step(sc, top, left, step));
+        step = &sc->floats;
+    }
+    return sc->scan.visit(sc->scan.context, top, left, step, sc->err);
+}
+
+/* Runs --------------------------------------------------------------------------------------- */
+
+/* Zeroes the padding of a run: the rows from `rows` on, and each row's bytes from `bytes` on. */
+static void trim(plane *run, size_t words, size_t rows, size_t bytes)
+{
+    for (size_t w = rows < PANEL_ROWS ? 0 : bytes / 4; w < words; w++) {
+        size_t kept = min_size(bytes - min_size(bytes, 4 * w), 4);
+        uint32_t mask = (uint32_t)((1ULL << 8 * kept) - 1);
+
+        EACH_ROW (r)
+            run[w][r] &= (uint32_t)r < (uint32_t)rows ? mask : 0;
+    }
+}
+
+/* Transposes a run into planes, checks it, adds it to the digest, and decodes and visits its
+ * steps. */
+static enum status visit_run(struct scanner *sc, struct area run, struct cells cells)
+{
+    const struct view *view = &sc->scan.stored->values;
+    const size_t words = divide_up(storage_bytes(view->type, round_up(run.cols, STEP)), 4);
+
+    assert(words <= MOST_RUN_BYTES / 4);
+    if (view->cell_stride)
+        cells_gather(&cells, sc->type->block_bytes, words, sc->run);
+    else
+        cells_transpose(&cells, words, sc->run);
+    trim(sc->run, words, run.rows, storage_bytes(view->type, run.cols));
+    TRY(check(floats_finite(sc->type->format, sc->run, words), view, sc->err));
+    digest_add(&sc->digest, place_of(CONTENT_VALUES, run.top, run.left), sc->run, words);
+
+    for (size_t s = 0; s * STEP < run.cols; s++) {
+        sc->type->decode(sc->run, s, &sc->step);
+        TRY(visit_step(sc, run.top, run.left + s * STEP));
+    }
+    return OK;
+}
+
+/* Visits every run of a chunk that has been read. */
+static enum status visit_chunk(struct scanner *sc, struct area chunk, struct cells cells)
+{
+    const size_t run_cols = MAX_GROUP / (sc->type->block_values == 1 ? sc->type->block_bytes : 1);
+
+    for (size_t r = 0; r < chunk.rows; r += PANEL_ROWS) {
+        for (size_t c = 0; c < chunk.cols; c += run_cols) {
+            struct area run = {chunk.top + r, min_size(PANEL_ROWS, chunk.rows - r), chunk.left + c,
+                               min_size(run_cols, chunk.cols - c)};
+            TRY(visit_run(sc, run, cells_from(cells, r, c / sc->type->block_values)));
+        }
+    }
+    return OK;
+}
+
+/* Draws random weights for an area, and visits their steps. */
+static enum status visit_drawn(struct scanner *sc, struct area area)
+{
+    const struct stored *stored = sc->scan.stored;
+    struct step *drawn = stored->values.type == STORAGE_BF16 ? &sc->floats : &sc->step;
+
+    for (size_t top = area.top; top < area.top + area.rows; top += PANEL_ROWS) {
+        for (size_t left = 0; left < stored->cols; left += STEP) {
+            normal_step(stored->seed, top, left, stored->deviation, drawn);
+            trim(drawn->words, STEP, min_size(PANEL_ROWS, stored->rows - top),
+                 (stored->cols - left) * sizeof(float));
+            if (drawn != &sc->step)
+                floats_to_bf16(drawn, &sc->step);
+            TRY(visit_step(sc, top, left));
+        }
+    }
+    return OK;
+}
+
+enum status scan_steps(const struct stored_scan *scan, void *room, struct error *err)
+{
+    const struct stored *stored = scan->stored;
+    struct scanner *sc = room;
+    uint8_t *values = (uint8_t *)(sc + 1), *scales = values + values_room(stored);
+    struct area area = {.top = scan->first_panel * PANEL_ROWS};
+    struct cells cells;
+
+    sc->scan = *scan;
+    sc->type = &storage_types[stored->values.type];
+    sc->group = stored_shape(stored).group;
+    sc->digest = (struct digest){0};
+    sc->err = err;
+    area.rows = min_size(scan->panels * PANEL_ROWS, stored->rows - area.top);
+    if (stored->deviation != 0)
+        return visit_drawn(sc, area);
+    for (; area.left < stored->cols; area.left += area.cols) {
+        area.cols = min_size(chunk_cols(stored), stored->cols - area.left);
+        TRY(view_read(&stored->values, area, values, &cells, &scan->notes->met_zeros, err));
+        if (stored->scales.name)
+            TRY(scales_read(&sc->scales, stored, area, scales, &scan->notes->met_zeros, err));
+        TRY(visit_chunk(sc, area, cells));
+    }
+    scan->notes->checksum += digest_value(&sc->digest);
+    return OK;
+}
