@@ -51,6 +51,7 @@ static bool index_by_census(uint8_t highs[VALUES], uint8_t *table)
 {
     uint8_t seen[256] = {0}, indexes[256], count = 0;
 
+    memset(table, 0, BF12_HEADER_BYTES); /* old bytes in unused entries could read as a spill */
 #pragma GCC unroll 8
     for (size_t i = 0; i < VALUES; i++)
         seen[highs[i]] = 1;
