@@ -92,7 +92,8 @@ static void *carve(struct carver *carver, size_t count, size_t size)
 
 static void carve_scratch(struct workspace *ws, struct carver *carver, const struct demands *most)
 {
-    size_t tokens = min_size(ws->limit.tokens, BUNDLE_TOKENS);
+    /* Every pair may go to one expert: a token may name it twice, and a product has no other. */
+    size_t tokens = min_size(ws->limit.pairs, BUNDLE_TOKENS);
     size_t step_bytes = min_size(tokens, ROUTER_TOKENS) * operand_bytes(OPERAND_F32);
 
     for (unsigned operand = 0; operand < OPERAND_COUNT; operand++)
