@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "experts/load/model.h"
 #include "tests/support/test.h"
+#include "tests/support/tolerance.h"
 #include "wire/safetensors.h"
 
 enum { MAX_VALUES = 4096, MAX_TENSORS = 32, THREADS = 2 };
@@ -64,12 +65,19 @@ static const struct array *of_layer(const struct expected *e, unsigned layer, co
     return named(e, name);
 }
 
-/* Kernels for narrow weights round the activations too: to 16 bits, or to 8 for integers. */
+/* Three times the error that is typical of the layer's least exact expert, since a fixture has few
+ * values; but never more than 2%. */
 static double tolerance(const struct layer *layer)
 {
-    if (strcmp(layer->format, "f32") == 0)
-        return 1e-5;
-    return strpbrk(layer->format, "q4") ? 2e-2 : 1e-2;
+    double typical = 0;
+
+    for (size_t e = 0; e < layer->rule.experts + has_matrix(&layer->shared.up); e++) {
+        const struct expert *expert = layer_expert(layer, e);
+        const struct projection *gate = has_matrix(&expert->gate) ? &expert->gate : &expert->up;
+        typical = fmax(typical, expert_error(gate->matrix.format, expert->up.matrix.format,
+                                             expert->down.matrix.format));
+    }
+    return fmin(3 * typical, 0.02);
 }
 
 static void check_outputs(const struct layer *layer, const float *y, const struct array *expected)

@@ -8,6 +8,7 @@
 #include "tests/support/memory.h"
 #include "tests/support/synthetic_layer.h"
 #include "tests/support/test.h"
+#include "tests/support/tolerance.h"
 
 /* 540 wide is enough columns for one or two threads to merge directly, and too few for five. */
 enum { WIDTH = 540, HIDDEN = 45, EXPERTS = 3, TOP_K = 2, TOKENS = 512 };
@@ -137,9 +138,12 @@ static void check_routing(struct moed_span token)
     }
 }
 
-/* Holds the last tokens of whole against float64. */
-static void check_accuracy(const struct isa *isa, size_t tokens, double tolerance)
+/* Compares whole's last tokens with float64. Their error may be margin times what is typical of the
+ * layer's formats. */
+static void check_accuracy(const struct isa *isa, size_t tokens, double margin)
 {
+    const enum format_id *f = subject.recipe.formats;
+    const double typical = expert_error(f[subject.recipe.gated ? GATE : UP], f[UP], f[DOWN]);
     struct moed_span last = slice(whole, token_count - tokens, tokens);
     double *expected = zeroed(tokens * width, sizeof *expected);
 
@@ -152,17 +156,17 @@ static void check_accuracy(const struct isa *isa, size_t tokens, double toleranc
     }
     double error = relative_error(last.y, expected, tokens * width);
     free(expected);
-    if (!(error < tolerance))
-        fail_msg("%s, %zu x %zu: error %g", isa_kernel_name(isa, subject.recipe.formats[UP]), width,
-                 subject.recipe.hidden, error);
+    if (!(error < margin * typical))
+        fail_msg("%s, %zu x %zu: the error is %g, where %g is typical", isa_kernel_name(isa, f[UP]),
+                 width, subject.recipe.hidden, error, typical);
 }
 
-static void check_recipe(struct recipe recipe, double tolerance)
+static void check_recipe(struct recipe recipe)
 {
     set_up(recipe, 20);
     for (size_t i = 0; isa_available(i); i++) {
         run(isa_available(i), 2, &whole, 1);
-        check_accuracy(isa_available(i), token_count, tolerance);
+        check_accuracy(isa_available(i), token_count, 2);
     }
     tear_down();
 }
@@ -170,11 +174,10 @@ static void check_recipe(struct recipe recipe, double tolerance)
 static void every_format_matches_float64(UNUSED void **state)
 {
     for (enum format_id f = 0; f < FORMAT_COUNT; f++) {
-        double tolerance = f == FORMAT_F32 ? 2e-6 : formats[f].coding < CODING_UINT ? 6e-3 : 3e-2;
-        check_recipe(usual_recipe(f, f, f, false), tolerance);
-        check_recipe(usual_recipe(f, f, f, true), tolerance);
+        check_recipe(usual_recipe(f, f, f, false));
+        check_recipe(usual_recipe(f, f, f, true));
     }
-    check_recipe(usual_recipe(FORMAT_BF16, FORMAT_Q4_K, FORMAT_F16, true), 3e-2);
+    check_recipe(usual_recipe(FORMAT_BF16, FORMAT_Q4_K, FORMAT_F16, true));
 }
 
 enum mode { FORWARD, IN_PLACE, GIVEN_ROUTING, ROUTE_ONLY, MODES };
@@ -246,7 +249,10 @@ static struct recipe random_recipe(void)
 {
     enum { LONG = TASK_PANELS * PANEL_ROWS };
     const enum moed_function functions[] = {MOED_SWISH, MOED_GELU, MOED_SIGMOID};
-    unsigned kind = random_below(8);
+    /* Integer formats have errors that would hide a small fault, so some layers have only the two
+     * formats that keep f32 inputs, and some only floats. */
+    const unsigned limits[] = {FORMAT_F16 + 1, FORMAT_FP8 + 1, FORMAT_COUNT, FORMAT_COUNT};
+    unsigned kind = random_below(8), formats_drawn = limits[random_below(COUNT_OF(limits))];
     struct recipe r = {.activation.beta = 1};
 
     r.width = kind == 0 ? LONG + random_below(2 * LONG) : FEWEST + random_below(100);
@@ -256,7 +262,7 @@ static struct recipe random_recipe(void)
     r.top_k = 1 + random_below((unsigned)min_size(r.experts, 8));
     r.shared_hidden = random_below(2) ? FEWEST + random_below(60) : 0;
     for (enum part part = GATE; part < PARTS; part++)
-        r.formats[part] = random_below(FORMAT_COUNT);
+        r.formats[part] = random_below(formats_drawn);
     r.group = STEP << random_below(4);
     r.activation.function = functions[random_below(COUNT_OF(functions))];
     r.activation.up_offset = (float)random_below(2);
@@ -278,7 +284,7 @@ static void random_shapes_match_float64_and_themselves(UNUSED void **state)
 
         set_up(recipe, FEWEST + random_below(many ? 400 : 30));
         run(isa, 1, &whole, 1);
-        check_accuracy(isa, FEWEST, 6e-2);
+        check_accuracy(isa, FEWEST, 3);
         check_repeatable(isa, threads[random_below(COUNT_OF(threads))]);
         tear_down();
     }
@@ -315,7 +321,7 @@ static void the_smallest_workspace_takes_a_token_to_every_expert(UNUSED void **s
     assert_true(workspace_limit(workspace).pairs >= whole.top_k);
     layer_run(&subject.layer, workspace, &whole, 1);
     workspace_destroy(workspace);
-    check_accuracy(best_isa(), 1, 1e-5);
+    check_accuracy(best_isa(), 1, 2);
     tear_down();
 }
 

@@ -23,8 +23,7 @@ float random_bell(void)
     return (float)(sqrt(-2 * log(1 - random_unit())) * cos(2 * M_PI * random_unit()));
 }
 
-/* A small float's value, from its sign, exponent and fraction. */
-static double minifloat(unsigned bits, int exponent_bits, int fraction_bits)
+double minifloat(unsigned bits, int exponent_bits, int fraction_bits)
 {
     int exponent = (int)(bits >> fraction_bits) & ((1 << exponent_bits) - 1);
     int bias = (1 << (exponent_bits - 1)) - 1;
@@ -34,7 +33,7 @@ static double minifloat(unsigned bits, int exponent_bits, int fraction_bits)
     return bits >> (exponent_bits + fraction_bits) ? -size : size;
 }
 
-/* Stores the ith of a row's values in a step, and returns what it is worth. */
+/* Stores value as input i of row r in a step, and returns it as the format has rounded it. */
 static double put_float(const struct format *f, struct step *step, size_t r, size_t i, float value)
 {
     if (f->coding == CODING_F32)
@@ -45,7 +44,8 @@ static double put_float(const struct format *f, struct step *step, size_t r, siz
     return f->coding == CODING_F16 ? minifloat(half, 5, 10) : minifloat(half, 8, 7);
 }
 
-/* Every third row ranges over many more exponents than trained weights do. */
+/* Draws row r of the step that starts at column left. In every third row, some steps range over 40
+ * exponents, far more than trained weights do, so that 12-bit bf16 has to spill. */
 static void draw_floats(const struct matrix *m, size_t r, size_t left, struct step *step,
                         double *values)
 {
@@ -57,7 +57,8 @@ static void draw_floats(const struct matrix *m, size_t r, size_t left, struct st
     }
 }
 
-/* Has few enough bits to fit any type of scale but E8M0, which gets the power of two alone. */
+/* Draws a scale that makes weights of about 1 / sqrt(cols). It has 4 significant bits, so f16 and
+ * bf16 hold it exactly. An E8M0 scale is a plain power of two. */
 static float draw_scale(const struct format *f, size_t cols)
 {
     int range = f->coding == CODING_E4M3 ? 7 : (int)f->bits - 1 + (f->subscales ? 5 : 0);
@@ -81,7 +82,7 @@ static double code_value(const struct format *f, uint8_t code)
     return f->coding == CODING_E2M1 ? minifloat(code, 2, 1) : (double)code - f->offset;
 }
 
-static double code_worth(const struct format *f, const struct step *step, size_t r, size_t i,
+static double dequantize(const struct format *f, const struct step *step, size_t r, size_t i,
                          uint8_t code)
 {
     double subscale = f->subscales ? step->subscales[i * f->subscales / STEP][r] : 1;
@@ -91,7 +92,8 @@ static double code_worth(const struct format *f, const struct step *step, size_t
            min * (f->subscales == 1 ? step->subscales[1][r] : 1);
 }
 
-/* Padding gets codes too, which a kernel must ignore. */
+/* Draws row r of the quantized step that starts at column left. Columns past the matrix's last get
+ * random codes too, which a kernel must ignore. */
 static void draw_codes(const struct matrix *m, bool extreme, size_t r, size_t left,
                        struct step *step, double *values)
 {
@@ -110,7 +112,7 @@ static void draw_codes(const struct matrix *m, bool extreme, size_t r, size_t le
         uint8_t code = extreme && f->coding != CODING_E4M3 ? end : draw_code(f);
         step->words[i / 4][r] |= (uint32_t)code << i % 4 * 8;
         if (left + i < m->cols)
-            values[left + i] = code_worth(f, step, r, i, code);
+            values[left + i] = dequantize(f, step, r, i, code);
     }
 }
 
@@ -186,15 +188,19 @@ void synthetic_destroy(struct synthetic *synthetic)
     free(synthetic->values);
 }
 
+void multiply_doubles(const double *matrix, size_t rows, size_t cols, const double *x, double *y)
+{
+    for (size_t row = 0; row < rows; row++) {
+        double sum = 0;
+        for (size_t c = 0; c < cols; c++)
+            sum += matrix[row * cols + c] * x[c];
+        y[row] = sum;
+    }
+}
+
 void synthetic_multiply(const struct synthetic *synthetic, const double *x, double *y)
 {
-    const struct matrix *m = &synthetic->matrix;
-
-    for (size_t row = 0; row < m->rows; row++) {
-        y[row] = 0;
-        for (size_t c = 0; c < m->cols; c++)
-            y[row] += synthetic->values[row * m->cols + c] * x[c];
-    }
+    multiply_doubles(synthetic->values, synthetic->matrix.rows, synthetic->matrix.cols, x, y);
 }
 
 double activation_value(struct moed_activation a, double x)

@@ -4,26 +4,36 @@
 #include "experts/formats/matrix.h"
 #include "experts/moed.h"
 
-/* Uniform in [0, 1), from a fixed seed. */
+/* Uniform in [0, 1). The seed is fixed, so every run of a program draws the same numbers. */
 double random_unit(void);
+
+/* A uniform integer from 0 to limit - 1. */
 unsigned random_below(unsigned limit);
 
-/* Roughly normal, with deviation 1. */
+/* Normally distributed, with mean 0 and standard deviation 1. */
 float random_bell(void);
+
+/* The value of a finite small float, whose bits are a sign, an exponent and a fraction. */
+double minifloat(unsigned bits, int exponent_bits, int fraction_bits);
+
+/* y[rows] = matrix[rows][cols] * x[cols] */
+void multiply_doubles(const double *matrix, size_t rows, size_t cols, const double *x, double *y);
 
 struct synthetic {
     struct matrix matrix;
     double *values; /* [rows][cols], worked out from each format's definition */
 };
 
-/* Values are of the order of 1 / sqrt(cols). */
+/* Makes a packed matrix of random weights of the order of 1 / sqrt(cols). group is the number of
+ * inputs that share a scale, in a format that lets each matrix choose. */
 struct synthetic synthetic_create(enum format_id format, size_t rows, size_t cols, unsigned group);
 
-/* Likewise, but each step of integer codes is all of the lowest code, or all of the highest. */
+/* Like synthetic_create, but the 32 integer codes that a row has in one step are all the lowest
+ * code or all the highest. A kernel's integer sums then reach their largest size. */
 struct synthetic synthetic_create_extreme(enum format_id format, size_t rows, size_t cols,
                                           unsigned group);
 
-/* One step of one panel of fp8, with scales of 1, that holds every finite code. */
+/* Makes a 32 x 32 fp8 matrix with scales of 1, which holds every finite code. */
 struct synthetic synthetic_create_every_e4m3(void);
 
 void synthetic_destroy(struct synthetic *synthetic);
@@ -31,8 +41,8 @@ void synthetic_destroy(struct synthetic *synthetic);
 /* y[rows] = values * x[cols] */
 void synthetic_multiply(const struct synthetic *synthetic, const double *x, double *y);
 
-/* The activation's function alone, by its definition. */
+/* Applies a.function to x, by its textbook definition. a.limit and a.up_offset are not used. */
 double activation_value(struct moed_activation a, double x);
 
-/* The L2 norm of the difference, over that of expected. */
+/* The L2 norm of actual - expected, divided by the L2 norm of expected. */
 double relative_error(const float *actual, const double *expected, size_t count);
