@@ -195,7 +195,7 @@ static enum status check_outputs(struct request *request, struct error *err)
 
     if (asked && !json_is_array(asked))
         return fail(err, ERR_INVALID, "outputs must be a list");
-    request->route_only = json_array_size(asked) > 0;
+    request->operation = json_array_size(asked) > 0 ? MOED_ROUTE : MOED_FORWARD;
     for (size_t i = 0; i < json_array_size(asked); i++) {
         const char *name = text_of(json_array_get(asked, i), "name");
         if (!name || !is_among(name, "outputs experts weights"))
@@ -205,7 +205,8 @@ static enum status check_outputs(struct request *request, struct error *err)
             if (strcmp(name, text_of(json_array_get(asked, j), "name")) == 0)
                 return fail(err, ERR_INVALID, "%s is asked for twice", name);
         TRY(check_parameters(json_array_get(asked, i), "binary_data", err));
-        request->route_only &= strcmp(name, "outputs") != 0;
+        if (strcmp(name, "outputs") == 0)
+            request->operation = MOED_FORWARD;
     }
     return OK;
 }

@@ -155,7 +155,7 @@ static void read_piece(void *context, size_t index)
 struct scan {
     struct json_cursor *cursor;
     struct array_view *tensor;
-    const struct moed_layer_info *layer; /* NULL, or the one whose tokens these are */
+    const struct request *tokens_of; /* NULL, or the request whose width each row must have */
     float *next;
     size_t place[MAX_RANK];
     struct error *err;
@@ -198,12 +198,12 @@ static enum status check_length(const struct scan *scan, size_t depth, size_t le
 {
     struct shape *shape = &scan->tensor->shape;
     bool innermost = depth + 1 == shape->rank, no_tokens = depth == 0 && length == 0;
-    const struct moed_layer_info *layer = scan->layer;
+    const struct request *request = scan->tokens_of;
 
-    if (layer && innermost && length != layer->d_model && !no_tokens)
+    if (request && innermost && length != request_width(request) && !no_tokens)
         return fail(scan->err, ERR_INVALID, "%s has %zu value%s; layer %u takes %zu",
-                    place_text(scan, depth).text, length, length == 1 ? "" : "s", layer->index,
-                    layer->d_model);
+                    place_text(scan, depth).text, length, length == 1 ? "" : "s",
+                    request->layer->index, request_width(request));
     if (shape->lengths[depth] == SIZE_MAX)
         shape->lengths[depth] = length;
     if (shape->lengths[depth] != length)
@@ -243,8 +243,8 @@ static bool read_in_pieces(struct pieces *all, const struct scan *scan, struct w
 {
     all->shape = scan->tensor->shape;
     all->out = scan->next;
-    if (!guess_shape(all) ||
-        (scan->layer && all->shape.lengths[all->shape.rank - 1] != scan->layer->d_model))
+    if (!guess_shape(all) || (scan->tokens_of && all->shape.lengths[all->shape.rank - 1] !=
+                                                     request_width(scan->tokens_of)))
         return false;
     workers_share(workers, all->count, read_piece, all);
     if (all->failed)
@@ -276,7 +276,7 @@ enum status read_numbers(struct json_cursor *cursor, struct request *request,
     TRY(request_check_size(request, input, most - 1, err));
     TRY(request_hold_input(request, input, most, &values, err));
 
-    struct scan scan = {cursor, input, check_width ? request->layer : NULL, values, .err = err};
+    struct scan scan = {cursor, input, check_width ? request : NULL, values, .err = err};
     if (is_list)
         return read_in_pieces(&all, &scan, request->workers) ? OK : read_list(&scan, 0);
     enum decimal_result result = decimal_parse(&cursor->at, cursor->end, scan.next);

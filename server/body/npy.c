@@ -7,6 +7,10 @@ static enum status decode(const char *body, size_t size, struct request *request
 {
     struct array_view *tokens;
 
+    if (request->operation == MOED_EXPERTS || request->operation == MOED_PROJECT)
+        return fail(err, ERR_INVALID,
+                    "a .npy body holds only the tokens, and this call needs experts too; send JSON "
+                    "or safetensors, with Accept: " NPY_TYPE " for a .npy reply");
     TRY(request_input(request, "tokens", &tokens, err));
     return npy_parse(body, size, BINARY_HINT, tokens, err);
 }

@@ -21,6 +21,40 @@ enum status request_input(struct request *request, const char *name, struct arra
                 name);
 }
 
+/* Whether the request is for the experts that it names alone, with no router or shared expert. */
+static bool is_experts_call(const struct request *request)
+{
+    return request->operation == MOED_EXPERTS || request->operation == MOED_PROJECT;
+}
+
+/* Whether the reply has an output for each expert of a token, in place of their weighted sum. */
+static bool is_unmerged(const struct request *request)
+{
+    return is_experts_call(request) && !request->inputs[INPUT_WEIGHTS].data;
+}
+
+enum status request_check_operation(const struct request *request, struct error *err)
+{
+    const struct moed_layer_info *layer = request->layer;
+
+    if (!layer->experts_only || request->operation == MOED_PROJECT || request->has_activation)
+        return OK;
+    if (request->operation == MOED_EXPERTS)
+        return fail(err, ERR_INVALID, "layer %u needs ?activation=NAME, such as %s: %s",
+                    layer->index, moed_activation_name(MOED_SWISH, layer->gated),
+                    layer->experts_only);
+    return fail(err, ERR_INVALID, "layer %u serves only POST /v1/layers/%u/experts: %s",
+                layer->index, layer->index, layer->experts_only);
+}
+
+/* The work that this many tokens put in the queue, if each goes to top_k experts. */
+static size_t request_work(const struct request *request, size_t tokens, unsigned top_k)
+{
+    const struct moed_span span = {.operation = request->operation, .top_k = top_k};
+
+    return work_of(request->layer, &span, tokens);
+}
+
 static enum status too_many_tokens(const struct request *request, size_t tokens, struct error *err)
 {
     return fail(err, ERR_TOO_LARGE, "the request has %zu tokens, but the limit is %zu; split it",
@@ -39,9 +73,10 @@ enum status request_check_size(const struct request *request, const struct array
                         input->name, values, max_pairs);
         return OK;
     }
-    if (values / layer->d_model > request->max_tokens)
-        return too_many_tokens(request, values / layer->d_model, err);
-    return batcher_check_room(request->batcher, values / layer->d_model, err);
+    size_t tokens = values / request_width(request);
+    if (tokens > request->max_tokens)
+        return too_many_tokens(request, tokens, err);
+    return batcher_check_room(request->batcher, request_work(request, tokens, 1), err);
 }
 
 enum status request_hold_input(struct request *request, struct array_view *input, size_t count,
@@ -81,17 +116,36 @@ static enum status check_type(const struct request *request, enum input which, s
                 is_float ? "F32, BF16, F16 or F64" : "I32 or I64", dtypes[input->dtype].name);
 }
 
-static enum status check_inputs(const struct request *request, struct error *err)
+static enum status check_experts_inputs(const struct request *request, struct error *err)
 {
     const struct array_view *inputs = request->inputs;
 
-    if (!inputs[INPUT_TOKENS].data)
-        return fail(err, ERR_INVALID, "tokens is missing");
+    if (!inputs[INPUT_EXPERTS].data)
+        return fail(err, ERR_INVALID,
+                    "experts is missing; this call has no router, so name each token's experts");
+    if (inputs[INPUT_TOP_K].data)
+        return fail(err, ERR_INVALID, "this call takes no top_k; the shape of experts gives it");
+    if (inputs[INPUT_WEIGHTS].data && request->operation == MOED_PROJECT)
+        return fail(err, ERR_INVALID, "?projection sums nothing, so it takes no weights");
+    return OK;
+}
+
+static enum status check_forward_inputs(const struct array_view *inputs, struct error *err)
+{
     if (!inputs[INPUT_EXPERTS].data != !inputs[INPUT_WEIGHTS].data)
         return fail(err, ERR_INVALID, "experts and weights go together, but %s is missing",
                     inputs[INPUT_EXPERTS].data ? "weights" : "experts");
     if (inputs[INPUT_EXPERTS].data && inputs[INPUT_TOP_K].data)
         return fail(err, ERR_INVALID, "give either top_k, or experts and weights");
+    return OK;
+}
+
+static enum status check_inputs(const struct request *request, struct error *err)
+{
+    if (!request->inputs[INPUT_TOKENS].data)
+        return fail(err, ERR_INVALID, "tokens is missing");
+    TRY(is_experts_call(request) ? check_experts_inputs(request, err)
+                                 : check_forward_inputs(request->inputs, err));
     for (enum input i = 0; i < INPUT_COUNT; i++)
         TRY(check_type(request, i, err));
     return OK;
@@ -110,14 +164,17 @@ static struct shape with_last_length(struct shape shape, size_t length)
 
 static enum status count_tokens(struct request *request, struct error *err)
 {
-    const struct moed_layer_info *layer = request->layer;
+    const size_t width = request_width(request);
     struct shape *shape = &request->inputs[INPUT_TOKENS].shape;
 
     if (shape->rank == 1 && shape->lengths[0] == 0)
-        *shape = (struct shape){2, {0, layer->d_model}};
-    if (shape->rank == 0 || last_length(shape) != layer->d_model)
+        *shape = (struct shape){2, {0, width}};
+    if (shape->rank == 0 || last_length(shape) != width)
         return fail(err, ERR_INVALID, "tokens has shape [%s]; layer %u takes [..., %zu]",
-                    shape_text(shape).text, layer->index, layer->d_model);
+                    shape_text(shape).text, request->layer->index, width);
+    if (shape->rank == MAX_RANK && is_unmerged(request))
+        return fail(err, ERR_INVALID, "without weights, tokens may have at most %d dimensions",
+                    MAX_RANK - 1);
 
     /* Empty lists count too, since a reply in JSON spells them out. */
     for (size_t depth = shape->rank; depth-- > 0;)
@@ -158,11 +215,14 @@ static enum status measure_routing(struct request *request, struct error *err)
     struct shape weights = request->inputs[INPUT_WEIGHTS].shape;
     size_t count = request->span.tokens, top_k = experts.rank ? last_length(&experts) : 0;
 
-    if (!same_shape(experts, weights))
+    if (!is_unmerged(request) && !same_shape(experts, weights))
         return fail(err, ERR_INVALID, "experts has shape [%s], but weights has [%s]",
                     shape_text(&experts).text, shape_text(&weights).text);
-    if (count == 0 && shape_values(&experts) == 0)
-        return read_top_k(request, err);
+    if (count == 0 && shape_values(&experts) == 0) {
+        bool keeps_top_k = is_unmerged(request) && top_k >= 1 && top_k <= layer->experts;
+        request->span.top_k = keeps_top_k ? (unsigned)top_k : layer->top_k;
+        return OK;
+    }
     if (!same_shape(experts, with_last_length(tokens, top_k)) &&
         !same_shape(experts, (struct shape){2, {count, top_k}}))
         return fail(err, ERR_INVALID,
@@ -178,8 +238,14 @@ static enum status measure_routing(struct request *request, struct error *err)
 static enum status check_work(const struct request *request, struct error *err)
 {
     const struct moed_span *span = &request->span;
-    size_t work = work_of(request->layer, span->tokens, span->top_k);
+    size_t work = request_work(request, span->tokens, span->top_k);
+    size_t pairs = span->tokens * span->top_k;
 
+    if (is_unmerged(request) && pairs > request->max_unmerged_pairs)
+        return fail(err, ERR_TOO_LARGE,
+                    "%zu tokens with %u experts each have %zu outputs, but the limit without "
+                    "weights is %zu; split it",
+                    span->tokens, span->top_k, pairs, request->max_unmerged_pairs);
     if (span->tokens > 1 && work > request->max_tokens)
         return fail(err, ERR_TOO_LARGE,
                     "%zu tokens with %u experts each count as %zu, but the limit is %zu; split it",
@@ -204,11 +270,34 @@ static enum status read_experts(struct request *request, struct error *err)
 
         int32_t expert = span->experts[i] = (int32_t)value;
         uint32_t token = (uint32_t)(i / span->top_k + 1);
-        if (last_token[expert] == token)
+        if (last_token[expert] == token && request->operation != MOED_PROJECT)
             return fail(err, ERR_INVALID, "experts%s repeats expert %d",
                         shape_place(&given->shape, i).text, expert);
         last_token[expert] = token;
     }
+    return OK;
+}
+
+/* The tokens' own shape, or for unmerged outputs [..., top_k, an expert's outputs]. */
+static struct shape outputs_shape(const struct request *request)
+{
+    const bool is_hidden = request->operation == MOED_PROJECT && request->projection != MOED_DOWN;
+    struct shape shape = request->inputs[INPUT_TOKENS].shape;
+
+    if (!is_unmerged(request))
+        return shape;
+    shape = with_last_length(shape, request->span.top_k);
+    shape.lengths[shape.rank++] = is_hidden ? request->layer->d_hidden : request->layer->d_model;
+    return shape;
+}
+
+static enum status take_unmerged_outputs(struct request *request, struct error *err)
+{
+    const struct shape shape = outputs_shape(request);
+
+    TRY(buffer_take(&request->unmerged, request->budget, shape_values(&shape) * sizeof(float),
+                    err));
+    request->span.y = (float *)request->unmerged.bytes;
     return OK;
 }
 
@@ -219,15 +308,18 @@ static enum status fill_span(struct request *request, struct error *err)
     float *tokens;
 
     TRY(floats_of(request, INPUT_TOKENS, &tokens, err));
-    span->operation = request->route_only ? MOED_ROUTE : MOED_FORWARD;
+    span->operation = request->operation;
+    span->projection = request->projection;
+    span->activation = request->has_activation ? &request->activation : NULL;
     span->x = tokens;
-    span->y = request->route_only ? NULL : tokens;
+    span->y = request->operation == MOED_ROUTE ? NULL : tokens;
 
     TRY(buffer_take(&request->experts, request->budget, routing_bytes, err));
     span->experts = (int32_t *)request->experts.bytes;
     if (span->routed) {
         TRY(read_experts(request, err));
-        return floats_of(request, INPUT_WEIGHTS, &span->weights, err);
+        return is_unmerged(request) ? take_unmerged_outputs(request, err)
+                                    : floats_of(request, INPUT_WEIGHTS, &span->weights, err);
     }
     TRY(buffer_take(&request->weights, request->budget, routing_bytes, err));
     span->weights = (float *)request->weights.bytes;
@@ -251,9 +343,11 @@ enum status request_prepare(struct request *request, struct error *err)
     struct named_array *result = request->results;
     struct shape routing = with_last_length(tokens->shape, span->top_k);
     if (span->y)
-        *result++ = (struct named_array){"outputs", span->y, dtype, tokens->shape};
-    *result++ = (struct named_array){"experts", span->experts, DTYPE_I32, routing};
-    *result++ = (struct named_array){"weights", span->weights, DTYPE_F32, routing};
+        *result++ = (struct named_array){"outputs", span->y, dtype, outputs_shape(request)};
+    if (!is_experts_call(request)) {
+        *result++ = (struct named_array){"experts", span->experts, DTYPE_I32, routing};
+        *result++ = (struct named_array){"weights", span->weights, DTYPE_F32, routing};
+    }
     request->result_count = (size_t)(result - request->results);
     return OK;
 }
@@ -264,6 +358,7 @@ void request_release(struct request *request)
         buffer_release(&request->held[i]);
     buffer_release(&request->experts);
     buffer_release(&request->weights);
+    buffer_release(&request->unmerged);
     json_decref(request->notes);
     request->notes = NULL;
 }

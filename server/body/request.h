@@ -17,8 +17,13 @@ struct request {
     struct batcher *batcher; /* only asked whether there is room, to spare futile decoding */
     struct workers *workers; /* NULL, or they help with long arrays of numbers */
     size_t max_tokens;
-    bool route_only;
-    bool f32_outputs; /* whatever the tokens' type */
+    size_t max_unmerged_pairs; /* the limit on tokens * top_k, if each expert's output is sent */
+    bool f32_outputs;          /* sends the outputs as f32, whatever the tokens' type */
+
+    enum moed_operation operation;
+    enum moed_projection projection; /* for MOED_PROJECT */
+    bool has_activation;             /* for MOED_EXPERTS: activation replaces the layer's own */
+    struct moed_activation activation;
 
     /* The body format's part. */
     struct array_view inputs[INPUT_COUNT]; /* data is NULL in one that was not sent */
@@ -27,10 +32,22 @@ struct request {
 
     /* request_prepare's part. */
     struct moed_span span;
-    struct named_array results[3]; /* outputs, unless route_only, then experts and weights */
+    struct named_array results[3]; /* those of outputs, experts and weights that the reply has */
     size_t result_count;
     struct buffer experts, weights;
+    struct buffer unmerged; /* each expert's output; merged outputs overwrite the tokens instead */
 };
+
+/* The number of values in each of the request's tokens. */
+static inline size_t request_width(const struct request *request)
+{
+    bool is_hidden = request->operation == MOED_PROJECT && request->projection == MOED_DOWN;
+
+    return is_hidden ? request->layer->d_hidden : request->layer->d_model;
+}
+
+/* Fails if the request needs a router or an activation that moed does not know for its layer. */
+MUST_CHECK enum status request_check_operation(const struct request *request, struct error *err);
 
 /* The input of that name, for the body format to fill in. Fails for an unknown name, or one that
  * was already filled in. */

@@ -83,7 +83,7 @@ static void count_call(const struct call *call)
     enum call_kind kind = CALL_OTHER;
 
     if (call->route && call->route->flags & ROUTE_TAKES_BODY)
-        kind = call->request.route_only ? CALL_ROUTE : CALL_FORWARD;
+        kind = call->request.operation == MOED_ROUTE ? CALL_ROUTE : CALL_FORWARD;
     stats->responses[kind][call->code]++;
     if (kind == CALL_FORWARD && call->status == OK)
         stats_count_forward(stats, call->layer, &call->request.span, clock_now() - call->started,

@@ -85,7 +85,7 @@ enum status route_find(struct call *call, struct error *err)
     while (route->pattern && !matches(route->pattern, call->path, &index))
         route++;
     call->route = route;
-    call->request.route_only = route->flags & ROUTE_RUNS_NO_EXPERTS;
+    call->request.operation = route->flags & ROUTE_RUNS_NO_EXPERTS ? MOED_ROUTE : MOED_FORWARD;
     if (route->flags & ROUTE_OPEN)
         return check_method(call, err);
 

@@ -1,4 +1,5 @@
 /* describe.c - /v1/model, /v1/layers/{n} and the health checks. */
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -12,35 +13,62 @@ enum status handle_health(struct call *call, struct error *err)
     return reply_static_json(&call->reply, "{\"status\": \"ok\"}\n");
 }
 
-static json_t *describe_layer(const struct moed_layer_info *layer)
+static json_t *describe_fingerprint(uint64_t fingerprint)
+{
+    return fingerprint ? json_sprintf("%016" PRIx64, fingerprint) : json_null();
+}
+
+static json_t *describe_projection(struct moed_fingerprints fingerprints)
 {
     // clang-format off
-    return json_pack("{si si si si si si ss ss ss}",
+    return json_pack("{so so so}",
+        "matrix", describe_fingerprint(fingerprints.matrix),
+        "bias", describe_fingerprint(fingerprints.bias),
+        "scale", describe_fingerprint(fingerprints.scale));
+    // clang-format on
+}
+
+static json_t *describe_layer(const struct moed_layer_info *layer, const struct limits *limits)
+{
+    // clang-format off
+    return json_pack("{si si si si si si si sb ss? ss ss ss sI sI sI s{so so so}}",
         "index", layer->index,
         "experts", layer->experts,
         "top_k", layer->top_k,
         "max_top_k", layer->max_top_k,
+        "d_model", (int)layer->d_model,
         "d_hidden", (int)layer->d_hidden,
         "shared_d_hidden", (int)layer->shared_d_hidden,
+        "gated", layer->gated,
+        "experts_only", layer->experts_only,
         "format", layer->format,
         "fingerprint", layer->fingerprint,
-        "etag", etag_of(layer).text);
+        "etag", etag_of(layer).text,
+        "max_body_bytes", (json_int_t)limits->body_bytes,
+        "max_request_tokens", (json_int_t)limits->request_tokens,
+        "max_unmerged_pairs", (json_int_t)limits_unmerged_pairs(limits, layer),
+        "projections",
+            projection_names[MOED_GATE], describe_projection(layer->projections[MOED_GATE]),
+            projection_names[MOED_UP], describe_projection(layer->projections[MOED_UP]),
+            projection_names[MOED_DOWN], describe_projection(layer->projections[MOED_DOWN]));
     // clang-format on
 }
 
 enum status handle_layer(struct call *call, struct error *err)
 {
-    TRY(reply_json(&call->reply, call->service->budget, describe_layer(call->layer), err));
+    json_t *description = describe_layer(call->layer, &call->service->limits);
+
+    TRY(reply_json(&call->reply, call->service->budget, description, err));
     reply_header(&call->reply, "ETag", "%s", etag_of(call->layer).text);
     return OK;
 }
 
-static json_t *describe_layers(const struct moed_model_info *model)
+static json_t *describe_layers(const struct moed_model_info *model, const struct limits *limits)
 {
     json_t *list = json_array();
 
     for (size_t i = 0; i < model->layer_count; i++)
-        list = json_with(list, describe_layer(&model->layers[i]));
+        list = json_with(list, describe_layer(&model->layers[i], limits));
     return list;
 }
 
@@ -82,7 +110,7 @@ enum status describe_model(struct service *service, struct error *err)
         "kernels", list_kernels(model),
         "version", MOED_VERSION,
         "servable_layers", list_servable(model),
-        "layers", describe_layers(model));
+        "layers", describe_layers(model, &service->limits));
     // clang-format on
     char *text = json_dumps(description, JSON_COMPACT);
     bool printed = text && asprintf(&service->description, "%s\n", text) > 0;

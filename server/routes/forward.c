@@ -31,7 +31,7 @@ static void encode_on_worker(struct worker_task *task)
 
 static void explain(struct call *call, enum status status)
 {
-    struct shape tokens = call->request.results[0].shape;
+    struct shape tokens = call->request.inputs[INPUT_TOKENS].shape;
 
     tokens.rank--;
     if (status == ERR_OVERFLOW)
@@ -107,6 +107,11 @@ enum status forward(struct call *call, struct error *err)
     request->batcher = service->batcher;
     request->workers = service->workers;
     request->max_tokens = service->limits.request_tokens;
+    request->max_unmerged_pairs = limits_unmerged_pairs(&service->limits, call->layer);
+    if (request->operation == MOED_PROJECT) /* its tokens may be wider than d_model */
+        request->max_tokens = min_size(request->max_tokens, request->max_unmerged_pairs);
+    TRY(request_check_operation(request, err));
+
     call->task.run = decode_and_submit;
     call_suspend(call);
     if (call->body_size <= SMALL_BODY)
@@ -150,6 +155,6 @@ enum status handle_forward(struct call *call, struct error *err)
     call->format_in =
         body_format_of(call_header(call, "Content-Type"), call->body.bytes, call->body_size);
     call->format_out = body_format_accepted(call_header(call, "Accept"), call->format_in,
-                                            call->request.route_only);
+                                            call->request.operation == MOED_ROUTE);
     return forward(call, err);
 }

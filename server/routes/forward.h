@@ -10,7 +10,7 @@
 #include "server/http/call.h"
 
 /* Ends a handler that has call->layer, and has set call->format_in and call->format_out. It may
- * also have set route_only, f32_outputs, notes and inputs in call->request. */
+ * also have set operation, f32_outputs, notes and inputs in call->request. */
 MUST_CHECK enum status forward(struct call *call, struct error *err);
 
 /* Sets what ?dtype and ?top_k ask for in call->request. */

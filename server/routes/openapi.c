@@ -6,25 +6,42 @@
 
 EMBED(openapi_text, "server/openapi.json");
 
+/* The names that ?activation takes in any of the model's layers. */
+static json_t *list_activations(const struct moed_model_info *model)
+{
+    json_t *names = json_array();
+    bool has_layer[2] = {false, false}; /* an ungated one, and a gated one */
+
+    for (size_t i = 0; i < model->layer_count; i++)
+        has_layer[model->layers[i].gated] = true;
+    for (int gated = 0; gated < 2; gated++)
+        for (int function = 0; has_layer[gated] && function < MOED_FUNCTION_COUNT; function++)
+            names = json_with(names, json_string(moed_activation_name(function, gated)));
+    return names;
+}
+
+/* The parts of the document that depend on the model, to be merged into the rest. */
 static json_t *describe_figures(const struct service *service)
 {
     const struct moed_model_info *model = service->model;
     json_t *indexes = json_array();
-    size_t top_k = 1, experts = 1;
-    int d_model = (int)model->d_model;
+    size_t top_k = 1, experts = 1, narrowest = SIZE_MAX, widest = 0;
 
     for (const struct moed_layer_info *l = model->layers; l < model->layers + model->layer_count;
          l++) {
         indexes = json_with(indexes, json_integer(l->index));
         top_k = max_size(top_k, l->max_top_k);
         experts = max_size(experts, l->experts);
+        narrowest = min_size(narrowest, l->d_model);
+        widest = max_size(widest, l->d_model);
     }
     // clang-format off
-    return json_pack("{s{ss} s{s{s{so} s{si si} s{si} s{si}}}}",
+    return json_pack("{s{ss} s{s{s{so} s{so} s{si si} s{si} s{si}}}}",
         "info", "version", MOED_VERSION,
         "components", "schemas",
             "LayerIndex", "enum", indexes,
-            "Token", "minItems", d_model, "maxItems", d_model,
+            "Activation", "enum", list_activations(model),
+            "Token", "minItems", (int)narrowest, "maxItems", (int)widest,
             "TopK", "maximum", (int)top_k,
             "Expert", "maximum", (int)experts - 1);
     // clang-format on

@@ -6,6 +6,8 @@ const struct route routes[] = {
     {"POST", "/v1/layers/{n}/forward", COMPUTES, handle_forward, "dtype top_k"},
     {"POST", "/v1/layers/{n}/route", COMPUTES | ROUTE_RUNS_NO_EXPERTS, handle_forward,
      "dtype top_k"},
+    {"POST", "/v1/layers/{n}/experts", COMPUTES, handle_experts,
+     "dtype activation beta limit up_offset projection"},
     {"GET", "/v1/model", ROUTE_NEEDS_WEIGHTS, handle_model, ""},
     {"GET", "/v1/layers/{n}", ROUTE_NEEDS_WEIGHTS, handle_layer, ""},
     {"GET", "/v1/stats", 0, handle_stats, ""},

@@ -9,8 +9,11 @@ extern const struct route routes[];
 /* Sets service->description, for the caller to free. The model must be loaded. */
 MUST_CHECK enum status describe_model(struct service *service, struct error *err);
 
-/* forward.c */
-handler handle_forward;
+/* As ?projection and the description of a layer spell them. */
+extern const char *const projection_names[MOED_PROJECTION_COUNT];
+
+/* forward.c and experts.c */
+handler handle_forward, handle_experts;
 
 /* describe.c */
 handler handle_model, handle_layer, handle_health;

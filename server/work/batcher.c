@@ -62,7 +62,7 @@ void batcher_destroy(struct batcher *b)
 
 static size_t work_left(const struct job *job)
 {
-    return work_of(job->layer, job->span.tokens - job->finished, job->span.top_k);
+    return work_of(job->layer, &job->span, job->span.tokens - job->finished);
 }
 
 static size_t charge(const struct batcher *b, size_t work)
@@ -153,6 +153,14 @@ void batcher_close(struct batcher *b)
     }
 }
 
+/* The most tokens of a job that come to no more than this much work: the inverse of work_of. */
+static size_t tokens_within(const struct job *job, size_t work)
+{
+    size_t tokens = work * job->layer->top_k / job->span.top_k;
+
+    return job->span.operation == MOED_PROJECT ? tokens : min_size(tokens, work);
+}
+
 /* Moves a batch out of the queue, and returns how many jobs are in it. A slice may only start a
  * batch or fill one that is half full, so a short job never waits on a slice beside it. */
 static size_t gather(struct batcher *b)
@@ -163,7 +171,7 @@ static size_t gather(struct batcher *b)
 
     for (struct job **link = &b->head, *job; room && (job = *link);) {
         size_t left = job->span.tokens - job->finished;
-        size_t fit = min_size(room, room * layer->top_k / job->span.top_k);
+        size_t fit = tokens_within(job, room);
         size_t tokens = min_size(left, count == 0 ? max_size(fit, 1) : fit);
         bool takes_slices = count == 0 || room <= b->max_batch_tokens / 2;
         if (job->layer != layer || tokens == 0 || (tokens < job->span.tokens && !takes_slices)) {
@@ -176,7 +184,7 @@ static size_t gather(struct batcher *b)
             b->tail = link;
         b->jobs[count] = job;
         b->spans[count++] = moed_slice(layer, &job->span, job->finished, tokens);
-        room -= min_size(room, work_of(layer, tokens, job->span.top_k));
+        room -= min_size(room, work_of(layer, &job->span, tokens));
 
         b->queued -= charge(b, work_left(job));
         job->finished += tokens;

@@ -26,10 +26,17 @@ struct job {
     double submitted;
 };
 
-/* Work is counted in tokens, and a token sent to twice the layer's usual experts counts twice. */
-static inline size_t work_of(const struct moed_layer_info *layer, size_t tokens, size_t top_k)
+/* The work in that many of a span's tokens. Its unit is a token that goes to the layer's usual
+ * number of experts, so a token sent to twice as many counts twice. A token sent to fewer still
+ * counts once, except in a projection: there, the down matrix gets a row for each expert of a
+ * token.
+ */
+static inline size_t work_of(const struct moed_layer_info *layer, const struct moed_span *span,
+                             size_t tokens)
 {
-    return max_size(tokens, divide_up(tokens * top_k, layer->top_k));
+    size_t work = divide_up(tokens * span->top_k, layer->top_k);
+
+    return span->operation == MOED_PROJECT ? work : max_size(tokens, work);
 }
 
 struct batcher;

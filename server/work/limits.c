@@ -112,15 +112,33 @@ static void suggest(const struct options *options, const struct moed_model *mode
                   err->message);
 }
 
-/* A token's arrays, and its reply at the longest, which is as JSON. */
+/* The memory for a row of results: the values, and their text in JSON, the longest format. */
+static size_t result_bytes(size_t values)
+{
+    const size_t brackets = 128;
+
+    return values * (sizeof(float) + DECIMAL_MAX_LENGTH + 1) + brackets;
+}
+
+/* The most memory that a token takes in any layer. Its outputs overwrite its inputs. */
 static size_t token_bytes(const struct moed_model_info *model)
 {
-    size_t values = 0, brackets = 128;
+    size_t values = 0;
 
     for (const struct moed_layer_info *l = model->layers; l < model->layers + model->layer_count;
          l++)
         values = max_size(values, l->d_model + 2 * (size_t)l->top_k);
-    return values * (sizeof(float) + DECIMAL_MAX_LENGTH + 1) + brackets;
+    return result_bytes(values);
+}
+
+size_t limits_unmerged_pairs(const struct limits *limits, const struct moed_layer_info *layer)
+{
+    /* At worst each pair has a row of inputs to itself, and a projection's rows can be d_hidden. */
+    size_t width = max_size(layer->d_model, layer->d_hidden);
+    size_t pair_bytes = width * sizeof(float) + result_bytes(width);
+
+    return min_size(limits->request_tokens * layer->top_k,
+                    limits->buffer_bytes / 8 * REQUEST_EIGHTHS / pair_bytes);
 }
 
 enum status limits_choose(const struct options *options, const struct moed_model *model,

@@ -22,6 +22,9 @@ struct moed_scenario scenario_for(const struct options *options, const struct mo
 /* The least memory in which a daemon can serve, if the engine takes this much. */
 size_t memory_needed(const struct options *options, struct moed_memory engine);
 
+/* The most tokens * top_k in a request whose reply has each expert's output, and not their sum. */
+size_t limits_unmerged_pairs(const struct limits *limits, const struct moed_layer_info *layer);
+
 /* If the model cannot fit, the message names the options with which it would. */
 MUST_CHECK enum status limits_choose(const struct options *options, const struct moed_model *model,
                                      struct memory_limit memory, struct limits *limits,

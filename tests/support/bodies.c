@@ -21,7 +21,7 @@ struct body safetensors_body(const struct piece *pieces, size_t count)
 {
     struct body body = {"Content-Type: application/x-safetensors", NULL, 0};
     FILE *out = open_memstream(&body.bytes, &body.size);
-    char header[2048];
+    char header[8192];
     uint64_t length = (uint64_t)sprintf(header, "{\"__metadata__\":{\"format\":\"pt\"}");
 
     for (size_t i = 0, offset = 0; i < count; offset += pieces[i++].size)
