@@ -109,8 +109,14 @@ struct moed_options {
 /* An expert's three matrices. */
 enum moed_projection { MOED_GATE, MOED_UP, MOED_DOWN, MOED_PROJECTION_COUNT };
 
-/* What moed_fingerprint gives for one projection of all the routed experts; 0 for what is absent.
- */
+/* What moed_fingerprint gives for one projection's tensors in a GGUF; 0 for one that is absent.
+ *
+ *     NAME.weight is [experts][rows][cols], NAME.bias [experts][1][rows], NAME.scale
+ * [experts][1][1]
+ *
+ * A fused gate_up tensor counts as two, of half as many rows, whose stride is that of the whole:
+ * the gate's data begins at its first row, and the up's at its middle row. Its bias is halved in
+ * the same way, and its scale counts whole for both. */
 struct moed_fingerprints {
     uint64_t matrix, bias, scale;
 };
@@ -118,7 +124,7 @@ struct moed_fingerprints {
 struct moed_layer_info {
     const struct moed_layer *handle;
     unsigned index;                     /* as the checkpoint numbers its layers */
-    unsigned experts, top_k, max_top_k; /* top_k is the model's own */
+    unsigned experts, top_k, max_top_k; /* top_k is the model's own, or 1 if it has none */
     size_t d_model, d_hidden;           /* the widths of a token, and of a routed expert */
     size_t shared_d_hidden;             /* 0 if no expert is shared */
     bool gated;                         /* whether the experts have a gate matrix */

@@ -51,7 +51,9 @@ static enum status read_gguf(const struct sample *s, struct blueprint *b, struct
         json_object_set(metadata, starts_with(key, "general.") ? key : prefixed,
                         json_object_iter_value(at));
     }
-    enum status status = blueprint_from_gguf("model.gguf", metadata, b, err);
+    enum status status = gguf_check_content("model.gguf", metadata, err);
+    if (status == OK)
+        status = blueprint_from_gguf("model.gguf", metadata, b, err);
     json_decref(metadata);
     json_decref(keys);
     return status;
@@ -181,6 +183,7 @@ static const struct sample gguf_contents[] = {
     {"clip", "'general.type': 'mmproj'", "projector"},
     {"clip", "", "the model's own"},
     {"", "'general.type': 'imatrix'", "importance matrix"},
+    {"", "", "general.architecture is missing"},
     {"controlvector", "", "control vector"},
     {"llama", .keys = "'general.type': 'model'"},
 };

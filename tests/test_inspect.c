@@ -107,6 +107,20 @@ static void packed_bf16_is_given_room_to_spill(void **state)
         assert_int_equal(room, 0);
 }
 
+static void what_an_experts_only_file_does_not_say_is_unknown(void **state)
+{
+    const char *output = inspect("tests/fixtures/experts-only-varied", "");
+
+    (void)state;
+    expect(output, "3 in a layer, 18 wide, on tokens of 12, not gated, with biases in layers 3");
+    expect(output, "routing      unknown: moed does not know the architecture \"newcomer\"");
+    output = inspect("tests/fixtures/experts-only-quantized", "--json");
+    expect(output, "\"top_k\": null");
+    expect(output, "\"activation\": null");
+    expect(output, "\"routing\": null");
+    expect(output, "\"active\": null");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -114,6 +128,7 @@ int main(void)
         cmocka_unit_test(the_text_gives_the_routing_rule),
         cmocka_unit_test(the_json_gives_mixtrals_size),
         cmocka_unit_test(packed_bf16_is_given_room_to_spill),
+        cmocka_unit_test(what_an_experts_only_file_does_not_say_is_unknown),
     };
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

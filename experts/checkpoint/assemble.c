@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/text.h"
 #include "experts/checkpoint/locate.h"
 
 /* How to read every expert of one kind in one layer. */
@@ -11,23 +12,29 @@ struct recipe {
     const struct spelling *spelling;
     struct moed_activation activation;
     size_t width;
-    size_t stack; /* the experts in one tensor, or 0 */
-    bool biased, transposed, interleaved;
+    size_t stack;        /* the experts in one tensor, or 0 */
+    bool biased, scaled; /* whether each matrix must have a bias, and a scale */
+    bool transposed, interleaved;
     struct error *err;
 };
 
 static enum status read_projection(const struct recipe *r, const char *pattern, unsigned expert,
                                    size_t rows, size_t cols, struct stored_projection *p)
 {
-    struct name name = scope_name(r->scope, pattern, expert);
+    struct catalog *c = r->scope->catalog;
+    const unsigned traits = r->blueprint->traits;
+    const struct name name = scope_name(r->scope, pattern, expert);
+    const struct name bias = bias_name(name.text), scale = scale_name(name.text);
     struct wanted w = {name.text, rows, cols, r->stack, r->stack ? expert : 0, r->transposed};
 
-    TRY(locate_matrix(r->scope->catalog, r->blueprint, &w, &p->matrix, r->err));
-    if (!r->biased)
-        return OK;
-    name = bias_name(name.text);
-    w = (struct wanted){name.text, 1, rows, w.stack, w.at, false};
-    return locate_vector(r->scope->catalog, &w, &p->bias, r->err);
+    TRY(locate_matrix(c, r->blueprint, &w, &p->matrix, r->err));
+    w = (struct wanted){bias.text, 1, rows, w.stack, w.at, false};
+    if (r->biased || (traits & TRAIT_EXPERTS_ONLY && catalog_has(c, bias.text)))
+        TRY(locate_vector(c, &w, &p->bias, r->err));
+    w = (struct wanted){scale.text, 1, 1, w.stack, w.at, false};
+    if (r->scaled || (traits & TRAIT_SCALE_AS_STORED && catalog_has(c, scale.text)))
+        TRY(locate_vector(c, &w, &p->scale, r->err));
+    return OK;
 }
 
 static void take_half_of_bias(struct stored *bias, unsigned half, bool interleaved)
@@ -47,7 +54,7 @@ static enum status read_fused(const struct recipe *r, unsigned index, struct sto
     e->gate = e->up;
     for (unsigned half = 0; half < 2; half++) {
         TRY(take_half(&halves[half]->matrix, half, r->interleaved, r->err));
-        if (r->biased)
+        if (halves[half]->bias.rows)
             take_half_of_bias(&halves[half]->bias, half, r->interleaved);
     }
     return OK;
@@ -93,6 +100,16 @@ static enum status detect_transposed(struct recipe *r)
     return OK;
 }
 
+/* Whether a block has scales in some layer. If so, and a part of a split GGUF is missing, a scale
+ * that is not found may well be in that part. */
+static bool has_scales(const struct catalog *c)
+{
+    for (const struct tensor *t = c->tensors.items; t < c->tensors.items + c->tensors.count; t++)
+        if (strstr(t->key, ".ffn_") && ends_with(t->key, ".scale"))
+            return true;
+    return false;
+}
+
 static enum status make_recipe(const struct scope *scope, const struct blueprint *b, unsigned layer,
                                enum expert_kind kind, struct recipe *r, struct error *err)
 {
@@ -107,6 +124,7 @@ static enum status make_recipe(const struct scope *scope, const struct blueprint
         .width = kind == EXPERT_SHARED ? b->d_shared : b->d_hidden,
         .stack = stacked ? b->rule.experts : 0,
         .biased = b->traits & (kind == EXPERT_SHARED ? TRAIT_SHARED_BIAS : TRAIT_EXPERT_BIAS),
+        .scaled = scope->catalog->trouble && has_scales(scope->catalog),
         .transposed = stacked && b->traits & TRAIT_TRANSPOSED,
         .interleaved = stacked && b->traits & TRAIT_INTERLEAVED,
         .err = err,
@@ -124,9 +142,9 @@ static enum status make_recipe(const struct scope *scope, const struct blueprint
     return r->width == WIDTH_AS_STORED ? last_length(r, names->down, &r->width) : OK;
 }
 
-static enum status read_experts(const struct scope *scope, const struct blueprint *b,
-                                unsigned layer, enum expert_kind kind,
-                                struct stored_expert *experts, struct error *err)
+enum status assemble_experts(const struct scope *scope, const struct blueprint *b, unsigned layer,
+                             enum expert_kind kind, struct stored_expert *experts,
+                             struct error *err)
 {
     struct recipe recipe;
 
@@ -179,9 +197,9 @@ enum status assemble_layer(struct catalog *c, const struct blueprint *b, struct 
     TRY(scope_find(c, b, layer->index, &scope, err));
     if (!dense)
         TRY(read_routing(&scope, b, layer, err));
-    TRY(read_experts(&scope, b, layer->index, dense ? EXPERT_DENSE : EXPERT_ROUTED, layer->experts,
-                     err));
+    TRY(assemble_experts(&scope, b, layer->index, dense ? EXPERT_DENSE : EXPERT_ROUTED,
+                         layer->experts, err));
     if (b->d_shared)
-        TRY(read_experts(&scope, b, layer->index, EXPERT_SHARED, &layer->shared, err));
+        TRY(assemble_experts(&scope, b, layer->index, EXPERT_SHARED, &layer->shared, err));
     return scope_refuse_leftovers(&scope, err);
 }

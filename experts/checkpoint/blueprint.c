@@ -256,25 +256,42 @@ static void refuse_other_content(struct reader *r, const char *architecture)
         reader_refuse(r, "it is a control vector, not a model; name the model's own .gguf file");
 }
 
+enum status gguf_check_content(const char *path, json_t *metadata, struct error *err)
+{
+    struct reader r = {.path = path, .json = metadata, .err = err};
+    const char *architecture = reader_text(&r, "general.architecture", "");
+
+    refuse_other_content(&r, architecture);
+    if (!*architecture)
+        reader_refuse(&r, "general.architecture is missing");
+    if (reader_get(&r, "prism.hadamard.version"))
+        reader_refuse(&r, "prism.hadamard says that its weights expect rotated inputs, and moed "
+                          "does not rotate them; use a GGUF without that transform");
+    return r.status;
+}
+
 enum status blueprint_from_gguf(const char *path, json_t *metadata, struct blueprint *b,
                                 struct error *err)
 {
     struct reader r = {.path = path, .json = metadata, .err = err};
 
     *b = (struct blueprint){.model_type = reader_text(&r, "general.architecture", "")};
-    refuse_other_content(&r, b->model_type);
-    TRY(r.status);
     r.prefix = b->model_type;
     const struct family *family = find_family(gguf_families, b->model_type, &r);
-    if (!family)
-        return fail(err, ERR_INVALID,
-                    "%s: unknown architecture \"%s\"; docs/models.md lists those that moed serves",
-                    path, b->model_type);
+    if (!family) {
+        b->traits = TRAIT_UNKNOWN;
+        return fail(
+            err, ERR_INVALID,
+            "%s: unknown architecture \"%s\", and it has no stacked experts to serve alone; "
+            "docs/models.md lists the architectures that moed serves",
+            path, b->model_type);
+    }
 
     /* The count includes layers that only predict further tokens. */
     b->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MOED_MAX_LAYERS);
     b->layers -= reader_count(&r, (struct setting){"nextn_predict_layers", 0}, 0, b->layers - 1);
     b->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MOED_MAX_WIDTH);
     read_family(&r, family, b);
+    b->traits |= TRAIT_SCALE_AS_STORED;
     return r.status;
 }

@@ -29,6 +29,10 @@ enum trait {
 
     /* A GGUF names no scoring function, so it is softmax, unless a selection bias belies that. */
     TRAIT_SCORE_ASSUMED = 1 << 13,
+
+    TRAIT_SCALE_AS_STORED = 1 << 14, /* a GGUF's NAME.scale multiplies the product of NAME.weight */
+    TRAIT_UNKNOWN = 1 << 15,         /* no family has the GGUF's architecture */
+    TRAIT_EXPERTS_ONLY = 1 << 16,    /* see gguf_experts.h */
 };
 
 /* The weights that share a scale. */
@@ -60,5 +64,10 @@ struct moed_activation blueprint_activation(const struct blueprint *b, unsigned 
 MUST_CHECK enum status blueprint_from_config(const char *path, json_t *config, bool with_weights,
                                              struct blueprint *b, struct error *err);
 
+/* Refuses a GGUF of which nothing can be served, such as an adapter. */
+MUST_CHECK enum status gguf_check_content(const char *path, json_t *metadata, struct error *err);
+
+/* Reads the metadata of a GGUF that has passed that check. After a failure, b still has the model
+ * type and its family's traits, or else TRAIT_UNKNOWN. */
 MUST_CHECK enum status blueprint_from_gguf(const char *path, json_t *metadata, struct blueprint *b,
                                            struct error *err);

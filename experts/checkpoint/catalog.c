@@ -337,3 +337,9 @@ enum status catalog_use(struct catalog *c, const char *key, const struct tensor 
     *tensor = t;
     return OK;
 }
+
+void catalog_forget_uses(struct catalog *c)
+{
+    for (size_t i = 0; i < c->tensors.count; i++)
+        c->tensors.items[i].used = false;
+}

@@ -84,5 +84,8 @@ bool catalog_has(struct catalog *c, const char *key);
 MUST_CHECK enum status catalog_use(struct catalog *c, const char *key, const struct tensor **tensor,
                                    struct error *err);
 
+/* Marks every tensor as unused again, for another attempt at reading the model. */
+void catalog_forget_uses(struct catalog *c);
+
 /* The error for a tensor that should be there. */
 MUST_CHECK enum status catalog_lacks(struct catalog *c, const char *key, struct error *err);

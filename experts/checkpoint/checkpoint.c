@@ -10,6 +10,7 @@
 #include "experts/checkpoint/adapter.h"
 #include "experts/checkpoint/assemble.h"
 #include "experts/checkpoint/folder.h"
+#include "experts/checkpoint/gguf_experts.h"
 #include "experts/checkpoint/gguf_folder.h"
 #include "experts/checkpoint/gguf_parts.h"
 #include "experts/checkpoint/gguf_pieces.h"
@@ -29,6 +30,7 @@ struct open_checkpoint {
     struct catalog catalog;
     const char *folder; /* of the safetensors files, or NULL if none are read */
     json_t *config;     /* or a GGUF's metadata */
+    bool is_gguf_model; /* the source is a GGUF, whose header is sound and is a model's */
     struct blueprint blueprint;
     enum storage random_type;
     unsigned servable[MOED_MAX_LAYERS];
@@ -98,8 +100,10 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
         return no_memory_to_open(err);
     TRY(gguf_list(&o->catalog, path, o->config, err));
     o->checkpoint.index_path = o->catalog.path;
-    TRY(blueprint_from_gguf(o->catalog.path, o->config, &o->blueprint, err));
-    return set_name(o, file, gguf_stem_length(file), err);
+    TRY(set_name(o, file, gguf_stem_length(file), err));
+    TRY(gguf_check_content(o->catalog.path, o->config, err));
+    o->is_gguf_model = true;
+    return blueprint_from_gguf(o->catalog.path, o->config, &o->blueprint, err);
 }
 
 /* The weights are in the same folder. */
@@ -201,8 +205,10 @@ static enum status make_layer(struct open_checkpoint *o, unsigned index, struct 
     const struct blueprint *b = &o->blueprint;
 
     layer->index = index;
-    layer->rule = b->rule;
     layer->weights_scale_input = b->traits & TRAIT_SCALES_INPUT;
+    if (b->traits & TRAIT_EXPERTS_ONLY)
+        return gguf_experts_layer(&o->catalog, o->config, b, layer, err);
+    layer->rule = b->rule;
     layer->experts = arena_alloc(&o->arena, b->rule.experts, sizeof *layer->experts);
     if (!layer->experts)
         return no_memory_to_open(err);
@@ -240,18 +246,11 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
     return OK;
 }
 
-static enum status fill(struct open_checkpoint *o, const struct checkpoint_options *options,
-                        struct error *err)
+/* Makes the checkpoint that the blueprint describes. */
+static enum status follow_blueprint(struct open_checkpoint *o, const char *model,
+                                    const char *layers, struct error *err)
 {
-    const char *model = arena_copy(&o->arena, options->model ? options->model : PRESET_PREFIX DEMO);
     struct checkpoint *c = &o->checkpoint;
-
-    if (!model)
-        return no_memory_to_open(err);
-    o->catalog.arena = &o->arena;
-    o->random_type = STORAGE_BF16;
-    c->random_weights = options->random_weights;
-    TRY(open_source(o, model, err));
 
     c->model_type = o->blueprint.model_type;
     c->d_model = o->blueprint.d_model;
@@ -260,7 +259,66 @@ static enum status fill(struct open_checkpoint *o, const struct checkpoint_optio
     if (!c->servable_count)
         return fail(err, ERR_INVALID, "%s: by its config, none of its %u layers has experts", model,
                     o->blueprint.layers);
-    return make_layers(o, options->layers, err);
+    return make_layers(o, layers, err);
+}
+
+/* A refusal begins with the path of a file, which is no business of the daemon's clients. */
+static const char *without_path(const struct catalog *c, const char *message)
+{
+    for (const struct shard *shard = c->shards; shard; shard = shard->next)
+        if (starts_with(message, shard->path) && starts_with(message + strlen(shard->path), ": "))
+            return message + strlen(shard->path) + strlen(": ");
+    return message;
+}
+
+static char *explain_experts_only(struct open_checkpoint *o, const char *refusal)
+{
+    const struct blueprint *b = &o->blueprint;
+
+    if (b->traits & (TRAIT_UNKNOWN | TRAIT_DENSE))
+        return arena_printf(
+            &o->arena, "moed does not know the architecture \"%s\"%s, so only /experts is served",
+            b->model_type, b->traits & TRAIT_DENSE ? " with experts" : "");
+    return arena_printf(&o->arena, "only /experts is served of this \"%s\" model, because %s",
+                        b->model_type, without_path(&o->catalog, refusal));
+}
+
+/* The second attempt at a GGUF with expert tensors. err holds the first attempt's refusal. */
+static enum status open_experts_only(struct open_checkpoint *o, const char *layers,
+                                     struct error *err)
+{
+    char *reason = explain_experts_only(o, err->message);
+
+    if (!reason)
+        return no_memory_to_open(err);
+    make_printable(reason);
+    o->checkpoint.experts_only = reason;
+    TRY(gguf_experts_survey(&o->catalog, o->config, &o->blueprint, err));
+    return follow_blueprint(o, o->catalog.path, layers, err);
+}
+
+static enum status fill(struct open_checkpoint *o, const struct checkpoint_options *options,
+                        struct error *err)
+{
+    const char *model = arena_copy(&o->arena, options->model ? options->model : PRESET_PREFIX DEMO);
+
+    if (!model)
+        return no_memory_to_open(err);
+    o->catalog.arena = &o->arena;
+    o->random_type = STORAGE_BF16;
+    o->checkpoint.random_weights = options->random_weights;
+
+    enum status status = open_source(o, model, err);
+    bool has_blueprint = status == OK;
+    if (has_blueprint)
+        status = follow_blueprint(o, model, options->layers, err);
+
+    /* Where only a part of a split GGUF is missing, the refusal already says what to download. */
+    if (status != ERR_INVALID || !o->is_gguf_model || (has_blueprint && o->catalog.trouble))
+        return status;
+    if (!o->catalog.trouble && !gguf_has_experts(&o->catalog))
+        return status;
+    return open_experts_only(o, options->layers, err);
 }
 
 enum status checkpoint_open(const struct checkpoint_options *options,

@@ -22,6 +22,7 @@ struct stored_expert {
 struct stored_layer {
     unsigned index;
     struct routing_rule rule;
+    bool top_k_unknown; /* an experts-only file does not give it, and rule.top_k is 1 */
     struct stored_projection router;
     struct stored selection_bias;
     bool weights_scale_input;
@@ -33,7 +34,7 @@ struct stored_layer {
 struct checkpoint {
     const char *name, *model_type; /* valid UTF-8 */
     const char *experts_only;      /* NULL, or why the routing and the activation are not known */
-    size_t d_model;
+    size_t d_model;                /* the model's; experts-only layers may work at another width */
     bool random_weights;
     struct stored_layer *layers; /* those asked for, by ascending index; at least one */
     size_t layer_count;

@@ -142,14 +142,26 @@ struct name scope_name(const struct scope *scope, const char *pattern, unsigned 
     return name;
 }
 
-struct name bias_name(const char *matrix)
+/* "up.weight" gives "up.bias", and "up_proj" gives "up_proj_bias". */
+static struct name sibling_name(const char *matrix, const char *word)
 {
     struct name name = {""};
     bool is_weight = ends_with(matrix, ".weight");
 
     append_part(&name, matrix, strlen(matrix) - (is_weight ? strlen(".weight") : 0));
-    append(&name, is_weight ? ".bias" : "_bias");
+    append(&name, is_weight ? "." : "_");
+    append(&name, word);
     return name;
+}
+
+struct name bias_name(const char *matrix)
+{
+    return sibling_name(matrix, "bias");
+}
+
+struct name scale_name(const char *matrix)
+{
+    return sibling_name(matrix, "scale");
 }
 
 /* A quantized matrix has no tensor of its own name, but its tensors' names begin with that. */

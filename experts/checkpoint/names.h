@@ -57,3 +57,6 @@ struct name name_join(const char *first, const char *second);
 
 /* The name of a matrix's bias. */
 struct name bias_name(const char *matrix);
+
+/* The name of the factor on a GGUF matrix's product. */
+struct name scale_name(const char *matrix);

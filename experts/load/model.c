@@ -90,7 +90,7 @@ static bool plan_layer(struct model *model, const struct stored_layer *from,
 {
     *to = (struct layer){
         .index = from->index,
-        .d_model = model->checkpoint->d_model,
+        .d_model = from->experts->up.matrix.cols,
         .rule = from->rule,
         .weights_scale_input = from->weights_scale_input,
         .experts = calloc(from->rule.experts, sizeof *to->experts),

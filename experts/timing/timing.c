@@ -35,6 +35,27 @@ static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tok
                    x + token * d_model);
 }
 
+/* Gives each token top_k different experts of equal weight. Expert e is taken with the chance
+ * (still wanted) / (still left), which makes every set equally likely. */
+static void draw_routing(const struct timing_setup *setup, size_t run, unsigned experts,
+                         struct moed_span *span)
+{
+#pragma omp parallel for num_threads(setup->workspace->threads)
+    for (size_t token = 0; token < span->tokens; token++) {
+        size_t pair = token * span->top_k, end = pair + span->top_k;
+        float draws[MAX_EXPERTS];
+
+        normal_row(~run, setup->same_experts ? 0 : token, experts, draws);
+        for (unsigned e = 0; pair < end; e++) {
+            double uniform = erfc(draws[e] / M_SQRT2) / 2;
+            if (uniform * (experts - e) <= (double)(end - pair)) {
+                span->experts[pair] = (int32_t)e;
+                span->weights[pair++] = 1.0F / (float)span->top_k;
+            }
+        }
+    }
+}
+
 /* The work of the batch that the workspace last ran. */
 static void count_work(const struct layer *layer, const struct plan *plan, double *bytes,
                        double *operations)
@@ -91,6 +112,8 @@ static size_t collect(const struct timing_setup *setup, struct moed_span span, f
         }
         draw_tokens(setup, run, span.tokens, layer->d_model, x);
         span.top_k = layer->rule.top_k;
+        if (span.operation == MOED_EXPERTS)
+            draw_routing(setup, run, layer->rule.experts, &span);
         double start = clock_now();
         layer_run(layer, ws, &span, 1);
         figures[SECONDS][run] = clock_now() - start;
@@ -104,15 +127,28 @@ static size_t collect(const struct timing_setup *setup, struct moed_span span, f
     return run;
 }
 
+static size_t widest_token(const struct model *model)
+{
+    size_t widest = 0;
+
+    for (size_t i = 0; i < model->layer_count; i++)
+        widest = max_size(widest, model->layers[i].d_model);
+    return widest;
+}
+
 enum status time_batches(const struct timing_setup *setup, size_t tokens, struct timing *timing,
                          struct error *err)
 {
-    size_t values = tokens * setup->model->checkpoint->d_model;
+    static const struct moed_activation silu = {.function = MOED_SWISH, .beta = 1};
+    const bool experts_only = setup->model->checkpoint->experts_only;
+    size_t values = tokens * widest_token(setup->model);
     size_t pairs = workspace_limit(setup->workspace).pairs;
     struct arena arena = {0};
     double(*figures)[MOST_RUNS] = arena_alloc(&arena, FIGURES, sizeof *figures);
     float *x = arena_alloc(&arena, values, sizeof *x);
     struct moed_span span = {
+        .operation = experts_only ? MOED_EXPERTS : MOED_FORWARD,
+        .activation = experts_only ? &silu : NULL,
         .tokens = tokens,
         .x = x,
         .y = x,

@@ -20,6 +20,9 @@ struct timing {
     double bytes_per_second, operations_per_second; /* those limits, measured between the runs */
 };
 
-/* tokens is within the workspace's limit. Runs go through the layers in turn. */
+/* tokens is within the workspace's limit. Runs go through the layers in turn.
+ *
+ * An experts-only model has no router and no activation, so its experts are timed with SiLU and
+ * with uniformly random routing. */
 MUST_CHECK enum status time_batches(const struct timing_setup *setup, size_t tokens,
                                     struct timing *timing, struct error *err);

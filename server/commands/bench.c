@@ -62,19 +62,24 @@ static enum status report(const struct options *options, const struct sizes *siz
                           const struct timing_setup *setup, struct error *err)
 {
     const char *name = setup->model->checkpoint->name, *format = setup->model->layers->format;
+    const char *experts_only = setup->model->checkpoint->experts_only;
     const char *kernels =
         isa_kernel_name(setup->model->isa, setup->model->layers->experts->up.matrix.format);
     json_t *results = json_array();
     json_auto_t *document =
-        json_pack("{ss ss ss si so}", "model", name, "format", format, "kernels", kernels,
-                  "threads", (int)options->threads, "results", results);
+        json_pack("{ss ss? ss ss si so}", "model", name, "experts_only", experts_only, "format",
+                  format, "kernels", kernels, "threads", (int)options->threads, "results", results);
 
     if (!document)
         return fail(err, ERR_MEMORY, "no memory for the report");
-    if (!options->json)
-        printf("%s: %s of %s weights, kernel %s, %u threads\n\n"
-               " tokens         ms   tokens/s   limit ms   share  bound         GB/s    Gop/s\n",
-               name, size_text(setup->model->layout.bytes).text, format, kernels, options->threads);
+    if (!options->json) {
+        printf("%s: %s of %s weights, kernel %s, %u threads\n", name,
+               size_text(setup->model->layout.bytes).text, format, kernels, options->threads);
+        if (experts_only)
+            printf("Timing the routed experts alone, with SiLU and random routing: %s\n",
+                   experts_only);
+        puts("\n tokens         ms   tokens/s   limit ms   share  bound         GB/s    Gop/s");
+    }
     for (size_t i = 0; i < sizes->count; i++) {
         struct timing timing;
         TRY(time_batches(setup, sizes->tokens[i], &timing, err));

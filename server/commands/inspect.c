@@ -17,6 +17,7 @@ static const char *const score_names[] = {
 
 struct parameters {
     size_t total, active;
+    bool active_unknown; /* the file does not say how many experts a token uses */
 };
 
 struct report {
@@ -33,7 +34,7 @@ static size_t count_values(const struct stored *stored)
 
 static size_t count_projection(const struct stored_projection *p)
 {
-    return count_values(&p->matrix) + count_values(&p->bias);
+    return count_values(&p->matrix) + count_values(&p->bias) + count_values(&p->scale);
 }
 
 static size_t count_expert(const struct stored_expert *e)
@@ -48,12 +49,22 @@ static struct parameters count_layer(const struct stored_layer *layer)
     size_t each = count_expert(layer->experts);
 
     return (struct parameters){always + each * layer->rule.experts,
-                               always + each * layer->rule.top_k};
+                               always + each * layer->rule.top_k, layer->top_k_unknown};
 }
 
 static const char *activation_name(const struct stored_expert *e)
 {
     return moed_activation_name(e->activation.function, e->gate.matrix.rows != 0);
+}
+
+static bool has_biases(const struct stored_expert *e)
+{
+    return e->gate.bias.rows || e->up.bias.rows || e->down.bias.rows;
+}
+
+static bool has_scales(const struct stored_expert *e)
+{
+    return e->gate.scale.rows || e->up.scale.rows || e->down.scale.rows;
 }
 
 static enum status measure(const struct options *options, struct report *r, struct error *err)
@@ -62,8 +73,10 @@ static enum status measure(const struct options *options, struct report *r, stru
     struct moed_scenario scenario = scenario_for(options, r->stored, 0, c->layer_count);
 
     for (size_t i = 0; i < c->layer_count; i++) {
-        r->parameters.total += count_layer(&c->layers[i]).total;
-        r->parameters.active += count_layer(&c->layers[i]).active;
+        struct parameters layer = count_layer(&c->layers[i]);
+        r->parameters.total += layer.total;
+        r->parameters.active += layer.active;
+        r->parameters.active_unknown |= layer.active_unknown;
     }
     for (scenario.weights = 0; scenario.weights < MOED_WEIGHTS_COUNT; scenario.weights++) {
         struct moed_memory memory;
@@ -89,21 +102,38 @@ static json_t *routing_json(const struct stored_layer *layer)
                      layer->weights_scale_input);
 }
 
-static json_t *parameters_json(struct parameters p)
+static json_t *count_or_null(size_t count, bool unknown)
 {
-    return json_pack("{s:I, s:I}", "total", (json_int_t)p.total, "active", (json_int_t)p.active);
+    return unknown ? json_null() : json_integer((json_int_t)count);
 }
 
-static json_t *layer_json(const struct stored_layer *layer, const char *format)
+static json_t *parameters_json(struct parameters p)
+{
+    return json_pack("{s:I, s:o}", "total", (json_int_t)p.total, "active",
+                     count_or_null(p.active, p.active_unknown));
+}
+
+/* What moed does not know of an experts-only layer is null. */
+static json_t *layer_json(const struct stored_layer *layer, const struct moed_layer_info *info)
 {
     const struct stored_expert *expert = layer->experts;
 
-    return json_pack("{s:i, s:i, s:i, s:i, s:i, s:s, s:b, s:s, s:o?, s:o}", "index", layer->index,
-                     "experts", layer->rule.experts, "top_k", layer->rule.top_k, "d_hidden",
-                     (int)expert->up.matrix.rows, "d_shared", (int)layer->shared.up.matrix.rows,
-                     "activation", activation_name(expert), "bias", expert->up.bias.rows != 0,
-                     "format", format, "routing", routing_json(layer), "parameters",
-                     parameters_json(count_layer(layer)));
+    // clang-format off
+    return json_pack("{s:i, s:i, s:o, s:i, s:i, s:o, s:b, s:s?, s:b, s:b, s:s, s:o?, s:o}",
+        "index", info->index,
+        "experts", info->experts,
+        "top_k", count_or_null(info->top_k, layer->top_k_unknown),
+        "d_model", (int)info->d_model,
+        "d_hidden", (int)info->d_hidden,
+        "d_shared", count_or_null(info->shared_d_hidden, info->experts_only),
+        "gated", info->gated,
+        "activation", info->experts_only ? NULL : activation_name(expert),
+        "bias", has_biases(expert),
+        "scale", has_scales(expert),
+        "format", info->format,
+        "routing", routing_json(layer),
+        "parameters", parameters_json(count_layer(layer)));
+    // clang-format on
 }
 
 static enum status print_json(const struct report *r, struct error *err)
@@ -114,8 +144,7 @@ static enum status print_json(const struct report *r, struct error *err)
     int failed = 0;
 
     for (size_t i = 0; i < c->layer_count; i++)
-        failed |=
-            json_array_append_new(layers, layer_json(&c->layers[i], r->stored->layers[i].format));
+        failed |= json_array_append_new(layers, layer_json(&c->layers[i], &r->stored->layers[i]));
     for (size_t i = 0; i < c->servable_count; i++)
         failed |= json_array_append_new(servable, json_integer(c->servable[i]));
     for (enum moed_weights w = 0; w < MOED_WEIGHTS_COUNT; w++) {
@@ -125,11 +154,12 @@ static enum status print_json(const struct report *r, struct error *err)
                                       json_integer((json_int_t)r->needed_bytes[w]));
     }
 
-    json_t *json = json_pack(
-        "{s:s, s:s, s:i, s:b, s:o, s:o, s:o, s:I, s:o, s:o}", "name", c->name, "model_type",
-        c->model_type, "d_model", (int)c->d_model, "random_weights", c->random_weights,
-        "parameters", parameters_json(r->parameters), "weight_bytes", bytes, "needed_bytes", needed,
-        "scratch_bytes", (json_int_t)r->scratch_bytes, "servable", servable, "layers", layers);
+    json_t *json = json_pack("{s:s, s:s, s:s?, s:i, s:b, s:o, s:o, s:o, s:I, s:o, s:o}", "name",
+                             c->name, "model_type", c->model_type, "experts_only", c->experts_only,
+                             "d_model", (int)c->d_model, "random_weights", c->random_weights,
+                             "parameters", parameters_json(r->parameters), "weight_bytes", bytes,
+                             "needed_bytes", needed, "scratch_bytes", (json_int_t)r->scratch_bytes,
+                             "servable", servable, "layers", layers);
     failed = failed || json_dumpf(json, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(7)) != 0;
     json_decref(json);
     return failed || puts("") < 0 ? fail(err, ERR_SYSTEM, "cannot write the report") : OK;
@@ -186,7 +216,7 @@ static void print_experts(const struct checkpoint *c)
     if (e->activation.function == MOED_SWISH && e->activation.beta != 1)
         printf(", beta %g", e->activation.beta);
     print_clamps(c);
-    puts(e->up.bias.rows ? ", with biases" : "");
+    printf("%s%s\n", has_biases(e) ? ", with biases" : "", has_scales(e) ? ", with scales" : "");
     if (layer->shared.up.matrix.rows)
         printf("shared       %s wide%s\n", grouped(layer->shared.up.matrix.rows).text,
                layer->shared_gate.matrix.rows ? ", behind a sigmoid gate" : "");
@@ -211,27 +241,70 @@ static void print_routing(const struct stored_layer *layer)
     puts(layer->weights_scale_input ? ", applied to the input" : "");
 }
 
-/* A line for each format, with its layers unless it has them all. */
-static void print_formats(const struct model *model)
+struct line {
+    char text[160];
+};
+
+typedef struct line layer_line(const struct report *r, size_t i);
+
+/* Prints each different line once, with its layers unless it has them all, and then the ending. */
+static void print_by_layer(const struct report *r, const char *label, layer_line *line_of,
+                           const char *ending)
 {
+    const struct checkpoint *c = r->checkpoint;
     bool printed[MOED_MAX_LAYERS] = {0};
     unsigned indexes[MOED_MAX_LAYERS];
 
-    for (size_t first = 0; first < model->layer_count; first++) {
-        const char *format = model->layers[first].format;
+    for (size_t first = 0; first < c->layer_count; first++) {
+        const struct line line = line_of(r, first);
         size_t count = 0;
         if (printed[first])
             continue;
-        for (size_t i = first; i < model->layer_count; i++) {
-            if (strcmp(model->layers[i].format, format) == 0) {
-                indexes[count++] = model->layers[i].index;
+        for (size_t i = first; i < c->layer_count; i++) {
+            if (strcmp(line_of(r, i).text, line.text) == 0) {
+                indexes[count++] = c->layers[i].index;
                 printed[i] = true;
             }
         }
-        printf("%-12s %s", first ? "" : "format", format);
-        if (count < model->layer_count)
+        printf("%-12s %s", first ? "" : label, line.text);
+        if (count < c->layer_count)
             printf(" in layers %s", layer_ranges(indexes, count).text);
-        puts(model->checkpoint->random_weights ? ", random" : "");
+        puts(ending);
+    }
+}
+
+static struct line format_line(const struct report *r, size_t i)
+{
+    struct line line;
+
+    snprintf(line.text, sizeof line.text, "%s", r->stored->layers[i].format);
+    return line;
+}
+
+/* The layers of an experts-only model may all differ. */
+static struct line shape_line(const struct report *r, size_t i)
+{
+    const struct moed_layer_info *layer = &r->stored->layers[i];
+    const struct stored_expert *e = r->checkpoint->layers[i].experts;
+    struct line line;
+
+    snprintf(line.text, sizeof line.text, "%u in a layer, %s wide, on tokens of %s, %s%s%s",
+             layer->experts, grouped(layer->d_hidden).text, grouped(layer->d_model).text,
+             layer->gated ? "gated" : "not gated", has_biases(e) ? ", with biases" : "",
+             has_scales(e) ? ", with scales" : "");
+    return line;
+}
+
+static void print_block(const struct report *r)
+{
+    const struct checkpoint *c = r->checkpoint;
+
+    if (c->experts_only) {
+        print_by_layer(r, "experts", shape_line, "");
+        printf("activation   unknown\nrouting      unknown: %s\n", c->experts_only);
+    } else {
+        print_experts(c);
+        print_routing(c->layers);
     }
 }
 
@@ -271,11 +344,12 @@ static void print_text(const struct report *r)
     if (c->layer_count < c->servable_count)
         printf(" (of %s)", layer_ranges(c->servable, c->servable_count).text);
     putchar('\n');
-    print_experts(c);
-    print_routing(c->layers);
-    print_formats(r->stored->model);
-    printf("parameters   %s in total, %s active for a token\n", grouped(r->parameters.total).text,
-           grouped(r->parameters.active).text);
+    print_block(r);
+    print_by_layer(r, "format", format_line, c->random_weights ? ", random" : "");
+    printf("parameters   %s in total", grouped(r->parameters.total).text);
+    if (!r->parameters.active_unknown)
+        printf(", %s active for a token", grouped(r->parameters.active).text);
+    putchar('\n');
     print_memory(r);
 }
 

@@ -1,0 +1,196 @@
+#include "experts/checkpoint/gguf_experts.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#include "base/text.h"
+#include "experts/checkpoint/assemble.h"
+
+#define GATE    "@gate_exps."
+#define UP      "@up_exps."
+#define GATE_UP "@gate_up_exps."
+#define DOWN    "@down_exps."
+
+static const char *const projections[] = {GATE, UP, GATE_UP, DOWN};
+
+/* What a known family says of its experts stays true when its routing is not understood. */
+enum { KEPT_TRAITS = TRAIT_EXPERT_BIAS | TRAIT_NEVER_FUSED | TRAIT_SCALES_INPUT };
+
+/* A tensor of [count][rows][cols]. */
+struct stack_shape {
+    size_t count, rows, cols;
+};
+
+static struct scope layer_scope(struct catalog *c, unsigned layer)
+{
+    struct scope scope = {.catalog = c, .block = "ffn_"};
+
+    snprintf(scope.layer.text, sizeof scope.layer.text, "blk.%u.", layer);
+    return scope;
+}
+
+static const struct tensor *first_of(const struct scope *scope, const char *pattern)
+{
+    return catalog_first(scope->catalog, scope_name(scope, pattern, 0).text);
+}
+
+/* Only matrices count. A model that runs its layers several times may list scales under the numbers
+ * of the later passes, which have no weights of their own. */
+static bool layer_has_experts(struct catalog *c, unsigned layer)
+{
+    const struct scope scope = layer_scope(c, layer);
+
+    for (size_t i = 0; i < COUNT_OF(projections); i++)
+        if (first_of(&scope, name_join(projections[i], "weight").text))
+            return true;
+    return false;
+}
+
+bool gguf_has_experts(struct catalog *c)
+{
+    for (unsigned layer = 0; layer < MOED_MAX_LAYERS; layer++)
+        if (layer_has_experts(c, layer))
+            return true;
+    return false;
+}
+
+/* ggml drops leading axes of length 1, so a stack of one expert may be a plain matrix. */
+static struct stack_shape shape_of(const struct tensor *t)
+{
+    if (t->rank == 2)
+        return (struct stack_shape){1, t->shape[0], t->shape[1]};
+    if (t->rank == 3)
+        return (struct stack_shape){t->shape[0], t->shape[1], t->shape[2]};
+    return (struct stack_shape){0};
+}
+
+enum status gguf_experts_survey(struct catalog *c, json_t *metadata, struct blueprint *b,
+                                struct error *err)
+{
+    struct reader r = {.path = c->path, .json = metadata, .prefix = b->model_type, .err = err};
+
+    /* A gate, a bias or a scale in a missing part would look like experts that have none. */
+    if (c->trouble)
+        return fail(err, ERR_INVALID,
+                    "%s (but a model of which only /experts is served needs every part)",
+                    c->trouble);
+    b->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MOED_MAX_LAYERS);
+    b->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MOED_MAX_WIDTH);
+    b->traits &= KEPT_TRAITS | TRAIT_UNKNOWN;
+    b->traits |= TRAIT_EXPERTS_ONLY | TRAIT_SCALE_AS_STORED;
+    b->rule.experts = 0;
+
+    for (unsigned layer = 0; layer < MOED_MAX_LAYERS; layer++) {
+        const struct scope scope = layer_scope(c, layer);
+        const struct tensor *down = first_of(&scope, DOWN "weight");
+        size_t experts = down ? min_size(shape_of(down).count, MAX_EXPERTS) : 0;
+
+        b->servable[layer] = layer_has_experts(c, layer);
+        if (b->servable[layer])
+            b->layers = (unsigned)max_size(b->layers, layer + 1);
+        b->rule.experts = (unsigned)max_size(b->rule.experts, experts);
+    }
+    catalog_forget_uses(c);
+    return r.status;
+}
+
+static enum status read_shape(const struct scope *scope, const char *pattern,
+                              struct stack_shape *shape, struct error *err)
+{
+    const struct tensor *t;
+
+    TRY(catalog_use(scope->catalog, scope_name(scope, pattern, 0).text, &t, err));
+    *shape = shape_of(t);
+    if (shape->count < 1 || shape->count > MAX_EXPERTS || shape->rows < 1 || shape->cols < 1 ||
+        shape->rows > MOED_MAX_WIDTH || shape->cols > MOED_MAX_WIDTH)
+        return fail(
+            err, ERR_INVALID,
+            "%s: tensor %s is not a stack of 1 to %d matrices with 1 to %d rows and columns",
+            t->shard->path, t->name, MAX_EXPERTS, MOED_MAX_WIDTH);
+    return OK;
+}
+
+/* If the tensor is there, it must have so many rows for each input of the down matrices. */
+static enum status check_against_down(const struct scope *scope, const char *pattern,
+                                      size_t rows_per_input, struct stack_shape down,
+                                      struct error *err)
+{
+    struct stack_shape found, wanted = {down.count, rows_per_input * down.cols, down.rows};
+
+    if (!first_of(scope, pattern))
+        return OK;
+    TRY(read_shape(scope, pattern, &found, err));
+    if (found.count == wanted.count && found.rows == wanted.rows && found.cols == wanted.cols)
+        return OK;
+    return fail(err, ERR_INVALID,
+                "%s: tensor %s has shape [%zu, %zu, %zu], but %s calls for [%zu, %zu, %zu]",
+                scope->catalog->path, scope_name(scope, pattern, 0).text, found.count, found.rows,
+                found.cols, scope_name(scope, DOWN "weight", 0).text, wanted.count, wanted.rows,
+                wanted.cols);
+}
+
+/* expert_used_count is one number, or a list with a number for each layer. Callers choose the
+ * experts themselves, so a count that is absent or impossible is only marked as unknown. */
+static void read_top_k(const struct reader *r, struct stored_layer *layer)
+{
+    const json_t *stated = reader_get(r, "expert_used_count");
+    double top_k =
+        json_number_value(json_is_array(stated) ? json_array_get(stated, layer->index) : stated);
+
+    layer->top_k_unknown = top_k < 1 || top_k > layer->rule.experts || top_k != floor(top_k);
+    layer->rule.top_k = layer->top_k_unknown ? 1 : (unsigned)top_k;
+}
+
+/* An input_scale only tells a GPU how to round activations; llama.cpp's CPU code never reads it. */
+static enum status refuse_unread(struct catalog *c, const char *prefix, struct error *err)
+{
+    for (struct tensor *t = catalog_first(c, prefix); t; t = catalog_next(c, prefix, t))
+        if (!t->used && !ends_with(t->key, ".input_scale"))
+            return fail(err, ERR_INVALID,
+                        "%s: tensor %s belongs to the experts, but moed does not know what it "
+                        "does, and ignoring it could give wrong results",
+                        t->shard->path, t->name);
+    return OK;
+}
+
+/* The block's other tensors act before or after an expert, and so are the caller's business. The
+ * exception is BitNet's sub_norm, which lies between the activation and the down matrix. */
+static enum status refuse_leftovers(const struct scope *scope, struct error *err)
+{
+    for (size_t i = 0; i < COUNT_OF(projections); i++)
+        TRY(refuse_unread(scope->catalog, scope_name(scope, projections[i], 0).text, err));
+    return refuse_unread(scope->catalog, scope_name(scope, "@sub_norm.", 0).text, err);
+}
+
+enum status gguf_experts_layer(struct catalog *c, json_t *metadata, const struct blueprint *b,
+                               struct stored_layer *layer, struct error *err)
+{
+    struct reader r = {.path = c->path, .json = metadata, .prefix = b->model_type, .err = err};
+    const struct scope scope = layer_scope(c, layer->index);
+    struct stack_shape down;
+
+    TRY(read_shape(&scope, DOWN "weight", &down, err));
+    TRY(check_against_down(&scope, GATE "weight", 1, down, err));
+    TRY(check_against_down(&scope, UP "weight", 1, down, err));
+    TRY(check_against_down(&scope, GATE_UP "weight", 2, down, err));
+
+    layer->rule = (struct routing_rule){
+        .experts = (unsigned)down.count, .scale = 1, .groups = 1, .top_groups = 1, .group_best = 1};
+    read_top_k(&r, layer);
+    layer->experts = arena_alloc(c->arena, down.count, sizeof *layer->experts);
+    if (!layer->experts)
+        return no_memory_to_open(err);
+
+    /* The experts of every known architecture have a gate, so there a missing one is damage. */
+    bool ungated =
+        b->traits & TRAIT_UNKNOWN && !first_of(&scope, GATE) && !first_of(&scope, GATE_UP);
+    const struct blueprint own = {
+        .model_type = b->model_type,
+        .traits = b->traits | (ungated ? TRAIT_UNGATED : 0),
+        .d_model = down.rows,
+        .d_hidden = down.cols,
+        .rule = layer->rule,
+    };
+    TRY(assemble_experts(&scope, &own, layer->index, EXPERT_ROUTED, layer->experts, err));
+    return refuse_leftovers(&scope, err);
+}
