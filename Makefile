@@ -101,10 +101,10 @@ define link
 	$(CC) $(CFLAGS) -Wl,--as-needed $(LDFLAGS) $^ $(HTTP_LIBS) $1 $(ENGINE_LIBS) -o $@
 endef
 
-# libmoed.a is the engine and the folders below it, without the logger. programs.a is the rest of
-# what the programs share.
-SOURCES  := $(call sources,$(DIRS))
-ENGINE   := $(filter-out base/log.c base/spool.c,$(call sources,$(ENGINE_DIRS)))
+# libmoed.a is the engine and the folders below it, without the logger and the HTTP client.
+# programs.a is the rest of what the programs share.
+SOURCES  := $(filter-out $(LEFT_OUT),$(call sources,$(DIRS)))
+ENGINE   := $(filter-out base/log.c base/spool.c wire/client.c,$(call sources,$(ENGINE_DIRS)))
 ARCHIVES := $(BUILD)/programs.a $(BUILD)/libmoed.a
 
 $(BUILD)/libmoed.a: $(call objects,$(ENGINE))
@@ -155,7 +155,7 @@ test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
 	$(REQUIRE) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 libgomp1:arm64
 	EMULATOR=qemu-aarch64 $(MAKE) test TESTS="kernels layer router" BUILD=$(BUILD)/arm \
 	    CC=aarch64-linux-gnu-gcc PROGRAMS= HTTP_LIBS= CURL_LIBS= ENGINE_LIBS="-fopenmp -lm" \
-	    SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
+	    LEFT_OUT=wire/client.c SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
 
 include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/bench.mk python/python.mk
 

@@ -18,7 +18,7 @@ const char *const wire_names[WIRE_COUNT] = {"safetensors", "json", "npy"};
 
 // clang-format off
 static const struct option rows[] = {
-    {"url", "URL", LOAD, NULL, NULL, TEXT(url)},
+    {"url", "URL", LOAD, NULL, NULL, TEXT(endpoint.url)},
     {"layer", "N", LOAD, "all", "one layer, or all in turn", TEXT(layer)},
     {"tokens", "N", LOAD, "1", "tokens in each request", NUMBER(tokens, 1, 1 << 20)},
     {"format", "FORMAT", LOAD, "safetensors", "safetensors, json or npy", CHOICE(wire, wire_names)},
@@ -35,18 +35,20 @@ static const struct option rows[] = {
      "requests a second, as Poisson arrivals (default: flat out)", REAL(rate, 0, 1000000)},
     {"duration", "S", LOAD, NULL,
      "seconds of sending (default: 10; for each step of a sweep, 5)", REAL(duration, 0, DAY)},
-    {"timeout", "S", LOAD, "60", "seconds before a request fails; 0 is never", REAL(timeout, 0, DAY)},
+    {"timeout", "S", LOAD, "60", "seconds before a request fails; 0 is never",
+     REAL(endpoint.timeout, 0, DAY)},
     {"sweep", "", LOAD, NULL, "find the highest rate that meets --p99-ms", SWITCH(sweep)},
     {"p99-ms", "MS", LOAD, NULL,
      "a sweep's target for 99% of requests (default: 100)", REAL(p99_ms, 0, 1000 * DAY)},
     {"json", "", LOAD, NULL, "report as JSON", SWITCH(json)},
 
     /* --help leaves this flag out, because any user can read a process's command line. */
-    {"api-key", "KEY", LOAD, NULL, NULL, TEXT(api_key)},
+    {"api-key", "KEY", LOAD, NULL, NULL, TEXT(endpoint.api_key)},
     {"api-key-file", "FILE", LOAD, NULL,
      "send the key in this file, as MOED_API_KEY does", TEXT(api_key_file)},
-    {"unix", "PATH", LOAD, NULL, "connect to a Unix socket; URL may be left out", TEXT(unix_path)},
-    {"ca-file", "FILE", LOAD, NULL, "PEM certificates to trust for HTTPS", TEXT(ca_file)},
+    {"unix", "PATH", LOAD, NULL, "connect to a Unix socket; URL may be left out",
+     TEXT(endpoint.unix_path)},
+    {"ca-file", "FILE", LOAD, NULL, "PEM certificates to trust for HTTPS", TEXT(endpoint.ca_file)},
 };
 // clang-format on
 
@@ -56,7 +58,7 @@ static const struct option_table table = {rows, COUNT_OF(rows), rivalries, COUNT
 
 static enum status check_options(const struct load_options *o, struct error *err)
 {
-    if (!o->url && !o->unix_path)
+    if (!o->endpoint.url && !o->endpoint.unix_path)
         return fail(err, ERR_USAGE, "no URL given; try `moed-load localhost:8080`, or --help");
     if (strcmp(o->layer, "all") != 0 && o->layer[strspn(o->layer, "0123456789")])
         return fail(err, ERR_USAGE, "--layer takes a number or all, not \"%s\"", o->layer);
@@ -81,12 +83,7 @@ static enum status read_options(char *const *arguments, struct load_options *o, 
     TRY(settings_parse(&table, LOAD, arguments, environ, o, NULL, err));
     TRY(check_options(o, err));
 
-    if (o->url && starts_with(o->url, "unix:")) { /* as the daemon's log spells a socket */
-        o->unix_path = o->url + strlen(starts_with(o->url, "unix://") ? "unix://" : "unix:");
-        o->url = NULL;
-    }
-    if (!o->url)
-        o->url = "http://localhost";
+    o->endpoint = endpoint_resolve(o->endpoint);
     if (o->duration < 0)
         o->duration = o->sweep ? 5 : 10;
     if (o->p99_ms < 0)
@@ -178,8 +175,8 @@ static enum status run(char *const *arguments, struct error *err)
         return OK;
     }
     TRY(read_options(arguments, &options, err));
-    TRY(api_key_read(&key, options.api_key, options.api_key_file, err));
-    options.api_key = key.length ? key.text : NULL;
+    TRY(api_key_read(&key, options.endpoint.api_key, options.api_key_file, err));
+    options.endpoint.api_key = key.length ? key.text : NULL;
     return test(&options, err);
 }
 

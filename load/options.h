@@ -3,14 +3,16 @@
 
 #include <stdbool.h>
 
+#include "wire/client.h"
+
 enum wire { WIRE_SAFETENSORS, WIRE_JSON, WIRE_NPY, WIRE_COUNT };
 
 /* The name that --format takes for each format of body. */
 extern const char *const wire_names[WIRE_COUNT];
 
 struct load_options {
-    const char *url, *unix_path, *ca_file;
-    const char *api_key, *api_key_file;
+    struct endpoint endpoint;
+    const char *api_key_file;
 
     const char *layer; /* a number, or "all" */
     unsigned tokens;
@@ -20,8 +22,8 @@ struct load_options {
     unsigned seed;
 
     unsigned concurrency;
-    double rate; /* requests a second; 0 is flat out: each is sent when a connection is free */
-    double duration, timeout; /* in seconds */
+    double rate;     /* requests a second; 0 is flat out: each is sent when a connection is free */
+    double duration; /* in seconds */
     bool sweep;
     double p99_ms; /* a sweep's latency target */
 

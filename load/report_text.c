@@ -52,7 +52,7 @@ static void print_heading(const struct target *target)
     const struct load_options *options = target->options;
 
     printf("%s at %s, ", target->name,
-           target->options->unix_path ? target->options->unix_path : target->url);
+           target->options->endpoint.unix_path ? target->options->endpoint.unix_path : target->url);
     if (target->layer_count == 1)
         printf("layer %u\n", target->layers[0].index);
     else

@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "load/client.h"
 
 static const double progress_seconds = 0.5;
 
@@ -100,21 +99,18 @@ static enum status send_request(struct run *run, double due, struct error *err)
     struct slot *slot = run->idle;
 
     if (!slot->client.curl)
-        TRY(client_open(&slot->client, target->options, err));
+        TRY(client_open(&slot->client, &target->options->endpoint, err));
     if (run->sent == run->made)
         TRY(make_message(run, err));
     struct message *next = &run->stock[run->sent++ % run->slot_count], spent = slot->message;
     slot->message = *next;
     *next = spent;
-    slot->client.reply_bytes = 0;
     slot->due = due;
 
+    TRY(client_prepare(&slot->client, target->layers[slot->message.layer].forward_path,
+                       run->traffic->headers, slot->message.body, slot->message.body_bytes, err));
     CURL *curl = slot->client.curl;
     curl_easy_setopt(curl, CURLOPT_PRIVATE, slot);
-    curl_easy_setopt(curl, CURLOPT_URL, target->layers[slot->message.layer].forward_url);
-    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, run->traffic->headers);
-    curl_easy_setopt(curl, CURLOPT_POSTFIELDS, slot->message.body);
-    curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)slot->message.body_bytes);
     CURLMcode code = curl_multi_add_handle(run->multi, curl);
     if (code != CURLM_OK)
         return fail(err, ERR_SYSTEM, "libcurl: %s", curl_multi_strerror(code));
@@ -159,7 +155,7 @@ static enum status send_due(struct run *run, struct error *err)
 
 static enum status record(struct run *run, struct slot *slot, CURLcode code, struct error *err)
 {
-    const struct http_client *client = &slot->client;
+    struct http_client *client = &slot->client;
     struct request_wait wait = {1000 * (slot->due - run->start), 1000 * (clock_now() - slot->due)};
     struct answered_request answer = {slot->message.layer, run->traffic->experts, wait,
                                       client->queue_ms, client->compute_ms};

@@ -10,25 +10,11 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "experts/moed.h"
-#include "load/client.h"
-
-enum { MAX_D_MODEL = 1 << 20 };
 
 /* How long to wait for the port of a daemon that has only just been started. */
 static const double opening_seconds = 1;
 
-static PRINTF(1, 2) char *new_text(const char *format, ...)
-{
-    char *text;
-    va_list arguments;
-
-    va_start(arguments, format);
-    int length = vasprintf(&text, format, arguments);
-    va_end(arguments);
-    return length < 0 ? NULL : text;
-}
-
-/* GETs the client's URL. It tries again for opening_seconds while the port is closed, and for
+/* Performs the prepared GET. It tries again for opening_seconds while the port is closed, and for
  * busy_seconds while the answer is 503, which a daemon gives as it loads its weights. */
 static enum status get(struct http_client *client, double busy_seconds, struct error *err)
 {
@@ -36,11 +22,9 @@ static enum status get(struct http_client *client, double busy_seconds, struct e
     bool told = false;
 
     for (;;) {
-        client->reply_bytes = 0;
-        CURLcode code = curl_easy_perform(client->curl);
-        enum status status = client_outcome(client, code, err);
+        enum status status = client_perform(client, err);
         double waited = clock_now() - start;
-        if (!(code == CURLE_COULDNT_CONNECT && waited < opening_seconds) &&
+        if (!(client->code == CURLE_COULDNT_CONNECT && waited < opening_seconds) &&
             !(status == ERR_BUSY && waited < busy_seconds))
             return status;
 
@@ -50,19 +34,17 @@ static enum status get(struct http_client *client, double busy_seconds, struct e
     }
 }
 
-/* GETs url and parses the reply. It frees url, which may be NULL if memory ran out. */
-static enum status get_json(struct http_client *client, char *url, double busy_seconds,
-                            json_t **reply, struct error *err)
+/* GETs a path, as get does, and parses the reply. */
+static enum status get_json(const struct target *target, struct http_client *client,
+                            const char *path, double busy_seconds, json_t **reply,
+                            struct error *err)
 {
-    if (!url)
-        return fail(err, ERR_MEMORY, "out of memory");
-    curl_easy_setopt(client->curl, CURLOPT_URL, url);
+    TRY(client_prepare(client, path, NULL, NULL, 0, err));
     enum status status = get(client, busy_seconds, err);
     if (status == OK && !(*reply = json_loadb(client->reply, client->reply_bytes, 0, NULL)))
         status = fail(err, ERR_INVALID, "the reply is not JSON; is this moed?");
     if (status != OK)
-        error_set(err, "%s: %s", url, err->message);
-    free(url);
+        error_set(err, "%s%s: %s", target->url, path, err->message);
     return status;
 }
 
@@ -76,15 +58,19 @@ static enum status add_layer(struct target *target, json_t *description, struct 
         return fail(err, ERR_INVALID, "%s describes a layer as moed would not", target->url);
 
     struct target_layer *layer = &target->layers[target->layer_count++];
-    *layer = (struct target_layer){(unsigned)index, (unsigned)experts, (unsigned)top_k,
-                                   new_text("%s/v1/layers/%d/forward", target->url, (int)index)};
-    return layer->forward_url ? OK : fail(err, ERR_MEMORY, "out of memory");
+    *layer = (struct target_layer){(unsigned)index, (unsigned)experts, (unsigned)top_k, ""};
+    snprintf(layer->forward_path, sizeof layer->forward_path, "/v1/layers/%u/forward",
+             layer->index);
+    return OK;
 }
 
 static enum status get_layer(const struct target *target, struct http_client *client,
                              json_int_t index, json_t **description, struct error *err)
 {
-    return get_json(client, new_text("%s/v1/layers/%lld", target->url, index), 0, description, err);
+    char path[32];
+
+    snprintf(path, sizeof path, "/v1/layers/%lld", index);
+    return get_json(target, client, path, 0, description, err);
 }
 
 static enum status ask_for_layer(struct target *target, struct http_client *client,
@@ -127,7 +113,7 @@ static enum status read_model(struct target *target, struct http_client *client,
 
     if (json_unpack(model, "{ss sI sI so}", "name", &name, "d_model", &d_model,
                     "max_request_tokens", &most_tokens, "servable_layers", &servable) != 0 ||
-        d_model < 1 || d_model > MAX_D_MODEL)
+        d_model < 1 || d_model > MOED_MAX_WIDTH)
         return fail(err, ERR_INVALID, "%s/v1/model describes no model; is this moed?", target->url);
     if (target->options->tokens > most_tokens)
         return fail(err, ERR_USAGE, "--tokens is %u, but %s takes at most %lld in a request",
@@ -143,19 +129,20 @@ static enum status read_model(struct target *target, struct http_client *client,
 enum status target_discover(const struct load_options *options, struct target *target,
                             struct error *err)
 {
-    size_t length = strlen(options->url);
-    while (length > 0 && options->url[length - 1] == '/')
+    const struct endpoint *endpoint = &options->endpoint;
+    size_t length = strlen(endpoint->url);
+
+    while (length > 0 && endpoint->url[length - 1] == '/')
         length--;
-    *target = (struct target){.options = options, .url = strndup(options->url, length)};
+    *target = (struct target){.options = options, .url = strndup(endpoint->url, length)};
     if (!target->url)
         return fail(err, ERR_MEMORY, "out of memory");
 
     struct http_client client;
     json_t *model = NULL;
-    double loading_seconds = options->timeout > 0 ? options->timeout : INFINITY;
-    TRY(client_open(&client, options, err));
-    enum status status =
-        get_json(&client, new_text("%s/v1/model", target->url), loading_seconds, &model, err);
+    double loading_seconds = endpoint->timeout > 0 ? endpoint->timeout : INFINITY;
+    TRY(client_open(&client, endpoint, err));
+    enum status status = get_json(target, &client, "/v1/model", loading_seconds, &model, err);
     if (status == OK)
         status = read_model(target, &client, model, err);
     json_decref(model);
@@ -166,7 +153,7 @@ enum status target_discover(const struct load_options *options, struct target *t
 enum status target_check_alive(const struct target *target, struct error *err)
 {
     struct http_client client;
-    enum status status = client_open(&client, target->options, err);
+    enum status status = client_open(&client, &target->options->endpoint, err);
 
     for (size_t i = 0; status == OK && i < target->layer_count; i++) {
         json_auto_t *description = NULL;
@@ -178,8 +165,6 @@ enum status target_check_alive(const struct target *target, struct error *err)
 
 void target_release(struct target *target)
 {
-    for (size_t i = 0; i < target->layer_count; i++)
-        free(target->layers[i].forward_url);
     free(target->layers);
     free(target->name);
     free(target->url);

@@ -6,7 +6,7 @@
 
 struct target_layer {
     unsigned index, experts, top_k;
-    char *forward_url;
+    char forward_path[32];
 };
 
 struct target {

@@ -1,10 +1,24 @@
-#include "load/client.h"
+#include "wire/client.h"
 
 #include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+
+#include "base/text.h"
+
+struct endpoint endpoint_resolve(struct endpoint endpoint)
+{
+    const char *url = endpoint.url;
+
+    if (url && starts_with(url, "unix:")) { /* as the daemon's log spells a socket */
+        endpoint.unix_path = url + strlen(starts_with(url, "unix://") ? "unix://" : "unix:");
+        url = NULL;
+    }
+    endpoint.url = url ? url : "http://localhost";
+    return endpoint;
+}
 
 static size_t receive_body(char *data, size_t one, size_t bytes, void *context)
 {
@@ -46,12 +60,12 @@ static size_t receive_header(char *data, size_t one, size_t bytes, void *context
     return bytes;
 }
 
-enum status client_open(struct http_client *client, const struct load_options *options,
+enum status client_open(struct http_client *client, const struct endpoint *endpoint,
                         struct error *err)
 {
     CURL *curl = curl_easy_init();
 
-    *client = (struct http_client){.curl = curl, .options = options};
+    *client = (struct http_client){.curl = curl, .endpoint = endpoint_resolve(*endpoint)};
     if (!curl)
         return fail(err, ERR_MEMORY, "cannot start libcurl");
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive_body);
@@ -61,14 +75,14 @@ enum status client_open(struct http_client *client, const struct load_options *o
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, client->problem);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L); /* saves 4 system calls for each socket event */
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
-    curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)ceil(1000 * options->timeout));
-    curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* ignore $http_proxy: measure only the daemon */
-    curl_easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, options->unix_path);
-    if (options->ca_file)
-        curl_easy_setopt(curl, CURLOPT_CAINFO, options->ca_file);
-    if (options->api_key) {
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)ceil(1000 * endpoint->timeout));
+    curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* ignores $http_proxy */
+    curl_easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, client->endpoint.unix_path);
+    if (endpoint->ca_file)
+        curl_easy_setopt(curl, CURLOPT_CAINFO, endpoint->ca_file);
+    if (endpoint->api_key) {
         curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, options->api_key);
+        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, endpoint->api_key);
     }
     return OK;
 }
@@ -79,6 +93,36 @@ void client_close(struct http_client *client)
     free(client->reply);
 }
 
+enum status client_prepare(struct http_client *client, const char *path, struct curl_slist *headers,
+                           const void *body, size_t body_bytes, struct error *err)
+{
+    const char *base = client->endpoint.url;
+    int length = (int)strlen(base);
+    char *url;
+
+    while (length > 0 && base[length - 1] == '/')
+        length--;
+    if (asprintf(&url, "%.*s%s", length, base, path) < 0)
+        return fail(err, ERR_MEMORY, "out of memory");
+    CURLcode code = curl_easy_setopt(client->curl, CURLOPT_URL, url);
+    free(url);
+    if (code != CURLE_OK)
+        return fail(err, ERR_SYSTEM, "%s", curl_easy_strerror(code));
+
+    curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(client->curl, CURLOPT_POSTFIELDS, body);
+    curl_easy_setopt(client->curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)body_bytes);
+    curl_easy_setopt(client->curl, CURLOPT_POST, (long)(body != NULL));
+    client->reply_bytes = 0;
+    return OK;
+}
+
+enum status client_perform(struct http_client *client, struct error *err)
+{
+    client->reply_bytes = 0;
+    return client_outcome(client, curl_easy_perform(client->curl), err);
+}
+
 /* Sets err to the reason in the body of a reply whose status is not 200. */
 static void quote_refusal(const struct http_client *client, long http, struct error *err)
 {
@@ -86,24 +130,25 @@ static void quote_refusal(const struct http_client *client, long http, struct er
     const char *reason = json_string_value(json_object_get(reply, "error"));
 
     if (http == 401)
-        reason = client->options->api_key
-                     ? "the API key was refused"
-                     : "an API key is needed: set MOED_API_KEY or --api-key-file";
+        reason = client->endpoint.api_key ? "the API key was refused"
+                                          : "an API key is needed: set MOED_API_KEY";
     error_set(err, "%s (HTTP %ld)", reason ? reason : "not an answer of moed's", http);
     json_decref(reply);
 }
 
-enum status client_outcome(const struct http_client *client, CURLcode code, struct error *err)
+enum status client_outcome(struct http_client *client, CURLcode code, struct error *err)
 {
-    long http = 0;
+    client->code = code;
+    client->http_status = 0;
 
     /* libcurl's own message would name port 80 instead of the socket. */
-    if (code == CURLE_COULDNT_CONNECT && client->options->unix_path)
-        return fail(err, ERR_SYSTEM, "cannot connect to %s", client->options->unix_path);
+    if (code == CURLE_COULDNT_CONNECT && client->endpoint.unix_path)
+        return fail(err, ERR_SYSTEM, "cannot connect to %s", client->endpoint.unix_path);
     if (code != CURLE_OK)
         return fail(err, ERR_SYSTEM, "%s",
                     *client->problem ? client->problem : curl_easy_strerror(code));
-    curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &http);
+    curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &client->http_status);
+    const long http = client->http_status;
     if (http == 200)
         return OK;
 
