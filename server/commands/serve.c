@@ -94,6 +94,8 @@ static enum status load(struct serving *d, struct error *err)
     log_line(LOG_INFO, "loading %s: %zu layer%s, %s%s", service->model->name, layers,
              layers == 1 ? "" : "s", size_text(service->model->weight_bytes).text,
              service->model->random_weights ? " of random weights" : "");
+    if (service->model->layers->experts_only)
+        log_line(LOG_WARNING, "%s", service->model->layers->experts_only);
     d->load_started = d->last_progress = clock_now();
     TRY(moed_load(service->engine, options->threads, hear_progress, d, err->message));
     TRY(moed_workspace_create(service->engine, options->threads, service->limits.batch_tokens,
