@@ -11,7 +11,8 @@ VERSION     = $(lastword $(shell $(BUILD)/moed --version))
 $(BUILD)/moed.1: config/deploy/manual.awk config/deploy/moed.1.in $(PROGRAMS)
 	awk -v build=$(BUILD) -v version=$(VERSION) -f $< config/deploy/moed.1.in >$@
 
-# The loader finds a library in /usr/local/lib only through its cache, which only root can write.
+# The dynamic linker finds a library in /usr/local/lib only through its cache. Only root can refresh
+# that cache, and an installation into DESTDIR must leave it alone.
 refresh_loader = $(if $(DESTDIR),,[ "$$(id -u)" != 0 ] || /sbin/ldconfig)
 
 install: all $(BUILD)/moed.1 ## Install under PREFIX (/usr/local), within DESTDIR

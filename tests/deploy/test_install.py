@@ -26,6 +26,21 @@ def check_installation(prefix):
         assert "tokens/s" in run(prefix / "bin/moed-load", f"127.0.0.1:{port}", "--duration", 0.1)
 
 
+def run_the_manuals_program(folder, compiler, **variables):
+    """Builds and runs it with the manual's own command, in which cc stands for that compiler."""
+    page = Path("docs/library.md").read_text()
+    [source], [command] = (re.findall(f"```{kind}\n(.*?)```", page, re.S) for kind in ("c", "sh"))
+    (folder / "first.c").write_text(source)
+    assert command.startswith("cc ")
+    printed = run("sh", "-c", compiler + command[2:], cwd=folder, env=ENVIRONMENT | variables)
+
+    reply = json.loads(demo_reply())
+    routing = zip(reply["experts"][0], reply["weights"][0], strict=True)
+    expected = [number for pair in routing for number in pair] + reply["outputs"][0][:1]
+    numbers = [float(number) for number in re.findall(r"-?\d\S*", printed)]
+    assert numbers == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
     """The installation and the wheel from a clone of the last commit, which is then deleted."""
@@ -47,6 +62,54 @@ def test_the_debian_package_serves_them_too(tmp_path):
     assert "libmicrohttpd" in run("dpkg-deb", "--field", built_package(), "Depends")
     unit = (tmp_path / "usr/lib/systemd/system/moed.service").read_text()
     assert "ExecStart=/usr/bin/moed serve" in unit
+
+
+@pytest.mark.parametrize("compiler", ["cc -std=c99 -Wextra", "g++ -std=c++20"])
+def test_the_manuals_program_gives_the_daemons_result(prefix, tmp_path, compiler):
+    paths = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig", "LD_LIBRARY_PATH": f"{prefix}/lib"}
+    run_the_manuals_program(tmp_path, f"{compiler} -Wall -pedantic -Werror", **paths)
+    assert "nowhere" in run(tmp_path / "first", "nowhere", status=1, env=paths)
+    assert run("pkg-config", "--modversion", "moed", env=ENVIRONMENT | paths) in run(
+        MOED, "--version"
+    )
+
+
+def test_the_header_is_also_valid_in_cpp11(prefix):
+    strict = "-std=c++11", "-Wall", "-Wextra", "-pedantic", "-Werror"
+    run(
+        "g++",
+        *strict,
+        f"-I{prefix}/include",
+        "-fsyntax-only",
+        "-xc++",
+        "-",
+        input="#include <moed.h>",
+    )
+
+
+def test_the_debian_package_builds_that_program_too(tmp_path):
+    run("dpkg-deb", "--extract", built_package(), tmp_path)
+    [library] = tmp_path.glob("usr/lib/*/libmoed.so")
+    run_the_manuals_program(
+        tmp_path,
+        "cc",
+        PKG_CONFIG_PATH=f"{library.parent}/pkgconfig",
+        PKG_CONFIG_SYSROOT_DIR=str(tmp_path),
+        LD_LIBRARY_PATH=str(library.parent),
+    )
+
+
+def test_the_library_exports_its_header_and_neither_prints_nor_speaks_http(prefix):
+    library = prefix / "lib/libmoed.so"
+    code = run("cc", "-E", "-P", prefix / "include/moed.h")
+    declared = set(re.findall(r"\bmoed_\w+(?=[(\[])", code)) - {"moed_progress"}  # a typedef
+    assert set(run("nm", "--dynamic", "--defined-only", "-j", library).split()) == declared
+
+    needed = set(re.findall(r"NEEDED +lib([\w-]+)", run("objdump", "-p", library)))
+    assert "jansson" in needed and needed <= {"jansson", "gomp", "omp", "m", "c"}
+    imported = set(re.findall(r"^\w+", run("nm", "--dynamic", "-uj", library), re.M))
+    assert "pread" in imported or "pread64" in imported
+    assert not imported & {"stdout", "stderr", "printf", "puts", "write", "exit"}
 
 
 def test_the_wheel_calls_the_installed_daemon(prefix, tmp_path):
