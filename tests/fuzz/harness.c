@@ -8,7 +8,7 @@ enum { WIDTH = 2, EXPERTS = 4, MAX_TOKENS = 40 };
 static const struct moed_layer_info layer = {
     .d_model = WIDTH, .experts = EXPERTS, .top_k = 2, .max_top_k = EXPERTS};
 
-/* Checks all that layer_run takes on trust, and writes what it would. */
+/* Stands in for the engine: checks that the span is valid, and writes its experts and weights. */
 static void run(const struct moed_span *span)
 {
     require(span->tokens <= MAX_TOKENS && span->top_k >= 1 && span->top_k <= EXPERTS);
