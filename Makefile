@@ -26,7 +26,8 @@ clean: ## Remove all that was built
 
 # Packages ----------------------------------------------------------------------------------------
 
-# Building and installing only name what is missing. Any other goal installs it where it can.
+# The goals that only build, install or uninstall just name the packages that are missing. Any
+# other goal installs them, where apt-get is there to do so.
 REQUIRE := config/make/require $(if $(filter-out all install uninstall $(BUILD)/%,$(MAKECMDGOALS)),--install)
 PACKAGES := $(if $(shell command -v $(firstword $(CC))),,gcc libc6-dev) \
             $(if $(findstring clang,$(CC)),libomp-dev) \
@@ -63,15 +64,17 @@ sources = $(wildcard $(1:%=%/*.c))
 objects = $(1:%.c=$(BUILD)/%.o)
 
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2
-# Contraction stays off so that a product rounds alike in every copy of an inlined loop. The
-# programs and the shared library are linked from the same position-independent objects.
+# -ffp-contract=off stops the compiler from fusing a multiply and an add in some copies of an
+# inlined loop but not in others, which would make a token's result depend on its batch.
+# The programs and the shared library are linked from the same position-independent objects.
 MOED_CFLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno \
                -fno-trapping-math -fPIC -fno-semantic-interposition $(WARNINGS)
 ENGINE_LIBS = -fopenmp $(shell pkg-config --libs jansson) -lm
 HTTP_LIBS   = $(shell pkg-config --libs libmicrohttpd)
 CURL_LIBS   = $(shell pkg-config --libs libcurl)
 
-# Only a kernel's own file is compiled for its instruction set, so one binary runs on every CPU.
+# A kernel's file names its instruction set in a line /* CFLAGS: ... */. No other file gets those
+# flags, so one binary runs on every CPU.
 # A target that needs another project's headers sets INCLUDES for itself.
 flags_for = $(MOED_CFLAGS) $(shell sed -n 's|^/\* CFLAGS: \(.*\) \*/|\1|p' $1) $(INCLUDES) $(CPPFLAGS)
 
@@ -86,6 +89,7 @@ $(BUILD)/%.o: %.c $(BUILD)/settings
 	mkdir -p $(@D)
 	$(CC) $(call flags_for,$<) $(CFLAGS) -MMD -MP -c $< -o $@
 
+# Files that EMBED puts into an object. The compiler's list of dependencies leaves them out.
 $(BUILD)/server/commands/shards_haproxy.o: config/deploy/haproxy.cfg
 $(BUILD)/experts/checkpoint/presets.o: $(wildcard experts/checkpoint/presets/*.json)
 $(BUILD)/server/routes/openapi.o: server/openapi.json
@@ -96,6 +100,7 @@ $(BUILD)/%.a:
 	rm -f $@
 	$(AR) rcs $@ $^
 
+# $(call link,LIBRARIES) links a program, with those libraries besides the usual ones.
 define link
 	echo "  link   $@"
 	$(CC) $(CFLAGS) -Wl,--as-needed $(LDFLAGS) $^ $(HTTP_LIBS) $1 $(ENGINE_LIBS) -o $@
@@ -103,7 +108,7 @@ endef
 
 # libmoed.a is the engine and the folders below it, without the logger and the HTTP client.
 # programs.a is the rest of what the programs share.
-SOURCES  := $(filter-out $(LEFT_OUT),$(call sources,$(DIRS)))
+SOURCES  := $(call sources,$(DIRS))
 ENGINE   := $(filter-out base/log.c base/spool.c wire/client.c,$(call sources,$(ENGINE_DIRS)))
 ARCHIVES := $(BUILD)/programs.a $(BUILD)/libmoed.a
 
@@ -141,7 +146,8 @@ $(TEST_PROGRAMS): %: %.o $(BUILD)/tests/support.a $(ARCHIVES)
 test: $(PROGRAMS) $(TEST_PROGRAMS) ## Run the tests, or only TESTS="router layer"
 	MOED=$(BUILD)/moed MOED_LOAD=$(BUILD)/moed-load tests/run $(TEST_PROGRAMS)
 
-# Unoptimized kernels would keep their accumulators in memory, and check each access to them.
+# -O2 is forced because unoptimized kernels keep their sums in memory, where the sanitizer would
+# check every access to them, and the tests would take many times as long.
 sanitize: test-packages ## Run the tests under AddressSanitizer and UBSan
 	$(MAKE) test BUILD=$(BUILD)/sanitize \
 	    CFLAGS="$(CFLAGS) -O2 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -151,11 +157,15 @@ test-monitoring: $(PROGRAMS) $(VENV)/bin/uv ## Test the dashboard, /metrics and 
 	$(PIP_INSTALL) pytest numpy safetensors playwright
 	MOED=$(BUILD)/moed MOED_LOAD=$(BUILD)/moed-load $(VENV)/bin/pytest --quiet tests/monitoring
 
-test-arm: ## Run the kernel, layer and router tests for 64-bit Arm, under QEMU
-	$(REQUIRE) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 libgomp1:arm64
-	EMULATOR=qemu-aarch64 $(MAKE) test TESTS="kernels layer router" BUILD=$(BUILD)/arm \
-	    CC=aarch64-linux-gnu-gcc PROGRAMS= HTTP_LIBS= CURL_LIBS= ENGINE_LIBS="-fopenmp -lm" \
-	    LEFT_OUT=wire/client.c SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
+# These tests need only the engine, so the HTTP libraries are not needed for Arm.
+ARM_TESTS := kernels layer router library storage fixtures
+
+test-arm: ## Run the engine's tests for 64-bit Arm, under QEMU
+	$(REQUIRE) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 \
+	    libjansson-dev:arm64 libgomp1:arm64
+	EMULATOR=qemu-aarch64 $(MAKE) test TESTS="$(ARM_TESTS)" BUILD=$(BUILD)/arm \
+	    CC=aarch64-linux-gnu-gcc PROGRAMS= ARCHIVES=$(BUILD)/arm/libmoed.a HTTP_LIBS= CURL_LIBS= \
+	    ENGINE_LIBS="-fopenmp -ljansson -lm" SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
 
 include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/bench.mk python/python.mk
 

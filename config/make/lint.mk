@@ -5,9 +5,9 @@ find = $(sort $(shell find $(wildcard base wire router experts config server loa
 C_FILES      := $(call find,*.[ch])
 PYTHON_FILES := $(call find,*.py)
 TYPED_FILES  := $(foreach file,$(PYTHON_FILES),$(if $(findstring tests/,$(file)),,$(file)))
-SCRIPTS      := .ci/run tests/run config/make/require config/make/check-includes $(call find,*.sh)
+SCRIPTS      := .ci/run tests/run config/make/require $(wildcard config/make/check-*) $(call find,*.sh)
 
-# Each version lays code out a little differently, so everybody gets the same one.
+# Each version of clang-format lays code out a little differently, so a fixed one comes from PyPI.
 CLANG_FORMAT := $(VENV)/bin/clang-format
 
 lint-tools: test-packages $(VENV)/bin/uv
@@ -18,7 +18,7 @@ format: lint-tools ## Format the C and the Python
 	$(CLANG_FORMAT) -i $(C_FILES)
 	$(VENV)/bin/ruff format --quiet
 
-lint: lint-format lint-includes lint-scripts lint-python lint-c ## Check format, warnings, types and includes
+lint: lint-format lint-includes lint-scripts lint-python lint-c ## Check format, warnings, types and structure
 
 lint-format: lint-tools
 	$(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
@@ -27,6 +27,12 @@ lint-format: lint-tools
 lint-includes:
 	config/make/check-includes
 
+lint-calls: $(call objects,$(SOURCES) $(call sources,server load))
+	config/make/check-calls $^
+
+lint-tags:
+	config/make/check-tags $(C_FILES)
+
 lint-scripts: lint-tools
 	shellcheck $(SCRIPTS)
 
@@ -34,11 +40,11 @@ lint-python: lint-tools
 	$(VENV)/bin/ruff check --quiet
 	$(if $(TYPED_FILES),$(VENV)/bin/mypy $(TYPED_FILES))
 
-# A peer's harness needs that peer's headers. So does llama/, for whose targets llama.mk fetches
-# them and sets INCLUDES.
+# bench/peers/ is left out, since it needs the headers of other engines. llama/ needs ggml's, which
+# llama.mk fetches and puts into INCLUDES.
 CHECKED := $(patsubst %.c,$(BUILD)/lint/%.ok,$(filter-out bench/peers/%,$(filter %.c,$(C_FILES))))
 
-# Kernels are checked for their own architecture, whichever this machine has.
+# Both architectures' kernels are checked on any machine, one of them with a cross compiler.
 LINT_CC := $(CC)
 $(BUILD)/lint/$(KERNELS_x86_64)/%:  LINT_CC := x86_64-linux-gnu-gcc
 $(BUILD)/lint/$(KERNELS_aarch64)/%: LINT_CC := aarch64-linux-gnu-gcc
@@ -54,5 +60,6 @@ $(BUILD)/lint/%.ok: %.c .clang-tidy $(BUILD)/settings | lint-tools
 	clang-tidy --quiet $< -- $(call flags_for,$<) --target=$$($(LINT_CC) -dumpmachine) -fno-caret-diagnostics
 	touch $@
 
-.PHONY: lint-tools format lint lint-format lint-includes lint-scripts lint-python lint-c
+.PHONY: lint-tools format lint lint-format lint-includes lint-calls lint-tags lint-scripts \
+        lint-python lint-c
 -include $(wildcard $(CHECKED:=.d))

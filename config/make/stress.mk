@@ -18,17 +18,23 @@ scaling: $(BUILD)/moed $(BUILD)/tests/soak/scaling ## Time the daemon on request
 sigterms: ## Stop a loaded daemon at random moments, SIGTERMS=100 times
 	SIGTERMS=$(SIGTERMS) $(MAKE) test TESTS=shutdown
 
-# ThreadSanitizer cannot see into libgomp, so this leaves out the experts. It also needs a fixed
-# address space on kernels that randomize more bits than it expects.
-race: test-packages ## Run the batcher's tests under ThreadSanitizer
+# ThreadSanitizer cannot see the barriers inside an OpenMP runtime, and would report races across
+# each of them. Archer, a tool that comes with Clang's runtime, tells it where they are. setarch -R
+# turns off address randomization, of which some kernels use more bits than ThreadSanitizer allows.
+RACE_TESTS ?= batcher library api serving overload shutdown
+
+race: test-packages ## Run the daemon's and the library's tests under ThreadSanitizer
+	$(REQUIRE) clang libclang-rt-dev libomp-dev
+	OMP_TOOL_LIBRARIES=$$(clang -print-resource-dir)/../../libarcher.so \
+	TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
 	EMULATOR="$(shell setarch -R true 2>/dev/null && echo setarch -R)" \
-	    $(MAKE) test TESTS=batcher BUILD=$(BUILD)/race CFLAGS="-O1 -g -fsanitize=thread" PROGRAMS= \
-	    SUPPORT= ENGINE_DIRS=base SOURCES="$(wildcard base/*.c) $(patsubst %,server/work/%.c,batcher budget workers)"
+	    $(MAKE) test TESTS="$(RACE_TESTS)" BUILD=$(BUILD)/race CC=clang \
+	    CFLAGS="-O2 -g1 -Wno-pass-failed -fsanitize=thread"
 
 FUZZERS      ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 300
 
-# The parsers never call a kernel, so those are not instrumented, which would take minutes.
+# The kernels parse nothing, and instrumenting them would add minutes to the build.
 $(BUILD)/experts/kernels/%.o: private override CFLAGS += $(KERNEL_CFLAGS)
 fuzz: ## Fuzz each parser for FUZZ_SECONDS=300, or only FUZZERS="json npy"
 	$(REQUIRE) clang libclang-rt-dev libomp-dev
