@@ -13,10 +13,10 @@
 /* 540 wide is enough columns for one or two threads to merge directly, and too few for five. */
 enum { WIDTH = 540, HIDDEN = 45, EXPERTS = 3, TOP_K = 2, TOKENS = 512 };
 
-static struct recipe usual_recipe(enum format_id gate, enum format_id up, enum format_id down,
-                                  bool extras)
+static struct layer_recipe usual_recipe(enum format_id gate, enum format_id up, enum format_id down,
+                                        bool extras)
 {
-    return (struct recipe){
+    return (struct layer_recipe){
         .width = WIDTH,
         .hidden = HIDDEN,
         .shared_hidden = extras ? 2 * HIDDEN : 0,
@@ -59,7 +59,7 @@ static void destroy_results(const struct moed_span *results)
     free(results->weights);
 }
 
-static void set_up(struct recipe recipe, size_t tokens)
+static void set_up(struct layer_recipe recipe, size_t tokens)
 {
     subject = synthetic_layer_create(recipe);
     width = recipe.width;
@@ -161,7 +161,7 @@ static void check_accuracy(const struct isa *isa, size_t tokens, double margin)
                  width, subject.recipe.hidden, error, typical);
 }
 
-static void check_recipe(struct recipe recipe)
+static void check_recipe(struct layer_recipe recipe)
 {
     set_up(recipe, 20);
     for (size_t i = 0; isa_available(i); i++) {
@@ -227,8 +227,9 @@ static void check_repeatable(const struct isa *isa, unsigned threads)
 
 static void batch_mates_and_threads_change_no_bit(UNUSED void **state)
 {
-    const struct recipe recipes[] = {usual_recipe(FORMAT_BF16, FORMAT_BF16, FORMAT_F32, false),
-                                     usual_recipe(FORMAT_Q4_0, FORMAT_FP8, FORMAT_Q8_0, true)};
+    const struct layer_recipe recipes[] = {
+        usual_recipe(FORMAT_BF16, FORMAT_BF16, FORMAT_F32, false),
+        usual_recipe(FORMAT_Q4_0, FORMAT_FP8, FORMAT_Q8_0, true)};
 
     for (size_t r = 0; r < COUNT_OF(recipes); r++) {
         set_up(recipes[r], TOKENS);
@@ -245,7 +246,7 @@ static void batch_mates_and_threads_change_no_bit(UNUSED void **state)
 enum { FEWEST = 8 };
 
 /* One dimension at a time is large: past a task's panels, or for experts past a panel's rows. */
-static struct recipe random_recipe(void)
+static struct layer_recipe random_recipe(void)
 {
     enum { LONG = TASK_PANELS * PANEL_ROWS };
     const enum moed_function functions[] = {MOED_SWISH, MOED_GELU, MOED_SIGMOID};
@@ -253,7 +254,7 @@ static struct recipe random_recipe(void)
      * formats that keep f32 inputs, and some only floats. */
     const unsigned limits[] = {FORMAT_F16 + 1, FORMAT_FP8 + 1, FORMAT_COUNT, FORMAT_COUNT};
     unsigned kind = random_below(8), formats_drawn = limits[random_below(COUNT_OF(limits))];
-    struct recipe r = {.activation.beta = 1};
+    struct layer_recipe r = {.activation.beta = 1};
 
     r.width = kind == 0 ? LONG + random_below(2 * LONG) : FEWEST + random_below(100);
     r.hidden = kind == 1 ? LONG + random_below(LONG) : FEWEST + random_below(kind < 4 ? 30 : 90);
@@ -279,7 +280,7 @@ static void random_shapes_match_float64_and_themselves(UNUSED void **state)
 
     for (int round = 0; round < 120; round++) {
         const struct isa *isa = isa_available(random_below((unsigned)isa_count()));
-        struct recipe recipe = random_recipe();
+        struct layer_recipe recipe = random_recipe();
         bool many = recipe.width * recipe.hidden < 5000 && random_below(5) == 0;
 
         set_up(recipe, FEWEST + random_below(many ? 400 : 30));
@@ -311,7 +312,7 @@ static void even_tasks_cover_the_panels_and_fit_the_scratch(UNUSED void **state)
 
 static void the_smallest_workspace_takes_a_token_to_every_expert(UNUSED void **state)
 {
-    struct recipe recipe = usual_recipe(FORMAT_F32, FORMAT_F32, FORMAT_F32, true);
+    struct layer_recipe recipe = usual_recipe(FORMAT_F32, FORMAT_F32, FORMAT_F32, true);
 
     recipe.experts = recipe.top_k = 12;
     set_up(recipe, 1);
@@ -372,7 +373,7 @@ static void an_overflowing_logit_is_reported_and_routed_as_a_tie(UNUSED void **s
 static void subnormals_are_flushed_only_while_a_batch_runs(UNUSED void **state)
 {
     enum { THREADS = 3 };
-    struct recipe recipe = usual_recipe(FORMAT_F32, FORMAT_F32, FORMAT_F32, false);
+    struct layer_recipe recipe = usual_recipe(FORMAT_F32, FORMAT_F32, FORMAT_F32, false);
     unsigned flushing = 0;
 
     recipe.gated = false; /* the product of two tiny values is zero in any mode */

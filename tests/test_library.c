@@ -240,7 +240,7 @@ static void destroy_subject(struct subject *s)
 static const struct reference_options usual = {6, 96, 64, .types = {"Q8_0", "BF16", "F16"}};
 
 /* What a span asks for. The first three are MOED_PROJECT, with that enum moed_projection. */
-enum request { MERGED = MOED_PROJECTION_COUNT, UNMERGED, REQUEST_COUNT };
+enum ask { MERGED = MOED_PROJECTION_COUNT, UNMERGED, REQUEST_COUNT };
 
 /* A span of random tokens, experts and weights, with room for its results. */
 static struct moed_span create_span(const struct reference *r, unsigned request, size_t tokens,
@@ -690,7 +690,7 @@ static void an_estimate_is_what_opening_that_way_gives(UNUSED void **state)
     moed_close(model);
 }
 
-struct listener {
+struct hearing {
     pthread_t thread;
     size_t calls, bytes;
     bool cancels, disorderly;
@@ -698,7 +698,7 @@ struct listener {
 
 static bool listen_to_load(void *context, size_t bytes_done)
 {
-    struct listener *l = context;
+    struct hearing *l = context;
 
     l->disorderly |= bytes_done < l->bytes || !pthread_equal(l->thread, pthread_self());
     l->calls++;
@@ -710,7 +710,7 @@ static void a_load_reports_its_progress_and_can_be_cancelled(UNUSED void **state
 {
     for (int cancels = 0; cancels <= 1; cancels++) {
         struct moed_model *model = open_mixtral(NULL, MOED_WEIGHTS_STORED);
-        struct listener listener = {pthread_self(), .cancels = cancels};
+        struct hearing listener = {pthread_self(), .cancels = cancels};
 
         assert_int_equal(moed_load(model, 1, listen_to_load, &listener, error),
                          cancels ? MOED_ERR_CANCELLED : MOED_OK);

@@ -5,7 +5,7 @@
 
 #include "tests/support/daemon.h"
 
-/* Free its bytes. */
+/* A request's body. Whoever gets one from a function below frees its bytes. */
 struct body {
     const char *content_type; /* the whole header */
     char *bytes;
@@ -21,29 +21,29 @@ struct piece {
     size_t size;
 };
 
-/* Seeded values between -2 and 2. Free them. */
+/* Returns seeded values between -2 and 2, which the caller frees. */
 float *random_floats(uint64_t seed, size_t count);
 
 struct body safetensors_body(const struct piece *pieces, size_t count);
 struct body npy_body(const char *descr, bool fortran_order, const char *shape, const void *data,
                      size_t size);
 
-/* [tokens][width], as f32. */
+/* Each makes a request whose only field is the f32 array x[tokens][width]. */
 struct body tokens_as_json(const float *x, size_t tokens, size_t width);
 struct body tokens_as_safetensors(const float *x, size_t tokens, size_t width);
 struct body tokens_as_npy(const float *x, size_t tokens, size_t width);
 
-/* Posts the body and frees it. header is one more header, or NULL. */
+/* Posts the body and frees its bytes. header is an extra header line, or NULL. */
 struct answer post_body(struct daemon *daemon, const char *path, struct body body,
                         const char *header);
 
-/* The tensor of that name in a safetensors file, which must have it. */
+/* Finds a tensor by name in a safetensors file, or fails the test. Its data points into bytes. */
 struct piece piece_of(const char *bytes, size_t size, const char *name);
 
-/* The same in a reply, which must be a 200. */
+/* Like piece_of, for the body of a reply, which must be a 200 in safetensors. */
 struct piece answer_piece(const struct answer *answer, const char *name);
 
-/* Expects a 200 whose body is that of expected, and frees it. */
+/* Expects a 200 with the very bytes of expected's body. Frees answer, but not expected. */
 void assert_same(struct answer answer, struct answer expected);
 
 /* Copies out the numbers in nested JSON lists, and returns the end of the copy. */

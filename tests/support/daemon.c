@@ -36,8 +36,9 @@ static const char *path_in(const char *variable, const char *fallback)
     return path ? path : fallback;
 }
 
-/* command goes between the assignments and the other arguments. Its stdout and stderr are output,
- * or the file that daemon_log reads if output is -1. */
+/* Runs `env ASSIGNMENTS... program command... OTHER_ARGUMENTS...`, where the assignments are the
+ * leading arguments of the form NAME=VALUE. The process's stdout and stderr go to the descriptor
+ * output, or if that is -1, to the file that daemon_log reads. */
 static struct daemon *spawn(const char *program, const char *const *command,
                             const char *const *arguments, int output)
 {
@@ -139,6 +140,7 @@ struct daemon *daemon_start(const char *const *arguments)
     return daemon;
 }
 
+/* The log's last 8,000 bytes. */
 static const char *log_tail(struct daemon *daemon)
 {
     size_t size = strlen(daemon_log(daemon));
@@ -283,6 +285,7 @@ void answer_free(struct answer answer)
     free(answer.body);
 }
 
+/* Expects a JSON reply with this status code, frees the answer, and returns its parsed body. */
 static json_t *parse_body(struct answer answer, long code)
 {
     json_t *json = json_loadb(answer.body, answer.size, 0, NULL);

@@ -1,11 +1,12 @@
-/* memory.h - zeroed memory for tests, which abort if there is none. */
+/* memory.h - zeroed memory for tests. These functions abort if memory runs out. */
 #pragma once
 
 #include <stddef.h>
 
-/* The caller frees it. */
+/* Like calloc. The caller frees the memory. */
 void *zeroed(size_t count, size_t size);
 
-/* Floats that end right at a page which faults. */
+/* Allocates floats that end right at an inaccessible page, so that going past the last one crashes.
+ * guarded_free needs the same count. */
 float *guarded_alloc(size_t count);
 void guarded_free(float *values, size_t count);

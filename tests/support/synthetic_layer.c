@@ -6,8 +6,9 @@
 
 #include "tests/support/memory.h"
 
-static struct projection draw_projection(struct synthetic_projection *p, const struct recipe *r,
-                                         enum format_id format, size_t rows, size_t cols)
+static struct projection draw_projection(struct synthetic_projection *p,
+                                         const struct layer_recipe *r, enum format_id format,
+                                         size_t rows, size_t cols)
 {
     p->weights = synthetic_create(format, rows, cols, r->group);
     if (r->biased) {
@@ -18,7 +19,7 @@ static struct projection draw_projection(struct synthetic_projection *p, const s
     return (struct projection){p->weights.matrix, p->bias, NULL};
 }
 
-static struct expert draw_expert(struct synthetic_projection *parts, const struct recipe *r,
+static struct expert draw_expert(struct synthetic_projection *parts, const struct layer_recipe *r,
                                  size_t hidden)
 {
     struct expert expert = {.activation = r->activation};
@@ -30,7 +31,7 @@ static struct expert draw_expert(struct synthetic_projection *parts, const struc
     return expert;
 }
 
-struct synthetic_layer synthetic_layer_create(struct recipe recipe)
+struct synthetic_layer synthetic_layer_create(struct layer_recipe recipe)
 {
     struct synthetic_layer s = {.recipe = recipe};
 
@@ -68,7 +69,7 @@ void synthetic_layer_destroy(struct synthetic_layer *s)
     free(s->layer.experts);
 }
 
-/* This and project return new arrays, which the caller frees. */
+/* Returns x times factor, in an array that the caller frees. */
 static double *scaled(const float *x, size_t width, double factor)
 {
     double *input = zeroed(width, sizeof *input);
@@ -78,6 +79,7 @@ static double *scaled(const float *x, size_t width, double factor)
     return input;
 }
 
+/* Returns the projection's matrix times input, plus its bias, in an array that the caller frees. */
 static double *project(const struct synthetic_projection *p, const double *input)
 {
     double *output = zeroed(p->weights.matrix.rows, sizeof *output);

@@ -6,14 +6,15 @@
 
 enum part { GATE, UP, DOWN, PARTS };
 
-/* The router is a softmax that is not normalized again. */
-struct recipe {
+/* What kind of layer to draw. Its router is a softmax over all the experts, and the chosen experts'
+ * weights are not normalized again. */
+struct layer_recipe {
     size_t width, hidden;
     size_t shared_hidden; /* 0 for no shared expert */
     unsigned experts, top_k;
     enum format_id formats[PARTS];
     unsigned group;
-    struct moed_activation activation; /* with no limit */
+    struct moed_activation activation; /* its limit must be 0 */
     bool gated, biased, gates_shared, weights_scale_input;
 };
 
@@ -24,17 +25,18 @@ struct synthetic_projection {
 
 struct synthetic_layer {
     struct layer layer;
-    struct recipe recipe;
+    struct layer_recipe recipe;
     struct synthetic_projection router, shared_gate;
-    struct synthetic_projection (*parts)[PARTS]; /* of each routed expert, and then the shared */
+    struct synthetic_projection (*parts)[PARTS]; /* [experts + 1]; the shared expert is last */
 };
 
-struct synthetic_layer synthetic_layer_create(struct recipe recipe);
+struct synthetic_layer synthetic_layer_create(struct layer_recipe recipe);
 void synthetic_layer_destroy(struct synthetic_layer *s);
 
-/* Every expert's score for one token. */
+/* Gives the router's softmax score of every expert, for one token. */
 void synthetic_layer_score(const struct synthetic_layer *s, const float *x, double *scores);
 
-/* One token's result. Its experts are given, since rounding may settle a near tie either way. */
+/* Computes the layer's output for one token. The caller names the experts, since the engine's
+ * rounding may settle a near tie either way. */
 void synthetic_layer_forward(const struct synthetic_layer *s, const float *x,
                              const int32_t *experts, unsigned top_k, double *y);

@@ -7,11 +7,11 @@
 #include <stdint.h>
 
 #include "base/error.h"
-#undef fail /* cmocka has its own */
+#undef fail /* cmocka has its own macro of that name */
 
 #include <cmocka.h>
 
-/* For a call that was given &err. */
+/* Fails the test with the error's message unless a call returns OK. The call must be given &err. */
 #define assert_ok(call)                  \
     do {                                 \
         if ((call) != OK)                \

@@ -76,6 +76,7 @@ int wire_post_slow(const struct daemon *daemon, const char *path, size_t tokens)
     return fd;
 }
 
+/* Reads a reply's status line and headers, and not one byte of its body. head starts as zeros. */
 static bool read_head(int fd, char *head, size_t room)
 {
     for (size_t size = 0; !strstr(head, "\r\n\r\n");) {

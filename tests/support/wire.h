@@ -3,10 +3,10 @@
 
 #include "tests/support/bodies.h"
 
-/* To the daemon's Unix socket, or its port on 127.0.0.1; -1 if it refuses. */
+/* Returns a socket that is connected to the daemon, or -1 if the daemon refuses the connection. */
 int wire_connect(const struct daemon *daemon);
 
-/* Whether all of it was sent. */
+/* These return whether every byte was sent. */
 bool wire_send(int fd, const void *bytes, size_t size);
 bool wire_send_text(int fd, const char *text);
 
@@ -16,10 +16,10 @@ bool wire_send_head(int fd, const char *path, const char *headers, size_t body_s
 /* Sends a whole POST, and reads nothing. */
 bool wire_send_post(int fd, const char *path, struct body body);
 
-/* The same on a new connection, which it returns. */
+/* Opens a new connection, sends a whole POST on it, and returns the socket. */
 int wire_post(const struct daemon *daemon, const char *path, struct body body);
 
-/* The same, with that many random tokens of the slow model's width, as safetensors. */
+/* Like wire_post, with a safetensors body of random tokens for SLOW_MODEL. */
 int wire_post_slow(const struct daemon *daemon, const char *path, size_t tokens);
 
 /* Reads one reply. Its code is 0 if the connection ends before the reply does. */
@@ -28,5 +28,5 @@ struct answer wire_read(int fd);
 /* Reads one reply, and closes the connection. */
 struct answer wire_finish(int fd);
 
-/* Whether a reply, or the connection's end, arrives within that time. */
+/* Waits up to so many milliseconds, and returns whether a reply or the connection's end arrived. */
 bool wire_readable(int fd, int milliseconds);
