@@ -136,7 +136,7 @@ static void an_index_may_repeat_itself_and_have_long_metadata(void **state)
     expect_layers(scratch_path(""), NULL, "0-1");
 }
 
-static void a_layer_needs_only_its_own_shards(void **state)
+static void a_layer_needs_only_its_own_files(void **state)
 {
     (void)state;
     scratch_copy_fixture("mixtral-sharded");
@@ -169,12 +169,12 @@ static struct routing_rule deepseek_rule(int experts)
         "{s:s, s:i, s:i, s:i, s:i, s:i}", "general.architecture", "deepseek2",
         "deepseek2.block_count", 61, "deepseek2.embedding_length", 7168, "deepseek2.expert_count",
         experts, "deepseek2.expert_used_count", 8, "deepseek2.expert_gating_func", 2);
-    struct blueprint blueprint;
+    struct model_config config;
     struct error err;
 
-    assert_ok(blueprint_from_gguf("model.gguf", metadata, &blueprint, &err));
+    assert_ok(model_config_from_gguf("model.gguf", metadata, &config, &err));
     json_decref(metadata);
-    return blueprint.rule;
+    return config.rule;
 }
 
 static void early_deepseek_ggufs_get_their_groups_back(void **state)
@@ -320,7 +320,7 @@ int main(void)
         IN_SCRATCH(any_config_takes_random_weights),
         IN_SCRATCH(a_config_may_be_as_editors_and_python_save_it),
         IN_SCRATCH(an_index_may_repeat_itself_and_have_long_metadata),
-        IN_SCRATCH(a_layer_needs_only_its_own_shards),
+        IN_SCRATCH(a_layer_needs_only_its_own_files),
         IN_SCRATCH(models_are_named_as_people_know_them),
         IN_SCRATCH(a_header_may_be_spelt_in_any_way),
         IN_SCRATCH(corrupt_headers_never_point_outside_the_file),

@@ -5,7 +5,8 @@
 #include <stdio.h>
 
 #include "base/text.h"
-#include "experts/checkpoint/blueprint.h"
+#include "experts/checkpoint/gguf_content.h"
+#include "experts/checkpoint/model_config.h"
 #include "tests/support/test.h"
 
 struct sample {
@@ -25,19 +26,19 @@ static json_t *parse_members(const char *members)
     return json;
 }
 
-/* A model of 4 layers. The blueprint's model_type does not outlast the call. */
-static enum status read_config(const struct sample *s, struct blueprint *b, struct error *err)
+/* A model of 4 layers. The model config's model_type does not outlast the call. */
+static enum status read_config(const struct sample *s, struct model_config *b, struct error *err)
 {
     json_t *config = parse_members("'hidden_size': 8, 'num_hidden_layers': 4");
 
     json_object_set_new(config, "model_type", json_string(s->type));
     json_object_update_new(config, parse_members(s->keys));
-    enum status status = blueprint_from_config("config.json", config, true, b, err);
+    enum status status = model_config_from_json("config.json", config, true, b, err);
     json_decref(config);
     return status;
 }
 
-static enum status read_gguf(const struct sample *s, struct blueprint *b, struct error *err)
+static enum status read_gguf(const struct sample *s, struct model_config *b, struct error *err)
 {
     json_t *keys = parse_members("'embedding_length': 8, 'feed_forward_length': 8, "
                                  "'block_count': 2, 'expert_count': 8, 'expert_used_count': 2");
@@ -53,18 +54,19 @@ static enum status read_gguf(const struct sample *s, struct blueprint *b, struct
     }
     enum status status = gguf_check_content("model.gguf", metadata, err);
     if (status == OK)
-        status = blueprint_from_gguf("model.gguf", metadata, b, err);
+        status = model_config_from_gguf("model.gguf", metadata, b, err);
     json_decref(metadata);
     json_decref(keys);
     return status;
 }
 
-typedef enum status sample_reader(const struct sample *s, struct blueprint *b, struct error *err);
+typedef enum status sample_reader(const struct sample *s, struct model_config *b,
+                                  struct error *err);
 
 static void check_samples(sample_reader *read, const struct sample *samples, size_t count)
 {
     for (const struct sample *s = samples; s < samples + count; s++) {
-        struct blueprint b;
+        struct model_config b;
         struct error err;
         bool loads = read(s, &b, &err) == OK;
 
@@ -222,7 +224,7 @@ static void a_gguf_that_is_no_model_is_called_what_it_is(void **state)
 /* layers has an E for each layer with experts. */
 static void expect_schedule(const char *type, const char *keys, const char *layers)
 {
-    struct blueprint b;
+    struct model_config b;
     struct error err;
 
     assert_ok(read_config(&(struct sample){type, .keys = keys}, &b, &err));

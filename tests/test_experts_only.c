@@ -34,7 +34,7 @@ static const struct fixture fixtures[] = {
 };
 
 /* The search for one tensor in a file that is in memory. */
-struct tensor_search {
+struct tensor_lookup {
     char name[64];
     const char *file;
     struct moed_tensor found; /* its data is NULL if the file has no such tensor */
@@ -44,15 +44,15 @@ struct tensor_search {
 static enum status match_gguf_tensor(void *context, const struct gguf_tensor *t,
                                      UNUSED struct error *err)
 {
-    struct tensor_search *search = context;
+    struct tensor_lookup *lookup = context;
 
-    if (strcmp(t->name, search->name) == 0) {
-        search->bytes = t->bytes;
-        search->found = (struct moed_tensor){.type = t->type_name,
+    if (strcmp(t->name, lookup->name) == 0) {
+        lookup->bytes = t->bytes;
+        lookup->found = (struct moed_tensor){.type = t->type_name,
                                              .count = t->shape[0],
                                              .rows = t->rank == 3 ? t->shape[1] : 1,
                                              .cols = t->rank > 1 ? t->shape[t->rank - 1] : 1,
-                                             .data = search->file + t->offset};
+                                             .data = lookup->file + t->offset};
     }
     return OK;
 }
@@ -60,11 +60,11 @@ static enum status match_gguf_tensor(void *context, const struct gguf_tensor *t,
 static enum status match_safetensor(void *context, const struct safetensor *t,
                                     UNUSED struct error *err)
 {
-    struct tensor_search *search = context;
+    struct tensor_lookup *lookup = context;
 
-    if (strcmp(t->name, search->name) == 0) {
-        search->bytes = t->bytes;
-        search->found.data = search->file + t->offset;
+    if (strcmp(t->name, lookup->name) == 0) {
+        lookup->bytes = t->bytes;
+        lookup->found.data = lookup->file + t->offset;
     }
     return OK;
 }
@@ -74,13 +74,13 @@ static void read_expected(unsigned layer, const char *what, void *to, size_t byt
 {
     size_t size;
     char *file = scratch_read("experts.safetensors", &size);
-    struct tensor_search search = {.file = file};
+    struct tensor_lookup lookup = {.file = file};
     struct error err;
 
-    snprintf(search.name, sizeof search.name, "%u.%s", layer, what);
-    assert_ok(safetensors_parse(file, size, match_safetensor, &search, &err));
-    assert_int_equal(search.bytes, bytes);
-    memcpy(to, search.found.data, bytes);
+    snprintf(lookup.name, sizeof lookup.name, "%u.%s", layer, what);
+    assert_ok(safetensors_parse(file, size, match_safetensor, &lookup, &err));
+    assert_int_equal(lookup.bytes, bytes);
+    memcpy(to, lookup.found.data, bytes);
     free(file);
 }
 
@@ -167,16 +167,16 @@ static void experts_match_numpy(void **state)
     }
 }
 
-static struct tensor_search find_experts(const char *file, size_t size, unsigned layer,
+static struct tensor_lookup find_experts(const char *file, size_t size, unsigned layer,
                                          const char *projection, const char *suffix)
 {
     json_auto_t *metadata = json_object();
-    struct tensor_search search = {.file = file};
+    struct tensor_lookup lookup = {.file = file};
     struct error err;
 
-    snprintf(search.name, sizeof search.name, "blk.%u.ffn_%s_exps.%s", layer, projection, suffix);
-    assert_ok(gguf_parse(file, size, metadata, match_gguf_tensor, &search, &err));
-    return search;
+    snprintf(lookup.name, sizeof lookup.name, "blk.%u.ffn_%s_exps.%s", layer, projection, suffix);
+    assert_ok(gguf_parse(file, size, metadata, match_gguf_tensor, &lookup, &err));
+    return lookup;
 }
 
 /* Follows the rule above struct moed_fingerprints, as a program with the file in memory would. */
@@ -185,14 +185,14 @@ static uint64_t fingerprint_of(unsigned layer, enum moed_projection projection, 
     static const char *const names[] = {"gate", "up", "down"};
     size_t size;
     char *file = scratch_read(GGUF, &size);
-    struct tensor_search search = find_experts(file, size, layer, names[projection], suffix);
-    struct moed_tensor *t = &search.found;
+    struct tensor_lookup lookup = find_experts(file, size, layer, names[projection], suffix);
+    struct moed_tensor *t = &lookup.found;
 
     if (!t->data && projection != MOED_DOWN) {
-        search = find_experts(file, size, layer, "gate_up", suffix);
+        lookup = find_experts(file, size, layer, "gate_up", suffix);
         if (t->data && strcmp(suffix, "scale") != 0) {
             *(strcmp(suffix, "bias") == 0 ? &t->cols : &t->rows) /= 2;
-            t->stride = search.bytes / t->count;
+            t->stride = lookup.bytes / t->count;
             t->data = (const char *)t->data + (projection == MOED_UP ? t->stride / 2 : 0);
         }
     }

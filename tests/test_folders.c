@@ -26,19 +26,19 @@
 #define PHRASES(...) ((const char *const[]){__VA_ARGS__, NULL})
 
 /* Bytes that grow as they are written to. Close out before using them, and then free them. */
-struct buffer {
+struct memory_stream {
     FILE *out;
     char *bytes;
     size_t size;
 };
 
-static void buffer_open(struct buffer *b)
+static void stream_open(struct memory_stream *b)
 {
     b->out = open_memstream(&b->bytes, &b->size);
     assert_non_null(b->out);
 }
 
-static void buffer_save(struct buffer *b, const char *file)
+static void stream_save(struct memory_stream *b, const char *file)
 {
     assert_int_equal(fclose(b->out), 0);
     scratch_write(file, b->bytes, b->size);
@@ -121,11 +121,11 @@ static void put_projection(FILE *out, const struct stored_projection *p)
     put_matrix(out, &p->bias);
 }
 
-static void read_weights(const char *model, struct buffer *weights)
+static void read_weights(const char *model, struct memory_stream *weights)
 {
     struct checkpoint *c = open_layers(model, NULL);
 
-    buffer_open(weights);
+    stream_open(weights);
     for (const struct stored_layer *l = c->layers; l < c->layers + c->layer_count; l++) {
         put_projection(weights->out, &l->router);
         for (size_t i = 0; i <= l->rule.experts; i++) {
@@ -142,7 +142,7 @@ static void read_weights(const char *model, struct buffer *weights)
 /* The scratch folder must give the weights of this path in tests/fixtures. */
 static void expect_weights_of(const char *fixture)
 {
-    struct buffer actual, expected;
+    struct memory_stream actual, expected;
     char path[PATH_MAX];
 
     snprintf(path, sizeof path, "tests/fixtures/%s", fixture);
@@ -163,10 +163,10 @@ static void rename_tensors(const char *file, const char *before, const char *aft
     size_t size, start = strstr(file, ".json") ? 0 : sizeof(uint64_t), count = 0;
     char *bytes = scratch_read(file, &size);
     uint64_t length = size;
-    struct buffer b;
+    struct memory_stream b;
 
     memcpy(&length, bytes, start);
-    buffer_open(&b);
+    stream_open(&b);
     put_number(b.out, 0, start);
     const char *at = bytes + start, *end = at + length;
     for (const char *next; (next = memmem(at, (size_t)(end - at), before, strlen(before)));
@@ -179,19 +179,19 @@ static void rename_tensors(const char *file, const char *before, const char *aft
     assert_true(count > 0);
     length += b.size - size;
     memcpy(b.bytes, &length, start);
-    buffer_save(&b, file);
+    stream_save(&b, file);
     free(bytes);
 }
 
 struct writer {
-    struct buffer header, data;
+    struct memory_stream header, data;
     long written; /* bytes of data that the header accounts for */
 };
 
 static void writer_open(struct writer *w)
 {
-    buffer_open(&w->header);
-    buffer_open(&w->data);
+    stream_open(&w->header);
+    stream_open(&w->data);
     fputs("{\"__metadata__\": {}", w->header.out);
     w->written = 0;
 }
@@ -209,15 +209,15 @@ static void writer_name(struct writer *w, const char *name, const char *dtype, c
 
 static void writer_save(struct writer *w, const char *file)
 {
-    struct buffer whole;
+    struct memory_stream whole;
 
     fputs("}", w->header.out);
     assert_int_equal(fclose(w->header.out) | fclose(w->data.out), 0);
-    buffer_open(&whole);
+    stream_open(&whole);
     put_number(whole.out, w->header.size, 8);
     fwrite(w->header.bytes, 1, w->header.size, whole.out);
     fwrite(w->data.bytes, 1, w->data.size, whole.out);
-    buffer_save(&whole, file);
+    stream_save(&whole, file);
     free(w->header.bytes);
     free(w->data.bytes);
 }
@@ -273,14 +273,14 @@ static void a_config_may_name_its_weights(UNUSED void **state)
     }
 }
 
-static void a_stale_index_is_told_from_a_missing_shard(UNUSED void **state)
+static void a_stale_index_is_told_from_a_missing_file(UNUSED void **state)
 {
     start_from("mixtral-sharded");
     rename_tensors(INDEX, "-of-00003", "-of-00004");
     expect_refusal(
         "", PHRASES("index.json: this index is stale", "00001-of-00003", "remove the index"));
     move(SHARD(2), "aside");
-    expect_refusal("", PHRASES("-of-00004.safetensors: this shard is missing"));
+    expect_refusal("", PHRASES("-of-00004.safetensors: this weights file is missing"));
     move("aside", SHARD(2));
     delete_file(INDEX);
     expect_weights_of("mixtral-sharded");
@@ -520,12 +520,12 @@ static void put_string(FILE *out, const char *text)
 static void write_gguf(const char *file, const char *const *settings, const char *tensor,
                        float value)
 {
-    struct buffer b;
+    struct memory_stream b;
     size_t count = 0;
 
     while (settings[2 * count])
         count++;
-    buffer_open(&b);
+    stream_open(&b);
     fputs("GGUF", b.out);
     put_number(b.out, 3, 4);
     put_number(b.out, 1, 8);
@@ -546,7 +546,7 @@ static void write_gguf(const char *file, const char *const *settings, const char
         fputc(0, b.out);
     for (size_t i = 0; i < WIDTH * WIDTH; i++)
         fwrite(&value, sizeof value, 1, b.out);
-    buffer_save(&b, file);
+    stream_save(&b, file);
 }
 
 static void a_folder_may_hold_one_gguf_model(UNUSED void **state)
@@ -685,7 +685,7 @@ static void a_file_that_changes_after_opening_is_named(UNUSED void **state)
     }
 }
 
-static void a_shard_of_other_layers_may_still_be_arriving(UNUSED void **state)
+static void a_file_of_other_layers_may_still_be_arriving(UNUSED void **state)
 {
     struct error err;
 
@@ -702,7 +702,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         IN_SCRATCH(a_config_may_name_its_weights),
-        IN_SCRATCH(a_stale_index_is_told_from_a_missing_shard),
+        IN_SCRATCH(a_stale_index_is_told_from_a_missing_file),
         IN_SCRATCH(a_link_that_dangles_is_named),
         IN_SCRATCH(an_adapter_on_the_blocks_is_refused),
         IN_SCRATCH(an_adapter_elsewhere_is_ignored),
@@ -717,7 +717,7 @@ int main(void)
         IN_SCRATCH(pieces_cut_by_bytes_must_be_joined),
         IN_SCRATCH(a_gguf_may_have_more_parts_than_files_may_be_open),
         IN_SCRATCH(a_file_that_changes_after_opening_is_named),
-        IN_SCRATCH(a_shard_of_other_layers_may_still_be_arriving),
+        IN_SCRATCH(a_file_of_other_layers_may_still_be_arriving),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -274,7 +274,7 @@ static void weights_beyond_a_format_are_refused(void **state)
     assert_refused(MOED_WEIGHTS_BF16, "model.bin: tensor g0 has weights too large for bf16");
 }
 
-struct listener {
+struct progress_log {
     pthread_t thread;
     size_t done, patience;
     bool confused;
@@ -282,7 +282,7 @@ struct listener {
 
 static bool listen_to_load(void *context, size_t bytes_done)
 {
-    struct listener *l = context;
+    struct progress_log *l = context;
 
     l->confused |= !pthread_equal(l->thread, pthread_self()) || bytes_done < l->done;
     l->done = bytes_done;
@@ -291,7 +291,7 @@ static bool listen_to_load(void *context, size_t bytes_done)
 
 static void progress_is_heard_and_can_cancel(void **state)
 {
-    struct listener patient = {pthread_self(), .patience = SIZE_MAX}, hasty = {.patience = 0};
+    struct progress_log patient = {pthread_self(), .patience = SIZE_MAX}, hasty = {.patience = 0};
     struct model *whole = plan(MOED_WEIGHTS_Q4), *cut = plan(MOED_WEIGHTS_Q4);
 
     (void)state;

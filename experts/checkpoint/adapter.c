@@ -27,23 +27,24 @@ enum status adapter_refuse_alone(const char *path, struct error *err)
 }
 
 /* verb says how sure it is that the adapter changes what. */
-static enum status refuse(const char *config, const char *verb, const char *what, struct error *err)
+static enum status refuse(const char *config_path, const char *verb, const char *what,
+                          struct error *err)
 {
     return fail(err, ERR_INVALID,
                 "%s: this adapter %s %s, and moed cannot tell whether the weights beside it "
                 "include that change; if they do, or to serve the base model, move " ADAPTER_CONFIG
                 " out of the folder; otherwise " MERGE_ADAPTER,
-                config, verb, what);
+                config_path, verb, what);
 }
 
-static enum status check_tensors(struct catalog *adapter, const char *config,
-                                 const struct blueprint *b, const bool chosen[MOED_MAX_LAYERS],
-                                 struct error *err)
+static enum status check_tensors(struct catalog *adapter, const char *config_path,
+                                 const struct model_config *config,
+                                 const bool chosen[MOED_MAX_LAYERS], struct error *err)
 {
-    for (unsigned layer = 0; layer < b->layers; layer++) {
-        const struct tensor *t = chosen[layer] ? first_in_block(adapter, b, layer) : NULL;
+    for (unsigned layer = 0; layer < config->layers; layer++) {
+        const struct tensor *t = chosen[layer] ? first_in_block(adapter, config, layer) : NULL;
         if (t)
-            return refuse(config, "changes a feed-forward block with", t->name, err);
+            return refuse(config_path, "changes a feed-forward block with", t->name, err);
     }
     return OK;
 }
@@ -57,19 +58,19 @@ static bool is_other_module(const char *target)
 
 /* A string in place of a list is a regular expression or "all-linear", and with no targets PEFT
  * chooses them. Either could reach a feed-forward block. */
-static enum status check_targets(const char *config, const json_t *settings, struct error *err)
+static enum status check_targets(const char *config_path, const json_t *settings, struct error *err)
 {
     static const char *const keys[] = {"target_modules", "target_parameters", "modules_to_save"};
     const char *verb = "may change the feed-forward blocks through its";
 
     if (!json_is_array(json_object_get(settings, keys[0])))
-        return refuse(config, verb, keys[0], err);
+        return refuse(config_path, verb, keys[0], err);
     for (size_t k = 0; k < COUNT_OF(keys); k++) {
         const json_t *targets = json_object_get(settings, keys[k]);
         for (size_t i = 0; i < json_array_size(targets); i++) {
             const char *target = json_string_value(json_array_get(targets, i));
             if (!target || !is_other_module(target))
-                return refuse(config, verb, keys[k], err);
+                return refuse(config_path, verb, keys[k], err);
         }
     }
     return OK;
@@ -84,27 +85,28 @@ static bool read_tensors(struct catalog *adapter, const char *folder, const char
            catalog_sort(adapter, &ignored) == OK;
 }
 
-enum status adapter_check(struct arena *arena, const char *folder, const struct blueprint *b,
-                          const bool chosen[MOED_MAX_LAYERS], struct error *err)
+enum status adapter_check(struct arena *arena, const char *folder,
+                          const struct model_config *config, const bool chosen[MOED_MAX_LAYERS],
+                          struct error *err)
 {
-    const char *config = path_join(arena, folder, ADAPTER_CONFIG);
+    const char *config_path = path_join(arena, folder, ADAPTER_CONFIG);
     json_auto_t *settings = NULL;
 
-    if (!config)
+    if (!config_path)
         return no_memory_to_open(err);
-    if (!path_exists(config)) /* transformers looks for nothing else */
+    if (!path_exists(config_path)) /* transformers looks for nothing else */
         return OK;
-    TRY(file_parse(config, file_parse_json, &settings, NULL, err));
+    TRY(file_parse(config_path, file_parse_json, &settings, NULL, err));
     if (json_array_size(json_object_get(settings, "layer_replication")))
-        return refuse(config, "renumbers the layers through its", "layer_replication", err);
+        return refuse(config_path, "renumbers the layers through its", "layer_replication", err);
 
     /* The tensors say exactly what changes. If they are in a pickle, or were not downloaded, the
      * settings say what could. */
     struct catalog adapter = {.arena = arena};
     bool has_tensors = read_tensors(
         &adapter, folder, json_object_get(settings, "peft_type") ? PEFT_WEIGHTS : MLX_WEIGHTS);
-    enum status status = has_tensors ? check_tensors(&adapter, config, b, chosen, err)
-                                     : check_targets(config, settings, err);
+    enum status status = has_tensors ? check_tensors(&adapter, config_path, config, chosen, err)
+                                     : check_targets(config_path, settings, err);
     catalog_close(&adapter);
     return status;
 }

@@ -1,8 +1,8 @@
 /* adapter.h - a LoRA or other PEFT adapter in a model's folder. moed applies none. */
 #pragma once
 
-#include "experts/checkpoint/blueprint.h"
 #include "experts/checkpoint/listing.h"
+#include "experts/checkpoint/model_config.h"
 
 #define ADAPTER_CONFIG "adapter_config.json"
 
@@ -15,5 +15,5 @@ MUST_CHECK enum status adapter_refuse_alone(const char *path, struct error *err)
 /* Fails if the folder has an adapter that changes the block of a chosen layer. Some trainers save
  * the base weights beside an adapter and others the merged ones, and no file says which. */
 MUST_CHECK enum status adapter_check(struct arena *arena, const char *folder,
-                                     const struct blueprint *b, const bool chosen[MOED_MAX_LAYERS],
-                                     struct error *err);
+                                     const struct model_config *config,
+                                     const bool chosen[MOED_MAX_LAYERS], struct error *err);

@@ -13,7 +13,7 @@
 /* One file's header, on its way into a list. */
 struct reading {
     struct arena *arena;
-    struct shard *shard;
+    struct catalog_file *file;
     struct tensor_list *list;
     json_t *metadata; /* NULL for safetensors */
 };
@@ -41,7 +41,7 @@ static enum status add_tensor(const struct reading *r, struct tensor tensor, con
                               struct error *err)
 {
     tensor.name = arena_copy(r->arena, tensor.name);
-    tensor.shard = r->shard;
+    tensor.file = r->file;
     for (size_t i = 0; i < MAX_TENSOR_RANK; i++)
         tensor.shape[i] = shape[i];
     return tensor.type_name ? append(r->arena, r->list, tensor, err) : no_memory_to_open(err);
@@ -123,38 +123,39 @@ static enum status parse_header(const void *bytes, size_t size, void *context, s
     return status;
 }
 
-struct shard *catalog_add_shard(struct catalog *c, const char *path)
+struct catalog_file *catalog_add_unread_file(struct catalog *c, const char *path)
 {
-    struct shard *shard = path ? arena_alloc(c->arena, 1, sizeof *shard) : NULL;
+    struct catalog_file *file = path ? arena_alloc(c->arena, 1, sizeof *file) : NULL;
 
-    if (shard) {
-        *shard = (struct shard){.path = path, .file = basename(path), .fd = -1, .next = c->shards};
-        c->shards = shard;
+    if (file) {
+        *file = (struct catalog_file){
+            .path = path, .base_name = basename(path), .fd = -1, .next = c->files};
+        c->files = file;
     }
-    return shard;
+    return file;
 }
 
-static enum status parse_shard(struct shard *shard, file_parser *parse, void *context,
-                               struct error *err)
+static enum status parse_file(struct catalog_file *file, file_parser *parse, void *context,
+                              struct error *err)
 {
-    if (!shard)
+    if (!file)
         return no_memory_to_open(err);
-    TRY(file_parse(shard->path, parse, context, &shard->seen, err));
-    shard->is_read = true;
+    TRY(file_parse(file->path, parse, context, &file->seen, err));
+    file->is_read = true;
     return OK;
 }
 
 enum status catalog_parse(struct catalog *c, const char *path, file_parser *parse, void *context,
                           struct error *err)
 {
-    return parse_shard(catalog_add_shard(c, path), parse, context, err);
+    return parse_file(catalog_add_unread_file(c, path), parse, context, err);
 }
 
 enum status catalog_add_file(struct catalog *c, const char *path, json_t *metadata,
                              struct error *err)
 {
-    struct reading r = {c->arena, catalog_add_shard(c, path), &c->tensors, metadata};
-    return parse_shard(r.shard, parse_header, &r, err);
+    struct reading r = {c->arena, catalog_add_unread_file(c, path), &c->tensors, metadata};
+    return parse_file(r.file, parse_header, &r, err);
 }
 
 enum status catalog_sort(struct catalog *c, struct error *err)
@@ -167,34 +168,34 @@ enum status catalog_sort(struct catalog *c, struct error *err)
     for (const struct tensor *next = t + 1, *end = t + c->tensors.count; next < end; next++) {
         if (by_key(t, next) != 0)
             *++t = *next;
-        else if (t->type_name || t->shard != next->shard) /* an index may repeat itself */
+        else if (t->type_name || t->file != next->file) /* an index may repeat itself */
             return fail(err, ERR_INVALID, "%s: tensor %s is also in %s; keep only one copy",
-                        next->shard->path, next->name, t->shard->path);
+                        next->file->path, next->name, t->file->path);
     }
     c->tensors.count = (size_t)(t + 1 - c->tensors.items);
     return OK;
 }
 
-enum status catalog_promise(struct catalog *c, struct shard *shard, const char *name,
-                            struct error *err)
+enum status catalog_add_indexed_tensor(struct catalog *c, struct catalog_file *file,
+                                       const char *name, struct error *err)
 {
-    struct tensor tensor = {.name = arena_copy(c->arena, name), .shard = shard};
-    return shard ? append(c->arena, &c->tensors, tensor, err) : no_memory_to_open(err);
+    struct tensor tensor = {.name = arena_copy(c->arena, name), .file = file};
+    return file ? append(c->arena, &c->tensors, tensor, err) : no_memory_to_open(err);
 }
 
 void catalog_close(struct catalog *c)
 {
-    for (const struct shard *shard = c->shards; shard; shard = shard->next)
-        if (shard->fd >= 0)
-            close(shard->fd);
+    for (const struct catalog_file *file = c->files; file; file = file->next)
+        if (file->fd >= 0)
+            close(file->fd);
     free(c->tensors.items);
 }
 
 enum status catalog_check_unchanged(const struct catalog *c, struct error *err)
 {
-    for (const struct shard *shard = c->shards; shard; shard = shard->next)
-        if (shard->is_read)
-            TRY(file_check_unchanged(shard->path, &shard->seen, err));
+    for (const struct catalog_file *file = c->files; file; file = file->next)
+        if (file->is_read)
+            TRY(file_check_unchanged(file->path, &file->seen, err));
     return OK;
 }
 
@@ -202,8 +203,8 @@ size_t catalog_open_files(const struct catalog *c)
 {
     size_t count = 0;
 
-    for (const struct shard *shard = c->shards; shard; shard = shard->next)
-        count += shard->fd >= 0;
+    for (const struct catalog_file *file = c->files; file; file = file->next)
+        count += file->fd >= 0;
     return count;
 }
 
@@ -220,7 +221,7 @@ static bool comes_before(const struct catalog *c, size_t i, const char *key)
 
 struct tensor *catalog_first(struct catalog *c, const char *prefix)
 {
-    size_t low = c->finger, high = low;
+    size_t low = c->last_found, high = low;
 
     for (size_t stride = 1; comes_before(c, high, prefix); stride *= 2) {
         low = high + 1;
@@ -237,7 +238,7 @@ struct tensor *catalog_first(struct catalog *c, const char *prefix)
         else
             high = middle;
     }
-    c->finger = low;
+    c->last_found = low;
     return if_prefixed(c, low, prefix);
 }
 
@@ -262,15 +263,16 @@ bool catalog_has(struct catalog *c, const char *key)
 }
 
 /* Fills in the tensors that the index places in this shard. */
-static enum status read_shard(struct catalog *c, struct shard *shard, struct error *err)
+static enum status read_indexed_file(struct catalog *c, struct catalog_file *file,
+                                     struct error *err)
 {
     struct tensor_list list = {0};
-    struct reading r = {c->arena, shard, &list, NULL};
-    enum status status = parse_shard(shard, parse_header, &r, err);
+    struct reading r = {c->arena, file, &list, NULL};
+    enum status status = parse_file(file, parse_header, &r, err);
 
     for (size_t i = 0; status == OK && i < list.count; i++) {
         struct tensor *listed = find(c, list.items[i].key);
-        if (listed && listed->shard == shard && by_key(listed, &list.items[i]) == 0)
+        if (listed && listed->file == file && by_key(listed, &list.items[i]) == 0)
             *listed = list.items[i];
     }
     free(list.items);
@@ -286,31 +288,31 @@ enum status catalog_lacks(struct catalog *c, const char *key, struct error *err)
     const char *name = neighbour ? neighbour->name : first_word, *word = strstr(name, first_word);
     int wrappers = word ? (int)(word - name) : 0;
 
-    if (c->trouble)
-        return fail(err, ERR_INVALID, "%s (tensor %s is in no other part)", c->trouble, key);
+    if (c->part_error)
+        return fail(err, ERR_INVALID, "%s (tensor %s is in no other part)", c->part_error, key);
     return fail(err, ERR_INVALID,
                 "%s: tensor %.*s%s is missing; are the weights complete, and is the config theirs?",
                 c->path, wrappers, name, key);
 }
 
 /* Reads the header of the shard in which the index places a tensor. */
-static enum status redeem_promise(struct catalog *c, const struct tensor *t, struct error *err)
+static enum status complete_indexed_tensor(struct catalog *c, const struct tensor *t,
+                                           struct error *err)
 {
-    enum status status = t->shard->is_read ? OK : read_shard(c, t->shard, err);
+    enum status status = t->file->is_read ? OK : read_indexed_file(c, t->file, err);
 
     if (status == ERR_NOT_FOUND && c->unindexed)
-        return fail(
-            err, ERR_INVALID,
-            "%s: this index is stale: it names %s, which is not here, and omits the "
-            "complete set of shards that begins with %s; remove the index to serve that set",
-            c->path, t->shard->file, c->unindexed);
+        return fail(err, ERR_INVALID,
+                    "%s: this index is stale: it names %s, which is not here, and omits the "
+                    "complete set of files that begins with %s; remove the index to serve that set",
+                    c->path, t->file->base_name, c->unindexed);
     if (status == ERR_NOT_FOUND)
-        return fail(err, status, "%s: " MISSING_SHARD " (it holds %s)", t->shard->path, t->name);
+        return fail(err, status, "%s: " MISSING_FILE " (it holds %s)", t->file->path, t->name);
     if (status == OK && !t->type_name)
         return fail(err, ERR_INVALID,
                     "%s: tensor %s is missing, though the index places it here; download both "
                     "again, or remove the index if it is left from an earlier sharding",
-                    t->shard->path, t->name);
+                    t->file->path, t->name);
     return status;
 }
 
@@ -328,10 +330,10 @@ enum status catalog_use(struct catalog *c, const char *key, const struct tensor 
                     "one; keep only the one to serve",
                     c->path, t->name, twin->name);
     if (!t->type_name)
-        TRY(redeem_promise(c, t, err));
-    if (t->shard->fd < 0) {
-        TRY(file_open(t->shard->path, &t->shard->fd, err));
-        TRY(file_check_unchanged(t->shard->path, &t->shard->seen, err));
+        TRY(complete_indexed_tensor(c, t, err));
+    if (t->file->fd < 0) {
+        TRY(file_open(t->file->path, &t->file->fd, err));
+        TRY(file_check_unchanged(t->file->path, &t->file->seen, err));
     }
     t->used = true;
     *tensor = t;

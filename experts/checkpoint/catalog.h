@@ -11,21 +11,22 @@
 #include "experts/checkpoint/model_file.h"
 #include "experts/storage/stored.h"
 
-#define MISSING_SHARD "this shard is missing; download it, or choose --layers that do without it"
+#define MISSING_FILE \
+    "this weights file is missing; download it, or choose --layers that do without it"
 
 enum { MAX_TENSOR_RANK = 4 };
 
-struct shard {
-    const char *path, *file; /* file is the path's last part */
-    bool is_read;            /* its header has been read, and seen is set */
+struct catalog_file {
+    const char *path, *base_name; /* file is the path's last part */
+    bool is_read;                 /* its header has been read, and seen is set */
     struct stat seen;
     int fd; /* -1 until one of its tensors is used */
-    struct shard *next;
+    struct catalog_file *next;
 };
 
 struct tensor {
     const char *name, *key;
-    struct shard *shard;
+    struct catalog_file *file;
     const char *type_name; /* as its container spells it; NULL while only an index has named it */
     enum storage storage;  /* STORAGE_COUNT unless the type alone says what the values are */
     bool used;
@@ -39,13 +40,13 @@ struct tensor_list {
 };
 
 struct catalog {
-    struct arena *arena;   /* borrowed; it holds the shards and every string */
-    const char *path;      /* the file that lists the tensors, or their folder */
-    const char *trouble;   /* NULL, or why a part of a split GGUF could not be read */
-    const char *unindexed; /* NULL, or the first of a complete set of shards that the index omits */
-    struct shard *shards;
+    struct arena *arena;    /* borrowed; it holds the shards and every string */
+    const char *path;       /* the file that lists the tensors, or their folder */
+    const char *part_error; /* NULL, or why a part of a split GGUF could not be read */
+    const char *unindexed;  /* NULL, or the first of a complete set of files that the index omits */
+    struct catalog_file *files;
     struct tensor_list tensors; /* sorted by key */
-    size_t finger; /* where the last search ended, since the next is mostly for a name nearby */
+    size_t last_found; /* where the last search ended, since the next is mostly for a name nearby */
 };
 
 /* A catalog starts zeroed but for its arena. It is given files, or an index's promises of what
@@ -61,9 +62,9 @@ MUST_CHECK enum status catalog_parse(struct catalog *c, const char *path, file_p
                                      void *context, struct error *err);
 
 /* A safetensors file that is not opened until a tensor promised in it is used. */
-struct shard *catalog_add_shard(struct catalog *c, const char *path);
-MUST_CHECK enum status catalog_promise(struct catalog *c, struct shard *shard, const char *name,
-                                       struct error *err);
+struct catalog_file *catalog_add_unread_file(struct catalog *c, const char *path);
+MUST_CHECK enum status catalog_add_indexed_tensor(struct catalog *c, struct catalog_file *file,
+                                                  const char *name, struct error *err);
 
 MUST_CHECK enum status catalog_sort(struct catalog *c, struct error *err);
 void catalog_close(struct catalog *c);

@@ -10,12 +10,14 @@
 #include "experts/checkpoint/adapter.h"
 #include "experts/checkpoint/assemble.h"
 #include "experts/checkpoint/folder.h"
+#include "experts/checkpoint/gguf_content.h"
 #include "experts/checkpoint/gguf_experts.h"
 #include "experts/checkpoint/gguf_folder.h"
 #include "experts/checkpoint/gguf_parts.h"
 #include "experts/checkpoint/gguf_pieces.h"
 #include "experts/checkpoint/model_file.h"
 #include "experts/checkpoint/presets.h"
+#include "experts/checkpoint/random_weights.h"
 #include "experts/checkpoint/selection.h"
 
 #define PRESET_PREFIX "preset:"
@@ -29,9 +31,9 @@ struct open_checkpoint {
     struct arena arena;
     struct catalog catalog;
     const char *folder; /* of the safetensors files, or NULL if none are read */
-    json_t *config;     /* or a GGUF's metadata */
+    json_t *json;       /* or a GGUF's metadata */
     bool is_gguf_model; /* the source is a GGUF, whose header is sound and is a model's */
-    struct blueprint blueprint;
+    struct model_config config;
     enum storage random_type;
     unsigned servable[MOED_MAX_LAYERS];
 };
@@ -85,8 +87,8 @@ static enum status open_preset(struct open_checkpoint *o, const char *name, stru
     o->checkpoint.random_weights = true;
     if (strcmp(preset->name, DEMO) == 0)
         o->random_type = STORAGE_F32;
-    TRY(file_parse_json(preset->config, strlen(preset->config), &o->config, err));
-    return blueprint_from_config(preset->name, o->config, false, &o->blueprint, err);
+    TRY(file_parse_json(preset->config, strlen(preset->config), &o->json, err));
+    return model_config_from_json(preset->name, o->json, false, &o->config, err);
 }
 
 static enum status open_gguf(struct open_checkpoint *o, const char *path, struct error *err)
@@ -95,15 +97,15 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
 
     if (o->checkpoint.random_weights)
         return fail(err, ERR_USAGE, "%s: --random-weights takes a config.json, not a GGUF", path);
-    o->config = json_object();
-    if (!o->config)
+    o->json = json_object();
+    if (!o->json)
         return no_memory_to_open(err);
-    TRY(gguf_list(&o->catalog, path, o->config, err));
+    TRY(gguf_list(&o->catalog, path, o->json, err));
     o->checkpoint.index_path = o->catalog.path;
     TRY(set_name(o, file, gguf_stem_length(file), err));
-    TRY(gguf_check_content(o->catalog.path, o->config, err));
+    TRY(gguf_check_content(o->catalog.path, o->json, err));
     o->is_gguf_model = true;
-    return blueprint_from_gguf(o->catalog.path, o->config, &o->blueprint, err);
+    return model_config_from_gguf(o->catalog.path, o->json, &o->config, err);
 }
 
 /* The weights are in the same folder. */
@@ -115,10 +117,10 @@ static enum status open_config(struct open_checkpoint *o, const char *path, stru
 
     if (!folder)
         return no_memory_to_open(err);
-    TRY(catalog_parse(&o->catalog, path, file_parse_json, &o->config, err));
-    TRY(blueprint_from_config(path, o->config, with_weights, &o->blueprint, err));
+    TRY(catalog_parse(&o->catalog, path, file_parse_json, &o->json, err));
+    TRY(model_config_from_json(path, o->json, with_weights, &o->config, err));
     if (with_weights) {
-        TRY(folder_list(&o->catalog, folder, o->config, err));
+        TRY(folder_list(&o->catalog, folder, o->json, err));
         o->folder = folder;
     }
     o->checkpoint.config_path = path;
@@ -202,19 +204,19 @@ static enum status open_source(struct open_checkpoint *o, const char *model, str
 static enum status make_layer(struct open_checkpoint *o, unsigned index, struct stored_layer *layer,
                               struct error *err)
 {
-    const struct blueprint *b = &o->blueprint;
+    const struct model_config *config = &o->config;
 
     layer->index = index;
-    layer->weights_scale_input = b->traits & TRAIT_SCALES_INPUT;
-    if (b->traits & TRAIT_EXPERTS_ONLY)
-        return gguf_experts_layer(&o->catalog, o->config, b, layer, err);
-    layer->rule = b->rule;
-    layer->experts = arena_alloc(&o->arena, b->rule.experts, sizeof *layer->experts);
+    layer->weights_scale_input = config->traits & TRAIT_SCALES_INPUT;
+    if (config->traits & TRAIT_EXPERTS_ONLY)
+        return gguf_experts_layer(&o->catalog, o->json, config, layer, err);
+    layer->rule = config->rule;
+    layer->experts = arena_alloc(&o->arena, config->rule.experts, sizeof *layer->experts);
     if (!layer->experts)
         return no_memory_to_open(err);
     if (!o->checkpoint.random_weights)
-        return assemble_layer(&o->catalog, b, layer, err);
-    invent_layer(b, o->random_type, layer);
+        return assemble_layer(&o->catalog, config, layer, err);
+    random_layer(config, o->random_type, layer);
     return OK;
 }
 
@@ -227,15 +229,15 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
     if (!asked && c->random_weights)
         chosen[c->servable[0]] = true;
     else
-        TRY(select_layers(asked ? asked : "all", &o->blueprint, chosen, err));
+        TRY(select_layers(asked ? asked : "all", &o->config, chosen, err));
     if (o->folder)
-        TRY(adapter_check(&o->arena, o->folder, &o->blueprint, chosen, err));
+        TRY(adapter_check(&o->arena, o->folder, &o->config, chosen, err));
     c->layer_count = list_layers(chosen, indexes);
-    if (c->layer_count * o->blueprint.rule.experts > MAX_TOTAL_EXPERTS)
+    if (c->layer_count * o->config.rule.experts > MAX_TOTAL_EXPERTS)
         return fail(
             err, ERR_TOO_LARGE,
             "%s: %zu layers of %u experts pass the limit of %d in all; choose fewer --layers",
-            c->name, c->layer_count, o->blueprint.rule.experts, MAX_TOTAL_EXPERTS);
+            c->name, c->layer_count, o->config.rule.experts, MAX_TOTAL_EXPERTS);
 
     c->layers = arena_alloc(&o->arena, c->layer_count, sizeof *c->layers);
     if (!c->layers)
@@ -246,41 +248,41 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
     return OK;
 }
 
-/* Makes the checkpoint that the blueprint describes. */
-static enum status follow_blueprint(struct open_checkpoint *o, const char *model,
-                                    const char *layers, struct error *err)
+/* Makes the checkpoint that the model config describes. */
+static enum status follow_config(struct open_checkpoint *o, const char *model, const char *layers,
+                                 struct error *err)
 {
     struct checkpoint *c = &o->checkpoint;
 
-    c->model_type = o->blueprint.model_type;
-    c->d_model = o->blueprint.d_model;
+    c->model_type = o->config.model_type;
+    c->d_model = o->config.d_model;
     c->servable = o->servable;
-    c->servable_count = list_layers(o->blueprint.servable, o->servable);
+    c->servable_count = list_layers(o->config.servable, o->servable);
     if (!c->servable_count)
         return fail(err, ERR_INVALID, "%s: by its config, none of its %u layers has experts", model,
-                    o->blueprint.layers);
+                    o->config.layers);
     return make_layers(o, layers, err);
 }
 
 /* A refusal begins with the path of a file, which is no business of the daemon's clients. */
 static const char *without_path(const struct catalog *c, const char *message)
 {
-    for (const struct shard *shard = c->shards; shard; shard = shard->next)
-        if (starts_with(message, shard->path) && starts_with(message + strlen(shard->path), ": "))
-            return message + strlen(shard->path) + strlen(": ");
+    for (const struct catalog_file *file = c->files; file; file = file->next)
+        if (starts_with(message, file->path) && starts_with(message + strlen(file->path), ": "))
+            return message + strlen(file->path) + strlen(": ");
     return message;
 }
 
 static char *explain_experts_only(struct open_checkpoint *o, const char *refusal)
 {
-    const struct blueprint *b = &o->blueprint;
+    const struct model_config *config = &o->config;
 
-    if (b->traits & (TRAIT_UNKNOWN | TRAIT_DENSE))
+    if (config->traits & (TRAIT_UNKNOWN | TRAIT_DENSE))
         return arena_printf(
             &o->arena, "moed does not know the architecture \"%s\"%s, so only /experts is served",
-            b->model_type, b->traits & TRAIT_DENSE ? " with experts" : "");
+            config->model_type, config->traits & TRAIT_DENSE ? " with experts" : "");
     return arena_printf(&o->arena, "only /experts is served of this \"%s\" model, because %s",
-                        b->model_type, without_path(&o->catalog, refusal));
+                        config->model_type, without_path(&o->catalog, refusal));
 }
 
 /* The second attempt at a GGUF with expert tensors. err holds the first attempt's refusal. */
@@ -293,8 +295,8 @@ static enum status open_experts_only(struct open_checkpoint *o, const char *laye
         return no_memory_to_open(err);
     make_printable(reason);
     o->checkpoint.experts_only = reason;
-    TRY(gguf_experts_survey(&o->catalog, o->config, &o->blueprint, err));
-    return follow_blueprint(o, o->catalog.path, layers, err);
+    TRY(gguf_experts_survey(&o->catalog, o->json, &o->config, err));
+    return follow_config(o, o->catalog.path, layers, err);
 }
 
 static enum status fill(struct open_checkpoint *o, const struct checkpoint_options *options,
@@ -309,14 +311,14 @@ static enum status fill(struct open_checkpoint *o, const struct checkpoint_optio
     o->checkpoint.random_weights = options->random_weights;
 
     enum status status = open_source(o, model, err);
-    bool has_blueprint = status == OK;
-    if (has_blueprint)
-        status = follow_blueprint(o, model, options->layers, err);
+    bool has_config = status == OK;
+    if (has_config)
+        status = follow_config(o, model, options->layers, err);
 
     /* Where only a part of a split GGUF is missing, the refusal already says what to download. */
-    if (status != ERR_INVALID || !o->is_gguf_model || (has_blueprint && o->catalog.trouble))
+    if (status != ERR_INVALID || !o->is_gguf_model || (has_config && o->catalog.part_error))
         return status;
-    if (!o->catalog.trouble && !gguf_has_experts(&o->catalog))
+    if (!o->catalog.part_error && !gguf_has_experts(&o->catalog))
         return status;
     return open_experts_only(o, options->layers, err);
 }
@@ -348,7 +350,7 @@ void checkpoint_close(struct checkpoint *checkpoint)
     if (!o)
         return;
     catalog_close(&o->catalog);
-    json_decref(o->config);
+    json_decref(o->json);
     arena_release(&o->arena);
     free(o);
 }

@@ -32,7 +32,7 @@ static void refuse_unknown_keys(struct reader *r)
                           json_object_iter_key(at));
 }
 
-static void read_variant(struct reader *r, struct blueprint *b)
+static void read_variant(struct reader *r, struct model_config *config)
 {
     const char *name = reader_text(r, "activation", "swiglu");
 
@@ -40,10 +40,10 @@ static void read_variant(struct reader *r, struct blueprint *b)
         enum moed_function function = i / 2;
         bool gated = i % 2;
         if (strcasecmp(name, moed_activation_name(function, gated)) == 0) {
-            b->activation.function = function;
-            b->activation.beta = reader_real(r, (struct setting){"beta", 1});
-            b->traits |= gated ? 0 : TRAIT_UNGATED;
-            if (function != MOED_SWISH && b->activation.beta != 1)
+            config->activation.function = function;
+            config->activation.beta = reader_real(r, (struct setting){"beta", 1});
+            config->traits |= gated ? 0 : TRAIT_UNGATED;
+            if (function != MOED_SWISH && config->activation.beta != 1)
                 reader_refuse(r, "beta belongs to swiglu and swish, not to %s", name);
             return;
         }
@@ -56,18 +56,19 @@ static void read_variant(struct reader *r, struct blueprint *b)
 }
 
 /* A gated block has three matrices for an ungated one's two, so it is two thirds as wide. */
-static void read_widths(struct reader *r, struct blueprint *b)
+static void read_widths(struct reader *r, struct model_config *config)
 {
-    b->d_model = reader_count(r, (struct setting){"d_model", 0}, 1, MOED_MAX_WIDTH / 8);
-    size_t width = b->traits & TRAIT_UNGATED ? 4 * b->d_model : 4 * b->d_model * 2 / 3;
+    config->d_model = reader_count(r, (struct setting){"d_model", 0}, 1, MOED_MAX_WIDTH / 8);
+    size_t width =
+        config->traits & TRAIT_UNGATED ? 4 * config->d_model : 4 * config->d_model * 2 / 3;
     size_t multiple = reader_count(r, (struct setting){"multiple_of", 1}, 1, MOED_MAX_WIDTH);
     struct setting d_hidden = {"d_hidden", (double)round_up(width, multiple)};
 
-    b->d_hidden = reader_count(r, d_hidden, 1, MOED_MAX_WIDTH);
-    if (b->d_hidden % multiple)
+    config->d_hidden = reader_count(r, d_hidden, 1, MOED_MAX_WIDTH);
+    if (config->d_hidden % multiple)
         reader_refuse(r, "d_hidden is %zu, which is not a multiple_of %zu; leave one out",
-                      b->d_hidden, multiple);
-    b->d_shared = reader_count(r, (struct setting){"d_shared", 0}, 0, MOED_MAX_WIDTH);
+                      config->d_hidden, multiple);
+    config->d_shared = reader_count(r, (struct setting){"d_shared", 0}, 0, MOED_MAX_WIDTH);
 }
 
 static void read_routing(struct reader *r, struct routing_rule *rule)
@@ -90,18 +91,18 @@ static void read_routing(struct reader *r, struct routing_rule *rule)
         reader_refuse(r, "score, normalize, scale and d_shared need more than one expert");
 }
 
-void read_description(struct reader *r, struct blueprint *b)
+void read_description(struct reader *r, struct model_config *config)
 {
     refuse_unknown_keys(r);
-    read_variant(r, b);
-    read_widths(r, b);
-    read_routing(r, &b->rule);
-    if (b->rule.experts == 1)
-        b->traits |= TRAIT_DENSE;
+    read_variant(r, config);
+    read_widths(r, config);
+    read_routing(r, &config->rule);
+    if (config->rule.experts == 1)
+        config->traits |= TRAIT_DENSE;
     if (reader_flag(r, (struct setting){"bias", false}))
-        b->traits |= TRAIT_EXPERT_BIAS | TRAIT_SHARED_BIAS;
+        config->traits |= TRAIT_EXPERT_BIAS | TRAIT_SHARED_BIAS;
 
-    b->layers = reader_count(r, (struct setting){"layers", 1}, 1, MOED_MAX_LAYERS);
-    for (unsigned i = 0; i < b->layers; i++)
-        b->servable[i] = true;
+    config->layers = reader_count(r, (struct setting){"layers", 1}, 1, MOED_MAX_LAYERS);
+    for (unsigned i = 0; i < config->layers; i++)
+        config->servable[i] = true;
 }

@@ -10,47 +10,47 @@
 #include "experts/checkpoint/family.h"
 #include "experts/checkpoint/function_names.h"
 
-static void amend_deepseek_v2(struct reader *r, struct blueprint *b)
+static void amend_deepseek_v2(struct reader *r, struct model_config *config)
 {
     const char *method = reader_text(r, "topk_method", "greedy");
 
     if (strcmp(method, "greedy") == 0)
-        b->rule.groups = b->rule.top_groups = 1;
+        config->rule.groups = config->rule.top_groups = 1;
     else if (strcmp(method, "group_limited_greedy") != 0)
         reader_refuse(r, "topk_method is \"%s\"; moed knows greedy and group_limited_greedy",
                       method);
 }
 
-static void amend_jamba(struct reader *r, struct blueprint *b)
+static void amend_jamba(struct reader *r, struct model_config *config)
 {
     unsigned period =
         reader_count(r, (struct setting){"expert_layer_period", 2}, 1, MOED_MAX_LAYERS);
     unsigned offset =
         reader_count(r, (struct setting){"expert_layer_offset", 1}, 0, MOED_MAX_LAYERS);
 
-    for (unsigned i = 0; i < b->layers; i++)
-        b->servable[i] = i % period == offset;
+    for (unsigned i = 0; i < config->layers; i++)
+        config->servable[i] = i % period == offset;
 }
 
-static void amend_ernie(struct reader *r, struct blueprint *b)
+static void amend_ernie(struct reader *r, struct model_config *config)
 {
     double last = reader_real(r, (struct setting){"moe_layer_end_index", -1});
 
     if (reader_real(r, (struct setting){"moe_norm_min", 0}) > 1e-12F)
         reader_refuse(r, "moed does not serve models whose moe_norm_min is above 1e-12");
-    for (unsigned i = 0; i < b->layers; i++)
-        b->servable[i] &= last < 0 || i <= last;
+    for (unsigned i = 0; i < config->layers; i++)
+        config->servable[i] &= last < 0 || i <= last;
 }
 
 /* Gemma 1 was published with "gelu", but trained with the tanh form. */
-static void amend_gemma(struct reader *r, struct blueprint *b)
+static void amend_gemma(struct reader *r, struct model_config *config)
 {
     if (strcmp(reader_text(r, "hidden_act", ""), "gelu") == 0)
-        b->activation.function = MOED_GELU_TANH;
+        config->activation.function = MOED_GELU_TANH;
 }
 
 /* feed_forward_proj is such as "relu" or "gated-gelu", which means the tanh form. */
-static void amend_t5(struct reader *r, struct blueprint *b)
+static void amend_t5(struct reader *r, struct model_config *config)
 {
     const char *kind = reader_text(r, "feed_forward_proj", "relu");
     bool gated = starts_with(kind, "gated-");
@@ -59,15 +59,15 @@ static void amend_t5(struct reader *r, struct blueprint *b)
     if (strcmp(kind, "gated-gelu") == 0)
         function = "gelu_new";
     if (reader_get(r, "dense_act_fn"))
-        read_activation_name(r, "dense_act_fn", NULL, b);
-    else if (!activation_by_name(function, &b->activation))
+        read_activation_name(r, "dense_act_fn", NULL, config);
+    else if (!activation_by_name(function, &config->activation))
         reader_refuse(r, "feed_forward_proj is the unknown activation \"%s\"", kind);
     if (!reader_flag(r, (struct setting){"is_gated_act", gated}))
-        b->traits |= TRAIT_UNGATED;
+        config->traits |= TRAIT_UNGATED;
 
     const char *class = json_string_value(json_array_get(reader_get(r, "architectures"), 0));
     if (!class || strcmp(class, "T5EncoderModel") != 0)
-        add_decoder(r, "num_decoder_layers", b);
+        add_decoder(r, "num_decoder_layers", config);
 }
 
 // clang-format off

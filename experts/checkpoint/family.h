@@ -1,7 +1,7 @@
 /* family.h - a model family as data: which keys hold its figures, and their defaults. */
 #pragma once
 
-#include "experts/checkpoint/blueprint.h"
+#include "experts/checkpoint/model_config.h"
 
 /* A field that a row leaves out means that the family has no such thing. */
 struct family {
@@ -38,7 +38,7 @@ struct family {
     const char *overridden;
 
     /* For the rare rule that the fields above cannot say. */
-    void (*amend)(struct reader *r, struct blueprint *b);
+    void (*amend)(struct reader *r, struct model_config *config);
 };
 
 /* Each ends with a row that has no types. Where two rows have the same type, the second is for its
@@ -47,10 +47,10 @@ extern const struct family config_families[], gguf_families[];
 
 /* Sets b's activation function from the name, as transformers spells it, that key holds. */
 void read_activation_name(struct reader *r, const char *key, const char *fallback,
-                          struct blueprint *b);
+                          struct model_config *config);
 
 /* Numbers a decoder's layers after b's, as many as count_key says, or else equally many. */
-void add_decoder(struct reader *r, const char *count_key, struct blueprint *b);
+void add_decoder(struct reader *r, const char *count_key, struct model_config *config);
 
 /* Reads the hand-written description of docs/blocks.md. */
-void read_description(struct reader *r, struct blueprint *b);
+void read_description(struct reader *r, struct model_config *config);

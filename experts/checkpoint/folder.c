@@ -18,28 +18,31 @@
 struct index {
     struct catalog *catalog;
     const char *folder;
-    void *shards; /* a search tree of those named so far */
+    void *files; /* a search tree of those named so far */
     bool has_map;
 };
 
-static int by_file(const void *a, const void *b)
+static int by_base_name(const void *a, const void *b)
 {
-    return strcmp(((const struct shard *)a)->file, ((const struct shard *)b)->file);
+    return strcmp(((const struct catalog_file *)a)->base_name,
+                  ((const struct catalog_file *)b)->base_name);
 }
 
-static void leave_to_arena(UNUSED void *shard)
+static void leave_to_arena(UNUSED void *file)
 {
 }
 
-static struct shard *shard_named(struct index *index, const char *file)
+static struct catalog_file *file_named(struct index *index, const char *name)
 {
     struct catalog *c = index->catalog;
-    struct shard **found = tfind(&(struct shard){.file = file}, &index->shards, by_file);
+    struct catalog_file **found =
+        tfind(&(struct catalog_file){.base_name = name}, &index->files, by_base_name);
 
     if (found)
         return *found;
-    struct shard *shard = catalog_add_shard(c, path_join(c->arena, index->folder, file));
-    return shard && tsearch(shard, &index->shards, by_file) ? shard : NULL;
+    struct catalog_file *file =
+        catalog_add_unread_file(c, path_join(c->arena, index->folder, name));
+    return file && tsearch(file, &index->files, by_base_name) ? file : NULL;
 }
 
 static enum status read_placement(void *context, const char *tensor, struct json_cursor *cursor,
@@ -51,7 +54,7 @@ static enum status read_placement(void *context, const char *tensor, struct json
     TRY(cursor_string(cursor, "a file's name", file, err));
     if (!*file || strchr(file, '/'))
         return fail(err, ERR_INVALID, "tensor %s must be in a file of the same folder", tensor);
-    return catalog_promise(index->catalog, shard_named(index, file), tensor, err);
+    return catalog_add_indexed_tensor(index->catalog, file_named(index, file), tensor, err);
 }
 
 static enum status read_index_member(void *context, const char *key, struct json_cursor *cursor,
@@ -104,7 +107,7 @@ static const char *find_unindexed_set(const struct index *index)
     for (size_t i = 0; i < folder.count; i++) {
         const char *file = folder.files[i];
         if (begins_complete_set(&folder, file) &&
-            !tfind(&(struct shard){.file = file}, &index->shards, by_file))
+            !tfind(&(struct catalog_file){.base_name = file}, &index->files, by_base_name))
             return file;
     }
     return NULL;
@@ -116,7 +119,7 @@ static enum status add_index(struct catalog *c, const char *folder, struct error
     enum status status = catalog_parse(c, c->path, parse_index, &index, err);
 
     c->unindexed = find_unindexed_set(&index);
-    tdestroy(index.shards, leave_to_arena);
+    tdestroy(index.files, leave_to_arena);
     return status;
 }
 

@@ -64,31 +64,31 @@ static struct stack_shape shape_of(const struct tensor *t)
     return (struct stack_shape){0};
 }
 
-enum status gguf_experts_survey(struct catalog *c, json_t *metadata, struct blueprint *b,
+enum status gguf_experts_survey(struct catalog *c, json_t *metadata, struct model_config *config,
                                 struct error *err)
 {
-    struct reader r = {.path = c->path, .json = metadata, .prefix = b->model_type, .err = err};
+    struct reader r = {.path = c->path, .json = metadata, .prefix = config->model_type, .err = err};
 
     /* A gate, a bias or a scale in a missing part would look like experts that have none. */
-    if (c->trouble)
+    if (c->part_error)
         return fail(err, ERR_INVALID,
                     "%s (but a model of which only /experts is served needs every part)",
-                    c->trouble);
-    b->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MOED_MAX_LAYERS);
-    b->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MOED_MAX_WIDTH);
-    b->traits &= KEPT_TRAITS | TRAIT_UNKNOWN;
-    b->traits |= TRAIT_EXPERTS_ONLY | TRAIT_SCALE_AS_STORED;
-    b->rule.experts = 0;
+                    c->part_error);
+    config->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MOED_MAX_LAYERS);
+    config->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MOED_MAX_WIDTH);
+    config->traits &= KEPT_TRAITS | TRAIT_UNKNOWN;
+    config->traits |= TRAIT_EXPERTS_ONLY | TRAIT_SCALE_AS_STORED;
+    config->rule.experts = 0;
 
     for (unsigned layer = 0; layer < MOED_MAX_LAYERS; layer++) {
         const struct scope scope = layer_scope(c, layer);
         const struct tensor *down = first_of(&scope, DOWN "weight");
         size_t experts = down ? min_size(shape_of(down).count, MAX_EXPERTS) : 0;
 
-        b->servable[layer] = layer_has_experts(c, layer);
-        if (b->servable[layer])
-            b->layers = (unsigned)max_size(b->layers, layer + 1);
-        b->rule.experts = (unsigned)max_size(b->rule.experts, experts);
+        config->servable[layer] = layer_has_experts(c, layer);
+        if (config->servable[layer])
+            config->layers = (unsigned)max_size(config->layers, layer + 1);
+        config->rule.experts = (unsigned)max_size(config->rule.experts, experts);
     }
     catalog_forget_uses(c);
     return r.status;
@@ -106,7 +106,7 @@ static enum status read_shape(const struct scope *scope, const char *pattern,
         return fail(
             err, ERR_INVALID,
             "%s: tensor %s is not a stack of 1 to %d matrices with 1 to %d rows and columns",
-            t->shard->path, t->name, MAX_EXPERTS, MOED_MAX_WIDTH);
+            t->file->path, t->name, MAX_EXPERTS, MOED_MAX_WIDTH);
     return OK;
 }
 
@@ -149,7 +149,7 @@ static enum status refuse_unread(struct catalog *c, const char *prefix, struct e
             return fail(err, ERR_INVALID,
                         "%s: tensor %s belongs to the experts, but moed does not know what it "
                         "does, and ignoring it could give wrong results",
-                        t->shard->path, t->name);
+                        t->file->path, t->name);
     return OK;
 }
 
@@ -162,10 +162,11 @@ static enum status refuse_leftovers(const struct scope *scope, struct error *err
     return refuse_unread(scope->catalog, scope_name(scope, "@sub_norm.", 0).text, err);
 }
 
-enum status gguf_experts_layer(struct catalog *c, json_t *metadata, const struct blueprint *b,
-                               struct stored_layer *layer, struct error *err)
+enum status gguf_experts_layer(struct catalog *c, json_t *metadata,
+                               const struct model_config *config, struct stored_layer *layer,
+                               struct error *err)
 {
-    struct reader r = {.path = c->path, .json = metadata, .prefix = b->model_type, .err = err};
+    struct reader r = {.path = c->path, .json = metadata, .prefix = config->model_type, .err = err};
     const struct scope scope = layer_scope(c, layer->index);
     struct stack_shape down;
 
@@ -183,10 +184,10 @@ enum status gguf_experts_layer(struct catalog *c, json_t *metadata, const struct
 
     /* The experts of every known architecture have a gate, so there a missing one is damage. */
     bool ungated =
-        b->traits & TRAIT_UNKNOWN && !first_of(&scope, GATE) && !first_of(&scope, GATE_UP);
-    const struct blueprint own = {
-        .model_type = b->model_type,
-        .traits = b->traits | (ungated ? TRAIT_UNGATED : 0),
+        config->traits & TRAIT_UNKNOWN && !first_of(&scope, GATE) && !first_of(&scope, GATE_UP);
+    const struct model_config own = {
+        .model_type = config->model_type,
+        .traits = config->traits | (ungated ? TRAIT_UNGATED : 0),
         .d_model = down.rows,
         .d_hidden = down.cols,
         .rule = layer->rule,

@@ -3,23 +3,23 @@
 #include "experts/checkpoint/family.h"
 #include "experts/checkpoint/function_names.h"
 
-static void read_gating(struct reader *r, unsigned fallback, struct blueprint *b)
+static void read_gating(struct reader *r, unsigned fallback, struct model_config *config)
 {
     struct setting gating = {"expert_gating_func", fallback};
     bool sigmoid = reader_count(r, gating, GATING_SOFTMAX, GATING_SIGMOID) == GATING_SIGMOID;
 
-    b->rule.score = sigmoid ? SCORE_SIGMOID : SCORE_SOFTMAX;
-    b->rule.group_best = sigmoid ? 2 : 1;
-    b->traits |= sigmoid ? TRAIT_SELECTION_BIAS : 0;
+    config->rule.score = sigmoid ? SCORE_SIGMOID : SCORE_SOFTMAX;
+    config->rule.group_best = sigmoid ? 2 : 1;
+    config->traits |= sigmoid ? TRAIT_SELECTION_BIAS : 0;
 }
 
-static void amend_sigmoid_by_default(struct reader *r, struct blueprint *b)
+static void amend_sigmoid_by_default(struct reader *r, struct model_config *config)
 {
-    read_gating(r, GATING_SIGMOID, b);
+    read_gating(r, GATING_SIGMOID, config);
 }
 
 /* Early conversions leave out keys that decide the routing, so the model is known by its shape. */
-static void amend_deepseek(struct reader *r, struct blueprint *b)
+static void amend_deepseek(struct reader *r, struct model_config *config)
 {
     enum { GLM_FLASH_VOCABULARY = 154880 };
     static const struct {
@@ -27,20 +27,20 @@ static void amend_deepseek(struct reader *r, struct blueprint *b)
     } grouped[] = {{5120, 160, 8, 3} /* V2 */, {7168, 256, 8, 4} /* V3 and R1 */};
 
     bool glm = json_number_value(reader_get(r, "vocab_size")) == GLM_FLASH_VOCABULARY;
-    read_gating(r, glm ? GATING_SIGMOID : GATING_SOFTMAX, b);
+    read_gating(r, glm ? GATING_SIGMOID : GATING_SOFTMAX, config);
     if (!glm && !reader_get(r, "expert_gating_func"))
-        b->traits |= TRAIT_SCORE_ASSUMED;
+        config->traits |= TRAIT_SCORE_ASSUMED;
     for (size_t i = 0; i < COUNT_OF(grouped) && !reader_get(r, "expert_group_count"); i++) {
-        if (b->d_model == grouped[i].d_model && b->rule.experts == grouped[i].experts) {
-            b->rule.groups = grouped[i].groups;
-            b->rule.top_groups = grouped[i].top_groups;
+        if (config->d_model == grouped[i].d_model && config->rule.experts == grouped[i].experts) {
+            config->rule.groups = grouped[i].groups;
+            config->rule.top_groups = grouped[i].top_groups;
         }
     }
 }
 
-static void amend_t5(struct reader *r, struct blueprint *b)
+static void amend_t5(struct reader *r, struct model_config *config)
 {
-    add_decoder(r, "decoder_block_count", b);
+    add_decoder(r, "decoder_block_count", config);
 }
 
 // clang-format off

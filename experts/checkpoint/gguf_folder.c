@@ -10,7 +10,7 @@
 
 enum { MAX_LISTED_BYTES = 600 }; /* of names in a message, which holds 1,024 */
 
-struct search {
+struct model_search {
     struct arena *arena;
     const char *folder;
     const char *model, *accessory; /* the path of the last that was found, or NULL */
@@ -59,7 +59,8 @@ static bool is_same_model(const char *earlier, const char *path)
     return gguf_are_parts_of_one(earlier, path);
 }
 
-static enum status search_files(struct search *s, const struct listing *listing, struct error *err)
+static enum status search_files(struct model_search *s, const struct listing *listing,
+                                struct error *err)
 {
     const char *earlier = "";
 
@@ -90,7 +91,7 @@ static enum status search_files(struct search *s, const struct listing *listing,
 }
 
 /* Publishers give each quantization of a large model a subfolder, such as Q4_K_M/. */
-static enum status search_subfolders(struct search *s, const struct listing *folder,
+static enum status search_subfolders(struct model_search *s, const struct listing *folder,
                                      struct error *err)
 {
     for (size_t i = 0; i < folder->count; i++) {
@@ -111,7 +112,7 @@ static enum status search_subfolders(struct search *s, const struct listing *fol
 enum status gguf_folder_choose(struct arena *arena, const struct listing *folder, const char **path,
                                struct error *err)
 {
-    struct search s = {.arena = arena, .folder = folder->folder};
+    struct model_search s = {.arena = arena, .folder = folder->folder};
 
     TRY(search_files(&s, folder, err));
     if (!s.models)

@@ -48,10 +48,10 @@ static enum status add_later_part(struct catalog *c, const char *path, struct er
         return status;
     c->tensors.count = count;
     if (status == ERR_NOT_FOUND)
-        error_set(err, "%s: " MISSING_SHARD, path);
-    if (!c->trouble)
-        c->trouble = arena_copy(c->arena, err->message);
-    return c->trouble ? OK : no_memory_to_open(err);
+        error_set(err, "%s: " MISSING_FILE, path);
+    if (!c->part_error)
+        c->part_error = arena_copy(c->arena, err->message);
+    return c->part_error ? OK : no_memory_to_open(err);
 }
 
 static const char *part_path(struct catalog *c, const char *path, unsigned part)
@@ -77,5 +77,5 @@ enum status gguf_list(struct catalog *c, const char *path, json_t *metadata, str
                     c->path, stated, stated);
     for (unsigned part = 2; part <= parts; part++)
         TRY(add_later_part(c, part_path(c, path, part), err));
-    return c->trouble && !c->tensors.count ? OK : catalog_sort(c, err);
+    return c->part_error && !c->tensors.count ? OK : catalog_sort(c, err);
 }

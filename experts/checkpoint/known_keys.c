@@ -6,7 +6,7 @@
 #include "experts/checkpoint/function_names.h"
 
 /* Whether a key's value, which is not null, describes the block that b describes. */
-typedef bool agreement(const json_t *value, const struct blueprint *b);
+typedef bool agreement(const json_t *value, const struct model_config *config);
 
 /* Python counts false as 0 and true as 1, and configs use them so. */
 static bool is_number(const json_t *value, float number)
@@ -36,130 +36,130 @@ static const char *text_of(const json_t *value)
     return json_is_string(value) ? json_string_value(value) : "";
 }
 
-static bool limits_groups(const struct blueprint *b)
+static bool limits_groups(const struct model_config *config)
 {
-    return b->rule.top_groups < b->rule.groups;
+    return config->rule.top_groups < config->rule.groups;
 }
 
-static bool same_top_k(const json_t *value, const struct blueprint *b)
+static bool same_top_k(const json_t *value, const struct model_config *config)
 {
-    return is_everywhere(value, (float)b->rule.top_k);
+    return is_everywhere(value, (float)config->rule.top_k);
 }
 
-static bool same_score(const json_t *value, const struct blueprint *b)
+static bool same_score(const json_t *value, const struct model_config *config)
 {
     enum score score;
-    return score_by_name(text_of(value), &score) && score == b->rule.score;
+    return score_by_name(text_of(value), &score) && score == config->rule.score;
 }
 
-static bool same_use_of_sigmoid(const json_t *value, const struct blueprint *b)
+static bool same_use_of_sigmoid(const json_t *value, const struct model_config *config)
 {
-    return is_number(value, b->rule.score == SCORE_SIGMOID);
+    return is_number(value, config->rule.score == SCORE_SIGMOID);
 }
 
-static bool same_gating(const json_t *value, const struct blueprint *b)
+static bool same_gating(const json_t *value, const struct model_config *config)
 {
     if (is_number(value, GATING_UNSTATED))
         return true;
-    if (b->rule.score == SCORE_SIGMOID)
+    if (config->rule.score == SCORE_SIGMOID)
         return is_number(value, GATING_SIGMOID);
     return is_number(value, GATING_SOFTMAX) ||
-           (is_number(value, GATING_SOFTMAX_OF_CHOSEN) && b->rule.normalize);
+           (is_number(value, GATING_SOFTMAX_OF_CHOSEN) && config->rule.normalize);
 }
 
-static bool same_normalizing(const json_t *value, const struct blueprint *b)
+static bool same_normalizing(const json_t *value, const struct model_config *config)
 {
-    return is_number(value, b->rule.normalize);
+    return is_number(value, config->rule.normalize);
 }
 
-static bool same_scale(const json_t *value, const struct blueprint *b)
+static bool same_scale(const json_t *value, const struct model_config *config)
 {
-    return is_factor(value, b->rule.scale);
+    return is_factor(value, config->rule.scale);
 }
 
-static bool same_groups(const json_t *value, const struct blueprint *b)
+static bool same_groups(const json_t *value, const struct model_config *config)
 {
-    return is_factor(value, (float)b->rule.groups);
+    return is_factor(value, (float)config->rule.groups);
 }
 
-static bool same_top_groups(const json_t *value, const struct blueprint *b)
+static bool same_top_groups(const json_t *value, const struct model_config *config)
 {
-    return is_factor(value, (float)b->rule.top_groups);
+    return is_factor(value, (float)config->rule.top_groups);
 }
 
 /* With a single group, it makes no difference whether groups are used. */
-static bool same_use_of_groups(const json_t *value, const struct blueprint *b)
+static bool same_use_of_groups(const json_t *value, const struct model_config *config)
 {
-    return is_number(value, true) || !limits_groups(b);
+    return is_number(value, true) || !limits_groups(config);
 }
 
-static bool same_use_of_bias(const json_t *value, const struct blueprint *b)
+static bool same_use_of_bias(const json_t *value, const struct model_config *config)
 {
-    return is_number(value, (b->traits & TRAIT_SELECTION_BIAS) != 0);
+    return is_number(value, (config->traits & TRAIT_SELECTION_BIAS) != 0);
 }
 
 /* DeepSeek's names. noaux_tc adds a selection bias; the others have none, and
  * group_limited_greedy ranks a group by its best expert. */
-static bool same_method(const json_t *value, const struct blueprint *b)
+static bool same_method(const json_t *value, const struct model_config *config)
 {
     const char *method = text_of(value);
 
-    if (b->traits & TRAIT_SELECTION_BIAS)
+    if (config->traits & TRAIT_SELECTION_BIAS)
         return strcmp(method, "noaux_tc") == 0;
-    if (limits_groups(b))
-        return strcmp(method, "group_limited_greedy") == 0 && b->rule.group_best == 1;
+    if (limits_groups(config))
+        return strcmp(method, "group_limited_greedy") == 0 && config->rule.group_best == 1;
     return is_among(method, "greedy group_limited_greedy");
 }
 
-static bool same_weighting(const json_t *value, const struct blueprint *b)
+static bool same_weighting(const json_t *value, const struct model_config *config)
 {
-    return is_number(value, (b->traits & TRAIT_SCALES_INPUT) != 0);
+    return is_number(value, (config->traits & TRAIT_SCALES_INPUT) != 0);
 }
 
 /* Configs name two functions loosely: gpt-oss's clamped SwiGLU goes by "silu" or "swigluoai", and
  * Gemma's tanh GELU by "gelu". */
-static bool same_function(const json_t *value, const struct blueprint *b)
+static bool same_function(const json_t *value, const struct model_config *config)
 {
     const char *name = text_of(value);
     struct moed_activation named;
 
-    if (b->activation.up_offset != 0)
+    if (config->activation.up_offset != 0)
         return is_among(name, "silu swish swigluoai");
-    if (b->activation.function == MOED_GELU_TANH && strcmp(name, "gelu") == 0)
+    if (config->activation.function == MOED_GELU_TANH && strcmp(name, "gelu") == 0)
         return true;
-    return activation_by_name(name, &named) && named.function == b->activation.function &&
-           named.beta == b->activation.beta;
+    return activation_by_name(name, &named) && named.function == config->activation.function &&
+           named.beta == config->activation.beta;
 }
 
-static bool same_beta(const json_t *value, const struct blueprint *b)
+static bool same_beta(const json_t *value, const struct model_config *config)
 {
-    return is_everywhere(value, b->activation.beta);
+    return is_everywhere(value, config->activation.beta);
 }
 
-static bool same_up_offset(const json_t *value, const struct blueprint *b)
+static bool same_up_offset(const json_t *value, const struct model_config *config)
 {
-    return is_everywhere(value, b->activation.up_offset);
+    return is_everywhere(value, config->activation.up_offset);
 }
 
-static bool same_limits(const json_t *value, const struct blueprint *b)
+static bool same_limits(const json_t *value, const struct model_config *config)
 {
-    for (unsigned i = 0; i < b->layers; i++) {
+    for (unsigned i = 0; i < config->layers; i++) {
         const json_t *limit = json_is_array(value) ? json_array_get(value, i) : value;
-        if (b->servable[i] && !is_number(limit, b->limits[i]))
+        if (config->servable[i] && !is_number(limit, config->limits[i]))
             return false;
     }
     return true;
 }
 
-static bool is_on(const json_t *value, const struct blueprint *b)
+static bool is_on(const json_t *value, const struct model_config *config)
 {
-    (void)b;
+    (void)config;
     return is_number(value, true);
 }
 
-static bool is_off(const json_t *value, const struct blueprint *b)
+static bool is_off(const json_t *value, const struct model_config *config)
 {
-    (void)b;
+    (void)config;
     return is_everywhere(value, 0);
 }
 
@@ -212,7 +212,7 @@ static const struct known_keys activation_keys[] = {
 /* What the keys are held against, and where a refusal goes. */
 struct audit {
     struct reader *reader;
-    const struct blueprint *blueprint;
+    const struct model_config *config;
     const char *overridden;
 };
 
@@ -229,7 +229,7 @@ static void refuse_key(const struct audit *a, const char *key, const json_t *val
     reader_refuse(a->reader,
                   "%s%s is %s, which moed does not apply to %s models, and ignoring it could give "
                   "wrong results",
-                  key, place, shown, a->blueprint->model_type);
+                  key, place, shown, a->config->model_type);
 }
 
 static void check_keys(const struct audit *a, json_t *settings, const char *place,
@@ -242,7 +242,7 @@ static void check_keys(const struct audit *a, json_t *settings, const char *plac
             char key[48];
             snprintf(key, sizeof key, "%.*s", (int)strcspn(word, " "), word);
             const json_t *value = reader_get(&source, key);
-            if (value && !is_among(key, a->overridden) && !known->agrees(value, a->blueprint))
+            if (value && !is_among(key, a->overridden) && !known->agrees(value, a->config))
                 refuse_key(a, key, value, place);
         }
     }
@@ -251,14 +251,15 @@ static void check_keys(const struct audit *a, json_t *settings, const char *plac
 /* A dense model may keep the routing keys of a mixture that shares its config class. */
 static void check_settings(const struct audit *a, json_t *settings, const char *place)
 {
-    if (!(a->blueprint->traits & TRAIT_DENSE))
+    if (!(a->config->traits & TRAIT_DENSE))
         check_keys(a, settings, place, routing_keys);
     check_keys(a, settings, place, activation_keys);
 }
 
-void refuse_unapplied_keys(struct reader *r, const struct blueprint *b, const char *overridden)
+void refuse_unapplied_keys(struct reader *r, const struct model_config *config,
+                           const char *overridden)
 {
-    const struct audit audit = {r, b, overridden};
+    const struct audit audit = {r, config, overridden};
     json_t *by_layer = reader_get(r, "per_layer_config"), *blocks = reader_get(r, "block_configs");
 
     check_settings(&audit, r->json, "");

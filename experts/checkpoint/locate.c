@@ -1,39 +1,19 @@
 #include "experts/checkpoint/locate.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "base/text.h"
+#include "wire/shape.h"
 
 enum { MXFP4_BLOCK = 32, NIBBLES_IN_WORD = 8 };
 
-struct shape {
-    size_t rank, lengths[MAX_TENSOR_RANK];
-};
-
-struct shape_text {
-    char text[112];
-};
-
 /* The search for one matrix. */
-struct search {
+struct matrix_search {
     struct catalog *catalog;
-    const struct blueprint *blueprint;
+    const struct model_config *config;
     struct wanted wanted;
     struct error *err;
 };
-
-static struct shape_text shape_text(size_t rank, const size_t *lengths)
-{
-    struct shape_text shown = {"["};
-    size_t at = 1;
-
-    for (size_t i = 0; i < min_size(rank, MAX_TENSOR_RANK); i++)
-        at += (size_t)snprintf(shown.text + at, sizeof shown.text - at, "%s%zu", i ? ", " : "",
-                               lengths[i]);
-    snprintf(shown.text + at, sizeof shown.text - at, "%s]", rank > MAX_TENSOR_RANK ? ", ..." : "");
-    return shown;
-}
 
 /* The shape of a tensor that has such a grid for each matrix. */
 static struct shape grid_shape(const struct wanted *w, size_t rows, size_t cols)
@@ -70,13 +50,16 @@ static bool has_shape(const struct tensor *t, struct shape shape)
 
 static enum status expect_shape(const struct tensor *t, struct shape shape, struct error *err)
 {
+    struct shape found = {min_size(t->rank, MAX_TENSOR_RANK), {0}};
+
     if (has_shape(t, shape))
         return OK;
+    memcpy(found.lengths, t->shape, sizeof t->shape);
     return fail(err, ERR_INVALID,
-                "%s: tensor %s has shape %s, but the config calls for %s; is the config the one "
-                "that came with these weights?",
-                t->shard->path, t->name, shape_text(t->rank, t->shape).text,
-                shape_text(shape.rank, shape.lengths).text);
+                "%s: tensor %s has shape [%s%s], but the config calls for [%s]; is the config "
+                "the one that came with these weights?",
+                t->file->path, t->name, shape_text(&found).text,
+                t->rank > found.rank ? ", ..." : "", shape_text(&shape).text);
 }
 
 static bool has_type(const struct tensor *t, const char *type_name)
@@ -95,11 +78,11 @@ static enum status refuse_type(const struct tensor *t, struct error *err)
         return fail(err, ERR_INVALID,
                     "%s: tensor %s is packed in U32, as MLX quantizes, which moed does not read; "
                     "use the original release, a GGUF, or `mlx_lm.convert --dequantize`",
-                    t->shard->path, t->name);
+                    t->file->path, t->name);
     return fail(err, ERR_INVALID,
                 "%s: tensor %s is stored as %s, which moed does not read; use a release in one of "
                 "the storage types that docs/formats.md lists",
-                t->shard->path, t->name, t->type_name);
+                t->file->path, t->name, t->type_name);
 }
 
 /* The wanted matrix's part of a tensor whose shape has been checked. Rows are divided evenly, so
@@ -110,9 +93,9 @@ static struct view view_of(const struct tensor *t, const struct wanted *w, enum 
     size_t bytes = t->bytes / max_size(w->stack, 1), cell = storage_types[type].block_bytes;
 
     return (struct view){
-        .path = t->shard->path,
+        .path = t->file->path,
         .name = t->name,
-        .fd = t->shard->fd,
+        .fd = t->file->fd,
         .type = type,
         .offset = t->offset + w->at * bytes,
         .row_stride = w->transposed ? cell : bytes / rows,
@@ -120,55 +103,58 @@ static struct view view_of(const struct tensor *t, const struct wanted *w, enum 
     };
 }
 
-static bool has_companion(const struct search *s, const char *suffix)
+static bool has_companion(const struct matrix_search *s, const char *suffix)
 {
     return catalog_has(s->catalog, name_join(s->wanted.name, suffix).text);
 }
 
-static enum status use_companion(const struct search *s, const char *suffix,
+static enum status use_companion(const struct matrix_search *s, const char *suffix,
                                  const struct tensor **t)
 {
     return catalog_use(s->catalog, name_join(s->wanted.name, suffix).text, t, s->err);
 }
 
-static struct shape tiled_shape(const struct wanted *w, struct tile tile)
+static struct shape scales_shape(const struct wanted *w, struct scale_block block)
 {
-    return grid_shape(w, divide_up(w->rows, tile.rows), divide_up(w->cols, tile.cols));
+    return grid_shape(w, divide_up(w->rows, block.rows), divide_up(w->cols, block.cols));
 }
 
 /* Edge tiles may be partial, so the number of scales cannot tell a tile's size; it can only tell
  * which of the candidates is meant. */
-static enum status add_scales(const struct search *s, const char *suffix, const struct tile *tiles,
-                              size_t tile_count, struct stored *m)
+static enum status add_scales(const struct matrix_search *s, const char *suffix,
+                              const struct scale_block *candidates, size_t candidate_count,
+                              struct stored *m)
 {
     const struct wanted *w = &s->wanted;
     const struct tensor *t;
-    struct tile tile = {w->rows, w->cols};
+    struct scale_block block = {w->rows, w->cols};
 
     TRY(use_companion(s, suffix, &t));
     bool exponents = has_type(t, "U8") || has_type(t, "F8_E8M0");
     if (!exponents && (!is_float(t) || m->values.type == STORAGE_E2M1))
         return refuse_type(t, s->err);
 
-    if (!has_shape(t, tiled_shape(w, tile)))
-        tile.rows = 1;
-    for (size_t i = tile_count; i > 0 && !has_shape(t, tiled_shape(w, tile)); i--)
-        tile = tiles[i - 1];
-    TRY(expect_shape(t, tiled_shape(w, tile), s->err));
+    if (!has_shape(t, scales_shape(w, block)))
+        block.rows = 1;
+    for (size_t i = candidate_count; i > 0 && !has_shape(t, scales_shape(w, block)); i--)
+        block = candidates[i - 1];
+    TRY(expect_shape(t, scales_shape(w, block), s->err));
 
-    m->scales = view_of(t, w, exponents ? STORAGE_E8M0 : t->storage, divide_up(w->rows, tile.rows));
-    m->block_rows = tile.rows;
-    m->block_cols = tile.cols;
+    m->scales =
+        view_of(t, w, exponents ? STORAGE_E8M0 : t->storage, divide_up(w->rows, block.rows));
+    m->block_rows = block.rows;
+    m->block_cols = block.cols;
     return OK;
 }
 
-static enum status add_stated_scales(const struct search *s, const char *suffix, struct stored *m)
+static enum status add_stated_scales(const struct matrix_search *s, const char *suffix,
+                                     struct stored *m)
 {
-    return add_scales(s, suffix, s->blueprint->tiles, s->blueprint->tile_count, m);
+    return add_scales(s, suffix, s->config->scale_blocks, s->config->scale_block_count, m);
 }
 
 /* Floats, GGUF's blocks, or FP8. */
-static enum status locate_plain(const struct search *s, struct stored *m)
+static enum status locate_plain(const struct matrix_search *s, struct stored *m)
 {
     const struct wanted *w = &s->wanted;
     const struct tensor *t;
@@ -187,8 +173,8 @@ static enum status locate_plain(const struct search *s, struct stored *m)
 }
 
 /* Two codes in a byte. gpt-oss gives each block an axis; compressed-tensors does not. */
-static enum status locate_mxfp4(const struct search *s, const struct tensor *t, bool block_axis,
-                                struct stored *m)
+static enum status locate_mxfp4(const struct matrix_search *s, const struct tensor *t,
+                                bool block_axis, struct stored *m)
 {
     const struct wanted *w = &s->wanted;
     size_t blocks = divide_up(w->cols, MXFP4_BLOCK);
@@ -200,11 +186,13 @@ static enum status locate_mxfp4(const struct search *s, const struct tensor *t, 
         return refuse_type(t, s->err);
     TRY(expect_shape(t, shape, s->err));
     m->values = view_of(t, w, STORAGE_E2M1, w->rows);
-    return add_scales(s, block_axis ? "_scales" : "_scale", &(struct tile){1, MXFP4_BLOCK}, 1, m);
+    return add_scales(s, block_axis ? "_scales" : "_scale", &(struct scale_block){1, MXFP4_BLOCK},
+                      1, m);
 }
 
 /* compressed-tensors packs codes along the inputs, and zero points along the outputs. */
-static enum status locate_int4(const struct search *s, const struct tensor *t, struct stored *m)
+static enum status locate_int4(const struct matrix_search *s, const struct tensor *t,
+                               struct stored *m)
 {
     const struct wanted *w = &s->wanted;
 
@@ -215,26 +203,26 @@ static enum status locate_int4(const struct search *s, const struct tensor *t, s
         return fail(s->err, ERR_INVALID,
                     "%s: tensor %s is packed int8, which moed does not read; use an int4, FP8 or "
                     "GGUF release",
-                    t->shard->path, t->name);
+                    t->file->path, t->name);
     TRY(expect_shape(t, grid_shape(w, w->rows, divide_up(w->cols, NIBBLES_IN_WORD)), s->err));
     m->values = view_of(t, w, STORAGE_INT4, w->rows);
     TRY(add_stated_scales(s, "_scale", m));
     if (!has_companion(s, "_zero_point"))
         return OK;
 
-    struct tile word = {NIBBLES_IN_WORD, m->block_cols};
+    struct scale_block word = {NIBBLES_IN_WORD, m->block_cols};
     TRY(use_companion(s, "_zero_point", &t));
     if (!has_type(t, "I32"))
         return refuse_type(t, s->err);
-    TRY(expect_shape(t, tiled_shape(w, word), s->err));
+    TRY(expect_shape(t, scales_shape(w, word), s->err));
     m->zeros = view_of(t, w, STORAGE_INT4, divide_up(w->rows, word.rows));
     return OK;
 }
 
-enum status locate_matrix(struct catalog *c, const struct blueprint *b, const struct wanted *w,
-                          struct stored *matrix, struct error *err)
+enum status locate_matrix(struct catalog *c, const struct model_config *config,
+                          const struct wanted *w, struct stored *matrix, struct error *err)
 {
-    struct search s = {c, b, *w, err};
+    struct matrix_search s = {c, config, *w, err};
     bool blocks = has_companion(&s, "_blocks");
     const struct tensor *t;
 
@@ -279,7 +267,7 @@ enum status take_half(struct stored *matrix, unsigned half, bool interleaved, st
     }
     take_alternate_rows(&matrix->values, half);
     if (matrix->zeros.name || (matrix->block_rows > 1 && matrix->block_rows % 2))
-        return fail(err, ERR_INVALID, "%s: moed cannot part the gate and up rows of tensor %s",
+        return fail(err, ERR_INVALID, "%s: moed cannot separate the gate and up rows of tensor %s",
                     matrix->values.path, matrix->values.name);
     if (matrix->block_rows == 1)
         take_alternate_rows(&matrix->scales, half);

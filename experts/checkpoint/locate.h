@@ -10,7 +10,7 @@ struct wanted {
     bool transposed;  /* the file has [cols][rows] */
 };
 
-MUST_CHECK enum status locate_matrix(struct catalog *c, const struct blueprint *b,
+MUST_CHECK enum status locate_matrix(struct catalog *c, const struct model_config *config,
                                      const struct wanted *w, struct stored *matrix,
                                      struct error *err);
 

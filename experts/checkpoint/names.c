@@ -86,20 +86,20 @@ static const struct spelling *const spellings[] = {
 
 static const struct {
     const char *what, *patterns[8];
-} parts[] = {
-    [PART_ROUTER] = {"router", {
+} roles[] = {
+    [ROLE_ROUTER] = {"router", {
         "@gate.weight", "@router.weight", "@router.layer.weight", "@router.gate.weight",
         "@gate.wg.weight", "@gate_inp.weight"}},
-    [PART_SELECTION_BIAS] = {"selection bias", {
+    [ROLE_SELECTION_BIAS] = {"selection bias", {
         "@gate.e_score_correction_bias", "@e_score_correction_bias", "@expert_bias",
         "@moe_statics.e_score_correction_bias", "@gate.moe_statics.e_score_correction_bias",
         "exp_probs_b.bias"}},
-    [PART_SHARED_GATE] = {"shared expert's gate", {
+    [ROLE_SHARED_GATE] = {"shared expert's gate", {
         "@shared_expert_gate.weight", "@gate_inp_shexp.weight"}},
 };
 // clang-format on
 
-static void append_part(struct name *name, const char *text, size_t length)
+static void append_bytes(struct name *name, const char *text, size_t length)
 {
     size_t used = strlen(name->text);
 
@@ -109,14 +109,14 @@ static void append_part(struct name *name, const char *text, size_t length)
 
 static void append(struct name *name, const char *text)
 {
-    append_part(name, text, strlen(text));
+    append_bytes(name, text, strlen(text));
 }
 
 static void append_number(struct name *name, unsigned number)
 {
     char digits[DECIMAL_COUNT_ROOM];
 
-    append_part(name, digits, (size_t)(decimal_print_count(digits, number) - digits));
+    append_bytes(name, digits, (size_t)(decimal_print_count(digits, number) - digits));
 }
 
 struct name name_join(const char *first, const char *second)
@@ -134,7 +134,7 @@ struct name scope_name(const struct scope *scope, const char *pattern, unsigned 
     struct name name = name_join(scope->layer.text, in_block ? scope->block : "");
     const char *rest = pattern + in_block, *number = strchrnul(rest, '#');
 
-    append_part(&name, rest, (size_t)(number - rest));
+    append_bytes(&name, rest, (size_t)(number - rest));
     if (*number) {
         append_number(&name, expert);
         append(&name, number + 1);
@@ -148,7 +148,7 @@ static struct name sibling_name(const char *matrix, const char *word)
     struct name name = {""};
     bool is_weight = ends_with(matrix, ".weight");
 
-    append_part(&name, matrix, strlen(matrix) - (is_weight ? strlen(".weight") : 0));
+    append_bytes(&name, matrix, strlen(matrix) - (is_weight ? strlen(".weight") : 0));
     append(&name, is_weight ? "." : "_");
     append(&name, word);
     return name;
@@ -171,10 +171,10 @@ static bool has(const struct scope *scope, const char *pattern)
 }
 
 /* Sets the scope, and returns the first tensor of its block. NULL if the layer has no block. */
-static const struct tensor *enter_layer(struct catalog *c, const struct blueprint *b,
+static const struct tensor *enter_layer(struct catalog *c, const struct model_config *config,
                                         unsigned layer, struct scope *scope)
 {
-    bool decoder = b->encoder_layers && layer >= b->encoder_layers;
+    bool decoder = config->encoder_layers && layer >= config->encoder_layers;
     const struct stack *first = decoder ? decoder_stacks : stacks, *stack = first;
     const struct tensor *t = NULL;
 
@@ -184,7 +184,7 @@ static const struct tensor *enter_layer(struct catalog *c, const struct blueprin
         stack = first;
     *scope = (struct scope){.catalog = c};
     snprintf(scope->layer.text, sizeof scope->layer.text, "%s%u%s", stack->before,
-             decoder ? layer - b->encoder_layers : layer, stack->after);
+             decoder ? layer - config->encoder_layers : layer, stack->after);
     for (size_t i = 0; i < COUNT_OF(blocks) && !t; i++) {
         scope->block = blocks[i];
         t = catalog_first(c, scope_name(scope, "@", 0).text);
@@ -192,10 +192,11 @@ static const struct tensor *enter_layer(struct catalog *c, const struct blueprin
     return t;
 }
 
-const struct tensor *first_in_block(struct catalog *c, const struct blueprint *b, unsigned layer)
+const struct tensor *first_in_block(struct catalog *c, const struct model_config *config,
+                                    unsigned layer)
 {
     struct scope scope;
-    return enter_layer(c, b, layer, &scope);
+    return enter_layer(c, config, layer, &scope);
 }
 
 /* A tensor that would be in the scope's block, but for words in its name that are no wrappers. */
@@ -219,7 +220,7 @@ static enum status refuse_missing_block(const struct scope *scope, struct error 
     enum status status =
         catalog_lacks(c, scope_name(scope, "* (the feed-forward block)", 0).text, err);
 
-    if (!lookalike || c->trouble)
+    if (!lookalike || c->part_error)
         return status;
     return fail(err, status,
                 "%s There is %s, but by its name it could belong to another network, such as a "
@@ -241,15 +242,15 @@ static enum status refuse_unmerged_adapter(const struct scope *scope, struct err
                     return fail(err, ERR_INVALID,
                                 "%s: tensor %s shows that these weights were saved with a LoRA or "
                                 "other adapter still apart from them; " MERGE_ADAPTER,
-                                t->shard->path, t->name);
+                                t->file->path, t->name);
     }
     return OK;
 }
 
-enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned layer,
+enum status scope_find(struct catalog *c, const struct model_config *config, unsigned layer,
                        struct scope *scope, struct error *err)
 {
-    if (!enter_layer(c, b, layer, scope))
+    if (!enter_layer(c, config, layer, scope))
         return refuse_missing_block(scope, err);
     return refuse_unmerged_adapter(scope, err);
 }
@@ -269,18 +270,18 @@ const struct spelling *scope_spelling(const struct scope *scope, enum expert_kin
     return best;
 }
 
-enum status scope_part(const struct scope *scope, enum block_part part, struct name *name,
+enum status scope_role(const struct scope *scope, enum block_role role, struct name *name,
                        struct error *err)
 {
     struct error tried = {""};
 
-    for (const char *const *pattern = parts[part].patterns; *pattern; pattern++) {
+    for (const char *const *pattern = roles[role].patterns; *pattern; pattern++) {
         *name = scope_name(scope, *pattern, 0);
         if (has(scope, *pattern))
             return OK;
         error_set(&tried, "%s%s%s", tried.message, *tried.message ? " or " : "", name->text);
     }
-    error_set(&tried, "%s (the %s)", tried.message, parts[part].what);
+    error_set(&tried, "%s (the %s)", tried.message, roles[role].what);
     return catalog_lacks(scope->catalog, tried.message, err);
 }
 
@@ -303,7 +304,7 @@ static enum status refuse_unless_empty(struct catalog *c, const char *key, struc
     return fail(err, ERR_INVALID,
                 "%s: tensor %s has no place in the block that the config describes, and ignoring "
                 "it could give wrong results; is the config the one that came with these weights?",
-                t->shard->path, t->name);
+                t->file->path, t->name);
 }
 
 enum status scope_refuse_leftovers(const struct scope *scope, struct error *err)

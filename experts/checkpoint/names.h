@@ -9,8 +9,8 @@
  */
 #pragma once
 
-#include "experts/checkpoint/blueprint.h"
 #include "experts/checkpoint/catalog.h"
+#include "experts/checkpoint/model_config.h"
 
 #define MERGE_ADAPTER \
     "merge the adapter into its base model, as PEFT's merge_and_unload does, and serve the result"
@@ -34,18 +34,19 @@ struct spelling {
 };
 
 enum expert_kind { EXPERT_ROUTED, EXPERT_SHARED, EXPERT_DENSE };
-enum block_part { PART_ROUTER, PART_SELECTION_BIAS, PART_SHARED_GATE };
+enum block_role { ROLE_ROUTER, ROLE_SELECTION_BIAS, ROLE_SHARED_GATE };
 
-MUST_CHECK enum status scope_find(struct catalog *c, const struct blueprint *b, unsigned layer,
-                                  struct scope *scope, struct error *err);
+MUST_CHECK enum status scope_find(struct catalog *c, const struct model_config *config,
+                                  unsigned layer, struct scope *scope, struct error *err);
 
 /* Any tensor of a layer's feed-forward block, or NULL. */
-const struct tensor *first_in_block(struct catalog *c, const struct blueprint *b, unsigned layer);
+const struct tensor *first_in_block(struct catalog *c, const struct model_config *config,
+                                    unsigned layer);
 
 /* The spelling that the scope has most of, so that what is missing gets its proper name. */
 const struct spelling *scope_spelling(const struct scope *scope, enum expert_kind kind, bool gated);
 
-MUST_CHECK enum status scope_part(const struct scope *scope, enum block_part part,
+MUST_CHECK enum status scope_role(const struct scope *scope, enum block_role role,
                                   struct name *name, struct error *err);
 
 /* Fails if the block has a tensor that has not been used, and that could matter. */

@@ -8,17 +8,18 @@
 
 enum { FP8_BLOCK = 128, MX_BLOCK = 32 };
 
-static void add_tile(struct blueprint *b, double rows, double cols)
+static void add_scale_block(struct model_config *config, double rows, double cols)
 {
-    if (b->tile_count < MAX_TILES && rows >= 1 && rows <= MOED_MAX_WIDTH && cols >= 1 &&
-        cols <= MOED_MAX_WIDTH)
-        b->tiles[b->tile_count++] = (struct tile){(size_t)rows, (size_t)cols};
+    if (config->scale_block_count < MAX_SCALE_BLOCKS && rows >= 1 && rows <= MOED_MAX_WIDTH &&
+        cols >= 1 && cols <= MOED_MAX_WIDTH)
+        config->scale_blocks[config->scale_block_count++] =
+            (struct scale_block){(size_t)rows, (size_t)cols};
 }
 
-static void add_block(struct blueprint *b, const json_t *pair)
+static void add_scale_block_pair(struct model_config *config, const json_t *pair)
 {
-    add_tile(b, json_number_value(json_array_get(pair, 0)),
-             json_number_value(json_array_get(pair, 1)));
+    add_scale_block(config, json_number_value(json_array_get(pair, 0)),
+                    json_number_value(json_array_get(pair, 1)));
 }
 
 /* NVIDIA's ModelOpt has one quant_method for all its formats, and quant_algo tells them apart.
@@ -44,7 +45,7 @@ static void check_modelopt(struct reader *r, const json_t *quantization)
                   algorithm);
 }
 
-void read_quantization(struct reader *r, json_t *quantization, struct blueprint *b)
+void read_quantization(struct reader *r, json_t *quantization, struct model_config *config)
 {
     const char *method = json_string_value(json_object_get(quantization, "quant_method"));
     json_t *groups = json_object_get(quantization, "config_groups");
@@ -58,14 +59,14 @@ void read_quantization(struct reader *r, json_t *quantization, struct blueprint 
     if (json_object_size(json_object_get(quantization, "transform_config")))
         reader_refuse(r, "moed does not apply a transform_config; use a release without one");
 
-    add_block(b, json_object_get(quantization, "weight_block_size"));
+    add_scale_block_pair(config, json_object_get(quantization, "weight_block_size"));
     for (void *at = json_object_iter(groups); at; at = json_object_iter_next(groups, at)) {
         const json_t *weights = json_object_get(json_object_iter_value(at), "weights");
-        add_block(b, json_object_get(weights, "block_structure"));
-        add_tile(b, 1, json_number_value(json_object_get(weights, "group_size")));
+        add_scale_block_pair(config, json_object_get(weights, "block_structure"));
+        add_scale_block(config, 1, json_number_value(json_object_get(weights, "group_size")));
     }
-    if (!b->tile_count) {
-        add_tile(b, FP8_BLOCK, FP8_BLOCK);
-        add_tile(b, 1, MX_BLOCK);
+    if (!config->scale_block_count) {
+        add_scale_block(config, FP8_BLOCK, FP8_BLOCK);
+        add_scale_block(config, 1, MX_BLOCK);
     }
 }

@@ -40,27 +40,27 @@ static bool take_range(const char **text, unsigned long *first, unsigned long *l
     return *first <= *last && (**text == ',' || **text == '\0');
 }
 
-static bool choose(const struct blueprint *b, size_t first, size_t last,
+static bool choose(const struct model_config *config, size_t first, size_t last,
                    bool chosen[MOED_MAX_LAYERS])
 {
     bool any = false;
 
     for (size_t i = first; i <= last; i++) {
-        chosen[i] = b->servable[i];
+        chosen[i] = config->servable[i];
         any |= chosen[i];
     }
     return any;
 }
 
-enum status select_layers(const char *text, const struct blueprint *b, bool chosen[MOED_MAX_LAYERS],
-                          struct error *err)
+enum status select_layers(const char *text, const struct model_config *config,
+                          bool chosen[MOED_MAX_LAYERS], struct error *err)
 {
     unsigned servable[MOED_MAX_LAYERS];
-    struct ranges choices = layer_ranges(servable, list_layers(b->servable, servable));
+    struct ranges choices = layer_ranges(servable, list_layers(config->servable, servable));
     const char *at = text;
 
     if (strcmp(text, "all") == 0) {
-        memcpy(chosen, b->servable, sizeof b->servable);
+        memcpy(chosen, config->servable, sizeof config->servable);
         return OK;
     }
     do {
@@ -68,10 +68,10 @@ enum status select_layers(const char *text, const struct blueprint *b, bool chos
         if (!take_range(&at, &first, &last))
             return fail(err, ERR_USAGE, "--layers %s: expected a list such as 0-15,31, or all",
                         text);
-        if (last >= b->layers)
+        if (last >= config->layers)
             return fail(err, ERR_USAGE, "--layers %s: there is no layer %lu; choose from %s", text,
                         last, choices.text);
-        if (!choose(b, first, last, chosen))
+        if (!choose(config, first, last, chosen))
             return fail(err, ERR_USAGE, "--layers %s: layer %lu has no experts; choose from %s",
                         text, first, choices.text);
     } while (*at++ == ',');

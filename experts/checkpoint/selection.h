@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/text.h"
-#include "experts/checkpoint/blueprint.h"
+#include "experts/checkpoint/model_config.h"
 
 /* Sets chosen for the servable layers in text, which is "all" or such as "0-15,31". A range may
  * span layers that have no experts, but each item must choose something. */
-MUST_CHECK enum status select_layers(const char *text, const struct blueprint *b,
+MUST_CHECK enum status select_layers(const char *text, const struct model_config *config,
                                      bool chosen[MOED_MAX_LAYERS], struct error *err);
 
 /* Writes the indexes of the flags that are set, and returns how many they are. */

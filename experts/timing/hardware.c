@@ -12,7 +12,7 @@ size_t hardware_cache_bound(unsigned threads)
     return min_size(max_size(threads, 4), 40) * (32 << 20);
 }
 
-enum status sweep_create(unsigned threads, struct sweep *sweep, struct error *err)
+enum status probe_create(unsigned threads, struct bandwidth_probe *probe, struct error *err)
 {
     size_t bytes = 4 * hardware_cache_bound(threads);
     char *memory = pages_alloc(bytes + PREFETCH_BYTES);
@@ -22,28 +22,28 @@ enum status sweep_create(unsigned threads, struct sweep *sweep, struct error *er
 #pragma omp parallel for num_threads(threads)
     for (size_t at = 0; at < bytes; at += PIECE_BYTES)
         memset(memory + at, 1, PIECE_BYTES);
-    *sweep = (struct sweep){memory, bytes, threads};
+    *probe = (struct bandwidth_probe){memory, bytes, threads};
     return OK;
 }
 
-void sweep_destroy(struct sweep *sweep)
+void probe_destroy(struct bandwidth_probe *probe)
 {
-    pages_free(sweep->memory, sweep->bytes + PREFETCH_BYTES);
+    pages_free(probe->memory, probe->bytes + PREFETCH_BYTES);
 }
 
-double sweep_read(const struct sweep *sweep)
+double probe_bandwidth(const struct bandwidth_probe *probe)
 {
     double start = clock_now();
 
-#pragma omp parallel for num_threads(sweep->threads) schedule(dynamic)
-    for (size_t piece = 0; piece < sweep->bytes; piece += PIECE_BYTES) {
-        const char *bytes = sweep->memory + piece;
+#pragma omp parallel for num_threads(probe->threads) schedule(dynamic)
+    for (size_t piece = 0; piece < probe->bytes; piece += PIECE_BYTES) {
+        const char *bytes = probe->memory + piece;
         for (size_t at = 0; at < PIECE_BYTES; at += CACHE_LINE) {
             __builtin_prefetch(bytes + at + PREFETCH_BYTES);
             (void)*(const volatile char *)(bytes + at);
         }
     }
-    return (double)sweep->bytes / (clock_now() - start);
+    return (double)probe->bytes / (clock_now() - start);
 }
 
 double hardware_peak(const struct kernel *kernel, unsigned threads)

@@ -4,7 +4,7 @@
 #include "experts/kernels/kernel.h"
 
 /* Memory that is several times the size of the caches that its threads share. */
-struct sweep {
+struct bandwidth_probe {
     char *memory;
     size_t bytes;
     unsigned threads;
@@ -13,11 +13,12 @@ struct sweep {
 /* More cache than so many threads reach, on any but a few CPUs with stacked cache. */
 size_t hardware_cache_bound(unsigned threads);
 
-MUST_CHECK enum status sweep_create(unsigned threads, struct sweep *sweep, struct error *err);
-void sweep_destroy(struct sweep *sweep);
+MUST_CHECK enum status probe_create(unsigned threads, struct bandwidth_probe *probe,
+                                    struct error *err);
+void probe_destroy(struct bandwidth_probe *probe);
 
 /* Reads all of it, which also empties the caches. Returns the bytes a second. */
-double sweep_read(const struct sweep *sweep);
+double probe_bandwidth(const struct bandwidth_probe *probe);
 
 /* Operations a second, counting two for a multiply-add, of the kernel's multiply instruction. */
 double hardware_peak(const struct kernel *kernel, unsigned threads);

@@ -85,7 +85,7 @@ static struct rates measure_rates(const struct timing_setup *setup, const struct
     const struct workspace *ws = setup->workspace;
     double peak = hardware_peak(isa_kernel(ws->isa, layer->experts->up.matrix.format), ws->threads);
 
-    return (struct rates){sweep_read(setup->sweep), peak};
+    return (struct rates){probe_bandwidth(setup->probe), peak};
 }
 
 static size_t collect(const struct timing_setup *setup, struct moed_span span, float *x,

@@ -7,7 +7,7 @@
 struct timing_setup {
     const struct model *model;
     struct workspace *workspace;
-    const struct sweep *sweep;
+    const struct bandwidth_probe *probe;
     double seconds;    /* to spend on a batch size, past a minimum of runs */
     bool same_experts; /* a batch repeats one token */
 };

@@ -102,8 +102,8 @@ static enum status bench_model(const struct options *options, const struct sizes
     struct workspace_options scratch = {
         layer_demands(model->layers, model->layer_count, model->isa), options->threads,
         sizes->largest};
-    struct sweep sweep = {0};
-    struct timing_setup setup = {model, NULL, &sweep, options->seconds, options->same_experts};
+    struct bandwidth_probe probe = {0};
+    struct timing_setup setup = {model, NULL, &probe, options->seconds, options->same_experts};
 
     team_bind(options->threads);
     enum status status = moed_load(engine, options->threads, NULL, NULL, err->message);
@@ -111,10 +111,10 @@ static enum status bench_model(const struct options *options, const struct sizes
     if (status == OK)
         status = workspace_create(&scratch, &setup.workspace, err);
     if (status == OK)
-        status = sweep_create(options->threads, &sweep, err);
+        status = probe_create(options->threads, &probe, err);
     if (status == OK)
         status = report(options, sizes, &setup, err);
-    sweep_destroy(&sweep);
+    probe_destroy(&probe);
     workspace_destroy(setup.workspace);
     return status;
 }

@@ -1,11 +1,11 @@
-/* blueprint.h - what a model's configuration says of its feed-forward blocks. */
+/* model_config.h - what a model's configuration says of its feed-forward blocks. */
 #pragma once
 
 #include "experts/checkpoint/reader.h"
 #include "experts/moed.h"
 #include "router/router.h"
 
-enum { MAX_TILES = 8 };
+enum { MAX_SCALE_BLOCKS = 8 };
 
 /* A width that only the tensors can tell. */
 #define WIDTH_AS_STORED SIZE_MAX
@@ -36,38 +36,36 @@ enum trait {
 };
 
 /* The weights that share a scale. */
-struct tile {
+struct scale_block {
     size_t rows, cols;
 };
 
-struct blueprint {
+struct model_config {
     const char *model_type; /* borrowed from the JSON */
     unsigned traits;
     size_t d_model, d_hidden, d_shared; /* d_shared is 0 if no expert is shared */
     struct routing_rule rule;
-    struct moed_activation activation; /* without its limit: see blueprint_activation */
+    struct moed_activation activation; /* without its limit: see model_config_activation */
 
     unsigned layers;
     unsigned encoder_layers; /* if not 0, the decoder's layers are numbered after these */
     bool servable[MOED_MAX_LAYERS];
     float limits[MOED_MAX_LAYERS]; /* each layer's clamp, or 0 for none */
 
-    struct tile tiles[MAX_TILES]; /* those that the quantization settings name */
-    size_t tile_count;
+    struct scale_block
+        scale_blocks[MAX_SCALE_BLOCKS]; /* those that the quantization settings name */
+    size_t scale_block_count;
 };
 
 /* The activation of a layer's experts, routed and shared. */
-struct moed_activation blueprint_activation(const struct blueprint *b, unsigned layer);
+struct moed_activation model_config_activation(const struct model_config *config, unsigned layer);
 
 /* Reads a config.json, of a known family or hand-written. Unless the weights will be read, how
  * they are quantized is of no concern. */
-MUST_CHECK enum status blueprint_from_config(const char *path, json_t *config, bool with_weights,
-                                             struct blueprint *b, struct error *err);
-
-/* Refuses a GGUF of which nothing can be served, such as an adapter. */
-MUST_CHECK enum status gguf_check_content(const char *path, json_t *metadata, struct error *err);
+MUST_CHECK enum status model_config_from_json(const char *path, json_t *json, bool with_weights,
+                                              struct model_config *config, struct error *err);
 
 /* Reads the metadata of a GGUF that has passed that check. After a failure, b still has the model
  * type and its family's traits, or else TRAIT_UNKNOWN. */
-MUST_CHECK enum status blueprint_from_gguf(const char *path, json_t *metadata, struct blueprint *b,
-                                           struct error *err);
+MUST_CHECK enum status model_config_from_gguf(const char *path, json_t *metadata,
+                                              struct model_config *config, struct error *err);

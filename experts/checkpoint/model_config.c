@@ -1,4 +1,4 @@
-#include "experts/checkpoint/blueprint.h"
+#include "experts/checkpoint/model_config.h"
 
 #include <string.h>
 
@@ -9,39 +9,39 @@
 #include "experts/checkpoint/quantization.h"
 
 void read_activation_name(struct reader *r, const char *key, const char *fallback,
-                          struct blueprint *b)
+                          struct model_config *config)
 {
     const char *name = reader_text(r, key, fallback);
 
-    if (!activation_by_name(name, &b->activation))
+    if (!activation_by_name(name, &config->activation))
         reader_refuse(r,
                       "%s is the unknown activation \"%s\"; moed knows silu, gelu, "
                       "gelu_pytorch_tanh, quick_gelu, relu, relu2, sigmoid and linear",
                       key, name);
 }
 
-static void read_activation(struct reader *r, const struct family *f, struct blueprint *b)
+static void read_activation(struct reader *r, const struct family *f, struct model_config *config)
 {
-    read_activation_name(r, f->activation_key, f->activation ? f->activation : "silu", b);
+    read_activation_name(r, f->activation_key, f->activation ? f->activation : "silu", config);
     if (f->beta.fallback != 0)
-        b->activation.beta = reader_real(r, f->beta);
-    b->activation.up_offset = f->up_offset;
+        config->activation.beta = reader_real(r, f->beta);
+    config->activation.up_offset = f->up_offset;
 
     /* A family that always clamps would take a limit of 0 literally, and output nothing. */
     bool always_clamps = f->limit.fallback != 0;
-    for (unsigned i = 0; i < b->layers; i++) {
-        b->limits[i] = reader_layer_real(r, f->limit, i);
-        if (b->limits[i] < 0 || (b->limits[i] == 0 && always_clamps))
+    for (unsigned i = 0; i < config->layers; i++) {
+        config->limits[i] = reader_layer_real(r, f->limit, i);
+        if (config->limits[i] < 0 || (config->limits[i] == 0 && always_clamps))
             reader_refuse(r, "%s must be %s", f->limit.keys,
                           always_clamps ? "above 0" : "0 or more");
     }
 }
 
-struct moed_activation blueprint_activation(const struct blueprint *b, unsigned layer)
+struct moed_activation model_config_activation(const struct model_config *config, unsigned layer)
 {
-    struct moed_activation activation = b->activation;
+    struct moed_activation activation = config->activation;
 
-    activation.limit = b->limits[layer];
+    activation.limit = config->limits[layer];
     return activation;
 }
 
@@ -89,17 +89,17 @@ static void check_rule(struct reader *r, const struct routing_rule *rule)
                       rule->top_k, group * rule->top_groups);
 }
 
-static void read_widths(struct reader *r, const struct family *f, struct blueprint *b)
+static void read_widths(struct reader *r, const struct family *f, struct model_config *config)
 {
     size_t shared_count = reader_count(r, f->shared_count, 0, MAX_EXPERTS);
 
-    b->d_shared = reader_count(r, f->d_shared, 0, MOED_MAX_WIDTH);
-    b->d_hidden =
+    config->d_shared = reader_count(r, f->d_shared, 0, MOED_MAX_WIDTH);
+    config->d_hidden =
         f->d_hidden.keys ? reader_count(r, f->d_hidden, 1, MOED_MAX_WIDTH) : WIDTH_AS_STORED;
     if (shared_count)
-        b->d_shared = f->d_hidden.keys ? shared_count * b->d_hidden : WIDTH_AS_STORED;
-    if (b->d_shared > MOED_MAX_WIDTH && b->d_shared != WIDTH_AS_STORED)
-        reader_refuse(r, "its shared experts are %zu wide, and the limit is %d", b->d_shared,
+        config->d_shared = f->d_hidden.keys ? shared_count * config->d_hidden : WIDTH_AS_STORED;
+    if (config->d_shared > MOED_MAX_WIDTH && config->d_shared != WIDTH_AS_STORED)
+        reader_refuse(r, "its shared experts are %zu wide, and the limit is %d", config->d_shared,
                       MOED_MAX_WIDTH);
 }
 
@@ -134,7 +134,7 @@ static bool kind_is_moe(const json_t *kinds, unsigned layer)
     return json_number_value(kind) != 0;
 }
 
-static void read_schedule(struct reader *r, const struct family *f, struct blueprint *b)
+static void read_schedule(struct reader *r, const struct family *f, struct model_config *config)
 {
     const json_t *kinds = reader_get(r, f->kind_list), *moe = read_indexes(r, f->moe_list);
     const json_t *dense = read_indexes(r, f->dense_list);
@@ -142,40 +142,40 @@ static void read_schedule(struct reader *r, const struct family *f, struct bluep
     unsigned step = count_or_one(r, f->moe_step, MOED_MAX_LAYERS);
     unsigned period = count_or_one(r, f->moe_period, MOED_MAX_LAYERS);
 
-    if (kinds && json_array_size(kinds) + json_string_length(kinds) < b->layers)
+    if (kinds && json_array_size(kinds) + json_string_length(kinds) < config->layers)
         reader_refuse(r, "%s must have an entry for each of the %u layers", f->kind_list,
-                      b->layers);
-    for (unsigned i = 0; i < b->layers; i++) {
+                      config->layers);
+    for (unsigned i = 0; i < config->layers; i++) {
         bool on_beat = (i + 1) % step == 0 && i % period == 0;
-        b->servable[i] = kinds ? kind_is_moe(kinds, i)
-                         : moe ? lists_index(moe, i)
-                               : i >= first && on_beat && !lists_index(dense, i);
+        config->servable[i] = kinds ? kind_is_moe(kinds, i)
+                              : moe ? lists_index(moe, i)
+                                    : i >= first && on_beat && !lists_index(dense, i);
     }
 }
 
-void add_decoder(struct reader *r, const char *count_key, struct blueprint *b)
+void add_decoder(struct reader *r, const char *count_key, struct model_config *config)
 {
-    b->encoder_layers = b->layers;
-    b->layers +=
-        reader_count(r, (struct setting){count_key, b->layers}, 0, MOED_MAX_LAYERS - b->layers);
-    for (unsigned i = b->encoder_layers; i < b->layers; i++)
-        b->servable[i] = true;
+    config->encoder_layers = config->layers;
+    config->layers += reader_count(r, (struct setting){count_key, config->layers}, 0,
+                                   MOED_MAX_LAYERS - config->layers);
+    for (unsigned i = config->encoder_layers; i < config->layers; i++)
+        config->servable[i] = true;
 }
 
 /* b already has its width and its number of layers. */
-static void read_family(struct reader *r, const struct family *f, struct blueprint *b)
+static void read_family(struct reader *r, const struct family *f, struct model_config *config)
 {
-    b->traits = f->traits | (f->experts.keys ? 0 : TRAIT_DENSE);
+    config->traits = f->traits | (f->experts.keys ? 0 : TRAIT_DENSE);
     if (reader_flag(r, f->flag))
-        b->traits |= f->flag_traits;
-    read_rule(r, f, &b->rule);
-    read_widths(r, f, b);
-    read_activation(r, f, b);
-    read_schedule(r, f, b);
+        config->traits |= f->flag_traits;
+    read_rule(r, f, &config->rule);
+    read_widths(r, f, config);
+    read_activation(r, f, config);
+    read_schedule(r, f, config);
     if (f->amend)
-        f->amend(r, b);
-    check_rule(r, &b->rule);
-    refuse_unapplied_keys(r, b, f->overridden);
+        f->amend(r, config);
+    check_rule(r, &config->rule);
+    refuse_unapplied_keys(r, config, f->overridden);
 }
 
 /* The type's first row, unless the model has no experts and there is a second. */
@@ -194,13 +194,13 @@ static const struct family *find_family(const struct family *f, const char *type
 }
 
 /* A multimodal model keeps its language model's settings under text_config. */
-static void read_known_config(struct reader *r, struct blueprint *b)
+static void read_known_config(struct reader *r, struct model_config *config)
 {
     json_t *text_config = reader_get(r, "text_config");
 
     if (json_is_object(text_config))
         r->json = text_config;
-    const char *type = reader_text(r, "model_type", b->model_type);
+    const char *type = reader_text(r, "model_type", config->model_type);
     const struct family *family = find_family(config_families, type, r);
     if (!family) {
         reader_refuse(r, "unknown model_type \"%s\"; docs/models.md lists those that moed serves",
@@ -210,88 +210,57 @@ static void read_known_config(struct reader *r, struct blueprint *b)
     const json_t *kinds = reader_get(r, family->kind_list);
     struct setting layers = {"num_hidden_layers num_layers",
                              (double)(json_array_size(kinds) + json_string_length(kinds))};
-    b->layers = reader_count(r, layers, 1, MOED_MAX_LAYERS);
-    b->d_model = reader_count(r, (struct setting){"hidden_size d_model", 0}, 1, MOED_MAX_WIDTH);
-    read_family(r, family, b);
+    config->layers = reader_count(r, layers, 1, MOED_MAX_LAYERS);
+    config->d_model =
+        reader_count(r, (struct setting){"hidden_size d_model", 0}, 1, MOED_MAX_WIDTH);
+    read_family(r, family, config);
 }
 
-enum status blueprint_from_config(const char *path, json_t *config, bool with_weights,
-                                  struct blueprint *b, struct error *err)
+enum status model_config_from_json(const char *path, json_t *json, bool with_weights,
+                                   struct model_config *config, struct error *err)
 {
-    struct reader r = {.path = path, .json = config, .err = err};
+    struct reader r = {.path = path, .json = json, .err = err};
 
-    *b = (struct blueprint){.model_type = reader_text(&r, "model_type", "custom")};
+    *config = (struct model_config){.model_type = reader_text(&r, "model_type", "custom")};
     if (!reader_get(&r, "model_type d_model"))
         reader_refuse(&r, "it has neither a model_type nor, as a hand-written description "
                           "would, a d_model; see docs/blocks.md");
-    if (strcmp(b->model_type, "custom") == 0)
-        read_description(&r, b);
+    if (strcmp(config->model_type, "custom") == 0)
+        read_description(&r, config);
     else
-        read_known_config(&r, b);
+        read_known_config(&r, config);
 
-    json_t *quantization = json_object_get(config, "quantization_config");
+    json_t *quantization = json_object_get(json, "quantization_config");
     if (with_weights)
         read_quantization(
             &r, json_is_object(quantization) ? quantization : reader_get(&r, "quantization_config"),
-            b);
+            config);
     return r.status;
 }
 
-/* llama.cpp's tools keep more than models in GGUF files, and repositories list them side by side.
- */
-static void refuse_other_content(struct reader *r, const char *architecture)
-{
-    const char *type = reader_text(r, "general.type", "model");
-
-    if (strcmp(type, "adapter") == 0)
-        reader_refuse(r, "it is a LoRA adapter, not a model; merge it into its base model with "
-                         "llama-export-lora, and name the merged file");
-    else if (strcmp(type, "mmproj") == 0 || strcmp(architecture, "clip") == 0)
-        reader_refuse(r, "it is a vision or audio projector (mmproj), not the language model; "
-                         "name the model's own .gguf file");
-    else if (strcmp(type, "imatrix") == 0)
-        reader_refuse(r, "it is an importance matrix (imatrix) for quantizing, not a model; name "
-                         "the model's own .gguf file");
-    else if (strcmp(architecture, "controlvector") == 0)
-        reader_refuse(r, "it is a control vector, not a model; name the model's own .gguf file");
-}
-
-enum status gguf_check_content(const char *path, json_t *metadata, struct error *err)
-{
-    struct reader r = {.path = path, .json = metadata, .err = err};
-    const char *architecture = reader_text(&r, "general.architecture", "");
-
-    refuse_other_content(&r, architecture);
-    if (!*architecture)
-        reader_refuse(&r, "general.architecture is missing");
-    if (reader_get(&r, "prism.hadamard.version"))
-        reader_refuse(&r, "prism.hadamard says that its weights expect rotated inputs, and moed "
-                          "does not rotate them; use a GGUF without that transform");
-    return r.status;
-}
-
-enum status blueprint_from_gguf(const char *path, json_t *metadata, struct blueprint *b,
-                                struct error *err)
+enum status model_config_from_gguf(const char *path, json_t *metadata, struct model_config *config,
+                                   struct error *err)
 {
     struct reader r = {.path = path, .json = metadata, .err = err};
 
-    *b = (struct blueprint){.model_type = reader_text(&r, "general.architecture", "")};
-    r.prefix = b->model_type;
-    const struct family *family = find_family(gguf_families, b->model_type, &r);
+    *config = (struct model_config){.model_type = reader_text(&r, "general.architecture", "")};
+    r.prefix = config->model_type;
+    const struct family *family = find_family(gguf_families, config->model_type, &r);
     if (!family) {
-        b->traits = TRAIT_UNKNOWN;
+        config->traits = TRAIT_UNKNOWN;
         return fail(
             err, ERR_INVALID,
             "%s: unknown architecture \"%s\", and it has no stacked experts to serve alone; "
             "docs/models.md lists the architectures that moed serves",
-            path, b->model_type);
+            path, config->model_type);
     }
 
     /* The count includes layers that only predict further tokens. */
-    b->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MOED_MAX_LAYERS);
-    b->layers -= reader_count(&r, (struct setting){"nextn_predict_layers", 0}, 0, b->layers - 1);
-    b->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MOED_MAX_WIDTH);
-    read_family(&r, family, b);
-    b->traits |= TRAIT_SCALE_AS_STORED;
+    config->layers = reader_count(&r, (struct setting){"block_count", 0}, 1, MOED_MAX_LAYERS);
+    config->layers -=
+        reader_count(&r, (struct setting){"nextn_predict_layers", 0}, 0, config->layers - 1);
+    config->d_model = reader_count(&r, (struct setting){"embedding_length", 0}, 1, MOED_MAX_WIDTH);
+    read_family(&r, family, config);
+    config->traits |= TRAIT_SCALE_AS_STORED;
     return r.status;
 }
