@@ -1,7 +1,7 @@
-"""Refuses weights, an adapter's above all, that are meant for a block that runs in moed.
+"""Refuses an adapter, or a state dict, that has weights for a block that runs in moed.
 
-peft adapts the modules that it finds and passes over the rest of an adapter. A remote block has
-no modules, so the model would run with half of its adapter.
+peft adapts the modules that it finds, and silently skips the rest of an adapter. A remote block has
+no modules, so the model would run with only some of its adapter.
 """
 
 from collections.abc import Collection, Iterable
@@ -16,6 +16,7 @@ from .files import ADAPTER_CONFIG, Files
 
 
 def refusal(source: object, tensor: str) -> CheckpointMismatch:
+    """The exception for a source of weights that has a tensor for a remote block."""
     return CheckpointMismatch(
         f"{source} has weights for a block that runs in moed, such as {tensor}. Merge the adapter "
         "into the checkpoint that moed serves (peft's merge_and_unload), or leave the layers that "
@@ -24,13 +25,14 @@ def refusal(source: object, tensor: str) -> CheckpointMismatch:
 
 
 def find_remote(names: Iterable[str], layers: Collection[int]) -> str | None:
-    """The first of the tensors' names that is in the block of one of layers."""
+    """The first tensor name, in sorted order, that belongs to the block of one of these layers."""
     matches = filter(None, map(IN_BLOCK.fullmatch, sorted(names)))
     return next((match[0] for match in matches if int(match[1]) in layers), None)
 
 
 def check_folder(files: Files, layers: Collection[int]) -> None:
-    """For an adapter beside the weights, which transformers applies if peft is installed."""
+    """Refuses a folder that is only an adapter, or whose adapter has weights for these layers'
+    blocks. transformers applies an adapter beside the weights if peft is installed."""
     if not (files.folder / ADAPTER_CONFIG).exists():
         return
     # In these two cases transformers loads the model that the adapter names, not this one.
@@ -53,7 +55,8 @@ def load_adapter(
     *args: Any,
     **options: Any,
 ) -> Any:
-    """The model's own load_adapter, undone if a part of the adapter found no place."""
+    """Calls the model's own load_adapter. If the adapter has weights for these layers' blocks, it
+    removes the adapter again and raises."""
     report = type(model).load_adapter(model, peft_model_id, adapter_name, *args, **options)
     if tensor := find_remote(report.unexpected_keys, layers):
         model.delete_adapter(adapter_name or "default")
@@ -62,7 +65,8 @@ def load_adapter(
 
 
 def check_state(_: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """A decoder layer's hook in load_state_dict, by which peft's own classes load an adapter."""
+    """A decoder layer's load_state_dict hook, which refuses weights for its remote block. peft's
+    own classes load an adapter through load_state_dict."""
     blocks = tuple(f"{prefix}{name}." for name in BLOCK_NAMES)
     for tensor in state:
         if tensor.startswith(blocks):
@@ -70,7 +74,8 @@ def check_state(_: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
 
 
 def guard(model: Any, layers: dict[int, Any]) -> None:
-    """layers are the decoder layers, by index, whose blocks are remote."""
+    """Makes a model refuse later adapters for its remote blocks. layers maps each remote block's
+    index to its decoder layer."""
     model.load_adapter = partial(load_adapter, model, set(layers))
     for layer in layers.values():
         layer.register_load_state_dict_pre_hook(check_state)

@@ -18,7 +18,7 @@ from .reference import Reference, Unreadable
 from .remote import block_names, find_decoder
 
 TOKENS = 64
-NEAR_TIES = 4  # of the tokens may route otherwise, since a sum's rounding can decide a near tie
+NEAR_TIES = 4  # this many tokens may route differently, since rounding can decide a near tie
 WEIGHT_TOLERANCE = 2e-3
 
 # The relative error of an expert's outputs that rounding can explain, by the daemon's format.
@@ -33,6 +33,7 @@ SWIGLU_PREFIX = "swiglu_"
 
 
 def make_tokens(config: Any, count: int = TOKENS) -> torch.Tensor:
+    """Random normal tokens of the model's width, the same on every call."""
     return torch.randn(count, config.hidden_size, generator=torch.Generator().manual_seed(0))
 
 
@@ -43,16 +44,20 @@ def by_expert(routing: Routing[torch.Tensor], experts: int) -> torch.Tensor:
 
 
 def is_normalized(weights: torch.Tensor) -> bool:
+    """Whether every token's weights have the same sum, as they do if the router normalizes them."""
     sums = weights.sum(1)
     return bool(sums.std() < 1e-4 * sums.mean())
 
 
 def count_disagreements(ours: torch.Tensor, theirs: torch.Tensor) -> int:
+    """The number of tokens whose rows differ by more than the tolerance, in two by_expert
+    tables."""
     return int(((ours - theirs).norm(dim=1) > WEIGHT_TOLERANCE * ours.norm(dim=1)).sum())
 
 
 class Comparison:
-    """Of one layer. entry is the daemon's description of it, and config the text model's."""
+    """Compares one layer of the daemon with transformers' block. entry is the daemon's description
+    of the layer, and config is the text model's. Each check raises CheckpointMismatch."""
 
     def __init__(
         self, client: Client, entry: dict[str, Any], block: Any, config: Any, checkpoint: Checkpoint
@@ -66,8 +71,8 @@ class Comparison:
             raise self._mismatch(f"gives a token at most {entry['max_top_k']} experts", self.top_k)
 
     def check_overrides(self, saved: Any) -> None:
-        """Refuses a setting of the block that is not as in saved, the folder's config. Only the
-        number of experts for a token can go with a request."""
+        """Refuses a setting that the block reads and that differs from saved, the folder's config.
+        The number of experts for a token may differ, because a request can carry it."""
         names = self._config.attribute_map
         top_k = names.get("num_experts_per_tok", "num_experts_per_tok")
         for key in sorted(self._reference.settings):
@@ -79,18 +84,20 @@ class Comparison:
                 )
 
     def check_experts(self, exactly: bool) -> None:
-        """A pruned release has fewer experts, but is dense in the same layers as the original."""
+        """Compares the numbers of experts. Unless exactly is set, they need only agree on whether
+        the layer is dense, since a pruned release has fewer experts than the original."""
         ours, theirs = self._reference.experts, self._entry["experts"]
         if ours != theirs and (exactly or 1 in (ours, theirs)):
             raise self._mismatch(f"has {theirs} experts", ours)
 
     def check_routing(self) -> None:
+        """Compares the experts and weights that the two routers give the same random tokens."""
         if self._reference.is_dense or self._has_ignored_routing():
             return
         with suppress(Unreadable):
             self._reference.load_router()
             tokens = make_tokens(self._config)
-            reply = self._call("route", self.top_k, tokens=tokens)
+            reply = self._call(f"route?top_k={self.top_k}", tokens=tokens)
             theirs = by_expert(Routing(reply["experts"], reply["weights"]), self._entry["experts"])
             ours = by_expert(self._reference.route(tokens), self._entry["experts"])
             for key in set(NORMALIZERS) - self._reference.settings:
@@ -107,6 +114,7 @@ class Comparison:
                 )
 
     def check_activation(self) -> None:
+        """Compares the two outputs of expert 0, on small random tokens and on large ones."""
         ignored = set(vars(self._config)) - self._reference.settings
         if any(key.startswith(SWIGLU_PREFIX) for key in ignored):
             return
@@ -130,18 +138,16 @@ class Comparison:
         return any(name not in self._reference.source for name in scores)
 
     def _run_expert(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Expert 0 in the daemon. The shared expert always runs, so it is subtracted."""
-        ones = torch.ones(len(tokens), 1)
-        with_it, without = (
-            self._call("forward", None, tokens=tokens, experts=0 * ones.int(), weights=weights)
-            for weights in (ones, 0 * ones)
-        )
-        return with_it["outputs"] - without["outputs"]
+        """The outputs of the daemon's expert 0."""
+        experts = torch.zeros(len(tokens), 1, dtype=torch.int32)
+        outputs: torch.Tensor = self._call("experts", tokens=tokens, experts=experts)["outputs"]
+        return outputs[:, 0]
 
-    def _call(self, verb: str, top_k: int | None, **inputs: torch.Tensor) -> dict[str, Any]:
+    def _call(self, verb: str, **inputs: torch.Tensor) -> dict[str, Any]:
+        """Posts tensors to a call of this layer, such as route, and returns the reply's."""
         path = f"/v1/layers/{self._entry['index']}/{verb}"
         arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
-        reply = self._client._call(path, top_k, arrays, self._entry.get("etag"))
+        reply = self._client._call(path, arrays, self._entry.get("etag"))
         return {name: torch.from_numpy(array) for name, array in reply.items()}
 
     def _mismatch(self, fact: str, wanted: int) -> CheckpointMismatch:
@@ -168,10 +174,10 @@ def check(
     checkpoint: Checkpoint,
     verify: bool,
 ) -> list[int]:
-    """Returns how many experts config gives a token, for each of the daemon's entries.
+    """Compares each layer in entries with the model's block, and returns each block's top_k.
 
-    base is the model's class, and saved its config as the folder has it. Without verify, the
-    daemon's weights may be others, so no tokens are compared.
+    base is the model's class, and saved is its config as the folder has it. Without verify, the
+    daemon may have other weights, so no tokens are compared.
     """
     config = copy.deepcopy(config)
     config._experts_implementation = config._attn_implementation = "eager"

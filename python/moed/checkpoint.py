@@ -27,12 +27,15 @@ SHARED = ("shared_experts.", "shared_expert.", "shared_mlp.")
 
 @dataclass
 class Extent:
+    """A range of bytes in a weights file."""
+
     path: Path
     offset: int
     size: int
     name: str = ""  # in the file's header, if the extent is a whole tensor
 
     def sample(self) -> bytes:
+        """The extent's first 256 bytes, or all if it has fewer."""
         with self.path.open("rb", buffering=0) as file:
             file.seek(self.offset)
             return file.read(min(self.size, SAMPLE_BYTES))
@@ -46,7 +49,9 @@ def fnv1a(data: bytes) -> str:
 
 
 def sample_expert(block: dict[str, Extent], prefix: str, at: int = 0, stack: int = 1) -> bytes:
-    """Of the expert whose tensors begin with prefix, or of one of those stacked in them."""
+    """The first bytes of each matrix of the expert whose tensors' names begin with prefix. If each
+    tensor holds a stack of experts, at says which of them. Empty if the block has no such
+    expert."""
     samples = b""
     for name in (*GATES, *UPS, *DOWNS):
         if tensor := block.get(prefix + name):
@@ -68,13 +73,15 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 class Checkpoint:
-    def __init__(self, shards: Iterable[Path]) -> None:
-        self._blocks: dict[tuple[int, str], dict[str, Extent]] = defaultdict(dict)
-        self._quantized: set[int | None] = set()  # layers' blocks, and None for all else
-        for path in shards:
-            self._add_shard(path)
+    """Where each layer's feed-forward tensors lie in a model's safetensors files."""
 
-    def _add_shard(self, path: Path) -> None:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._blocks: dict[tuple[int, str], dict[str, Extent]] = defaultdict(dict)
+        self._quantized: set[int | None] = set()  # layers; None stands for all outside a block
+        for path in files:
+            self._add_file(path)
+
+    def _add_file(self, path: Path) -> None:
         header, data = read_header(path)
         for name, tensor in header.items():
             start, end = tensor["data_offsets"]
@@ -88,6 +95,7 @@ class Checkpoint:
                 self._quantized.add(layer)
 
     def is_quantized_outside(self, layers: Collection[int]) -> bool:
+        """Whether any tensor is quantized, other than in the blocks of these layers."""
         return not self._quantized.issubset(layers)
 
     def blocks(self, layer: int) -> tuple[dict[str, Extent], dict[str, Extent]]:
@@ -96,7 +104,8 @@ class Checkpoint:
         return next(blocks, {}), next(blocks, {})
 
     def fingerprint(self, layer: int, experts: int) -> str | None:
-        """As experts/load/model.h defines it. None if the layer lacks that many experts."""
+        """The layer's fingerprint, as experts/load/fingerprint.h defines it. None if the layer
+        lacks that many experts."""
         block, sibling = self.blocks(layer)
         routed = [
             sample_expert(block, f"experts.{expert}.")

@@ -5,7 +5,8 @@ import os
 import ssl
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
+from urllib.parse import urlencode
 
 import numpy as np
 
@@ -30,6 +31,12 @@ class Result(Routing[T]):
     outputs: T  # in the tokens' shape and float type
 
 
+def query_of(**parameters: object) -> str:
+    """Such as "?top_k=3", from the parameters that are not None; "" if all are None."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return f"?{urlencode(given)}" if given else ""
+
+
 class Client:
     """A daemon, or a proxy in front of several. Threads and forked processes may share one.
 
@@ -37,8 +44,8 @@ class Client:
     A 503 or a dropped connection is retried for retry_seconds, and then raises Unavailable, as
     does a server that stays silent for timeout seconds. Any other refusal raises Error.
 
-    A client keeps to the layers that the server had at its first forward or route. If the server
-    comes back with other weights or settings, those calls raise CheckpointMismatch.
+    A client notes each layer's ETag at its first forward, route or experts call. If the server
+    later restarts with other weights or settings, those calls raise CheckpointMismatch.
     """
 
     def __init__(
@@ -93,20 +100,55 @@ class Client:
             inputs["experts"] = as_integers(experts)
         if weights is not None:
             inputs["weights"] = as_floats(weights)
-        reply = self._call(f"/v1/layers/{layer:d}/forward", top_k, inputs, self._etag(layer))
+        path = f"/v1/layers/{layer:d}/forward{query_of(top_k=top_k)}"
+        reply = self._call(path, inputs, self._etag(layer))
         return Result(
             like(x, reply["experts"]), like(x, reply["weights"]), like(x, reply["outputs"])
         )
 
     def route(self, layer: int, x: T, *, top_k: int | None = None) -> Routing[T]:
         """Says which experts a layer would choose, without running them."""
-        inputs = {"tokens": as_floats(x)}
-        reply = self._call(f"/v1/layers/{layer:d}/route", top_k, inputs, self._etag(layer))
+        path = f"/v1/layers/{layer:d}/route{query_of(top_k=top_k)}"
+        reply = self._call(path, {"tokens": as_floats(x)}, self._etag(layer))
         return Routing(like(x, reply["experts"]), like(x, reply["weights"]))
 
+    def experts(
+        self,
+        layer: int,
+        x: T,
+        experts: Any,
+        weights: Any = None,
+        *,
+        activation: str | None = None,
+        beta: float | None = None,
+        limit: float | None = None,
+        up_offset: float | None = None,
+        projection: Literal["gate", "up", "down"] | None = None,
+    ) -> T:
+        """Runs x, of shape [..., d_model], through the given experts alone, with no router and no
+        shared expert. experts and weights are [..., k].
+
+        With weights, it returns each token's weighted sum, [..., d_model]. Without them, it returns
+        each expert's output, [..., k, d_model]. activation, such as "swiglu", replaces the layer's
+        own; beta, limit and up_offset are its parameters. With a projection, it returns the product
+        with only that matrix of each expert, [..., k, the matrix's outputs].
+        """
+        inputs = {"tokens": as_floats(x), "experts": as_integers(experts)}
+        if weights is not None:
+            inputs["weights"] = as_floats(weights)
+        query = query_of(
+            activation=activation,
+            beta=beta,
+            limit=limit,
+            up_offset=up_offset,
+            projection=projection,
+        )
+        reply = self._call(f"/v1/layers/{layer:d}/experts{query}", inputs, self._etag(layer))
+        return cast(T, like(x, reply["outputs"]))
+
     def _etag(self, layer: int) -> str | None:
-        """The first tag that this client saw for a layer. The first call notes every layer's, so
-        that one layer cannot answer from before a restart and the next from after it."""
+        """The first ETag that this client saw for a layer. The first call notes every layer's tag,
+        so that one layer cannot answer from before a restart and the next from after it."""
         if not self._etags:
             for entry in self.model()["layers"]:
                 self._etags.setdefault(entry["index"], entry.get("etag"))
@@ -116,11 +158,13 @@ class Client:
 
     @cached_property
     def _limits(self) -> tuple[int, int]:
+        """The most tokens, and the most bytes of tensors, that the server takes in one request."""
         model = self.model()
         return model["max_request_tokens"], model["max_body_bytes"] - HEADER_BYTES
 
-    def _call(self, path: str, top_k: int | None, inputs: Tensors, etag: str | None) -> Tensors:
-        path += "" if top_k is None else f"?top_k={top_k:d}"
+    def _call(self, path: str, inputs: Tensors, etag: str | None) -> Tensors:
+        """Posts the inputs and returns the reply's tensors. Inputs that pass the server's limits
+        are sent in several requests."""
         parts, size = encode(inputs)
         count = math.prod(inputs["tokens"].shape[:-1])
         if count <= 1:
@@ -132,13 +176,15 @@ class Client:
             try:
                 return decode(self._transport.post(path, parts, size, etag))
             except Error as error:
-                # A larger top_k counts as more tokens, and another shard may have lower limits.
+                # The request can still be too large: a larger top_k counts as more tokens,
+                # unmerged outputs have a limit of their own, and shards' limits can differ.
                 if error.status != 413:
                     raise
             step = (count + 1) // 2
         return self._call_in_slices(path, inputs, step, etag)
 
     def _call_in_slices(self, path: str, inputs: Tensors, step: int, etag: str | None) -> Tensors:
+        """Sends the inputs step tokens at a time, and joins the replies."""
         leading = inputs["tokens"].shape[:-1]
         count = math.prod(leading)
         for name, array in inputs.items():
@@ -150,15 +196,15 @@ class Client:
         for start in range(0, count, step):
             here = slice(start, start + step)
             try:
-                reply = self._call(path, None, {name: rows[name][here] for name in rows}, etag)
+                reply = self._call(path, {name: rows[name][here] for name in rows}, etag)
             except Error as error:
                 if start and error.status in (400, 422):
                     raise Error(f"{error} (counting from token {start})", error.status) from None
                 raise
             results = results or {
-                name: np.empty((count, array.shape[-1]), array.dtype)
+                name: np.empty((count, *array.shape[1:]), array.dtype)
                 for name, array in reply.items()
             }
             for name, array in reply.items():
                 results[name][here] = array
-        return {name: array.reshape(*leading, -1) for name, array in results.items()}
+        return {name: array.reshape(*leading, *array.shape[1:]) for name, array in results.items()}

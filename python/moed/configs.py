@@ -31,7 +31,8 @@ def model_class(folder: Path) -> Any:
 
 
 def override(saved: Any, folder: Path, options: dict[str, Any]) -> Any:
-    """A config to load with. Takes from options `config` and those that change a setting."""
+    """The config to load with: saved, with the caller's changes. It removes `config` from options,
+    and also every option that is a setting of the config."""
     given = options.pop("config", None) or folder
     keys = [key for key in options if hasattr(saved, key) and key not in LOADER_OPTIONS]
     changes = {key: options.pop(key) for key in keys}

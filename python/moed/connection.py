@@ -80,6 +80,7 @@ class Connection:
         return int(status[1]), self._read_chunks() if CHUNKED.search(head) else self._read_rest()
 
     def _read_through(self, end: bytes) -> bytes:
+        """Reads up to and including end, and returns the bytes before it."""
         while end not in self._unread:
             if len(self._unread) > MAX_HEAD:
                 raise ProtocolError(f"the reply is not HTTP: {self._unread[:40]!r}")
@@ -105,6 +106,7 @@ class Connection:
         return body
 
     def _read_chunks(self) -> bytearray:
+        """Reads a body that has Transfer-Encoding: chunked."""
         body = bytearray()
         while size := int(self._read_through(b"\r\n").partition(b";")[0], 16):
             body += self._read(size)
@@ -114,6 +116,7 @@ class Connection:
         return body
 
     def _read_rest(self) -> bytearray:
+        """Reads a body that ends when the connection closes."""
         self.reusable = False
         body = bytearray(self._unread)
         while more := self._socket.recv(MAX_HEAD):

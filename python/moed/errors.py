@@ -1,5 +1,5 @@
 class Error(Exception):
-    """Its text is the server's own message, if the server answered; status is then the HTTP one."""
+    """A failed call. If the server answered, this has its message and its HTTP status."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)

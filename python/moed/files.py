@@ -12,7 +12,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Files:
-    """A model's folder. One on the Hub is downloaded as far as it is needed, from one commit."""
+    """A model's folder. For a model on the Hub, files are downloaded as they are needed, all from
+    one commit."""
 
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self.name = model
@@ -28,8 +29,9 @@ class Files:
             self.commit = self._hub["revision"] = root.name
         self.folder = root / self._subfolder
 
-    def shards(self, named: str | None = None) -> list[Path]:
-        """The weights' files. named is the config's transformers_weights: a file or an index."""
+    def weight_files(self, named: str | None = None) -> list[Path]:
+        """The paths of the safetensors files. named is the config's transformers_weights, which is
+        one such file or an index of them."""
         variant = f".{self._variant}" if self._variant else ""
         usual = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
         candidates = [named] if named else usual
@@ -41,7 +43,8 @@ class Files:
         return self._fetch(sorted(set(json.loads(found.read_bytes())["weight_map"].values())))
 
     def _fetch(self, names: list[str]) -> list[Path]:
-        """Downloads those of names that the repository has."""
+        """The local paths of these files. For a model on the Hub, it first downloads each that
+        exists."""
         for name in names:
             if Path(name).is_absolute() or os.pardir in Path(name).parts:
                 raise ValueError(f"{self.name} names weights outside its folder: {name}")

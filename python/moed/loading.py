@@ -56,7 +56,7 @@ def from_pretrained(
     base = configs.model_class(files.folder)
     saved = base.config_class.from_pretrained(files.folder)
     config = configs.override(saved, files.folder, options)
-    checkpoint = Checkpoint(files.shards(getattr(config, "transformers_weights", None)))
+    checkpoint = Checkpoint(files.weight_files(getattr(config, "transformers_weights", None)))
     for layer in described if verify else ():
         where = f"layer {layer['index']} at {client.url} (serving {served['name']})"
         fingerprint = checkpoint.fingerprint(layer["index"], layer["experts"])
@@ -82,7 +82,8 @@ def from_pretrained(
 
 
 def describe_loaded(client: Client, indexes: list[int]) -> list[dict[str, Any]]:
-    """Asks for each by its number, so that a proxy asks the shard that has it."""
+    """The descriptions of the layers that the server has, out of these indexes. It warns of the
+    others. It asks for each layer by its number, so that a proxy asks the shard that has it."""
     described, absent = [], []
     for index in indexes:
         try:

@@ -1,4 +1,4 @@
-"""Runs the parts of a transformers block that cost little memory: its router, and one expert.
+"""Runs a transformers block's router and one of its experts, which take little memory.
 
 The block comes from a model on the meta device, so it has the client's settings and no weights.
 """
@@ -27,6 +27,8 @@ class Routed(Exception):
 
 
 class Interceptor(torch.nn.Module):
+    """Takes the place of a block's experts, and raises Routed with the routing that it is given."""
+
     def forward(self, *given: torch.Tensor, **named: torch.Tensor) -> None:
         raise Routed(*[*given, *named.values()][1:3])
 
@@ -37,6 +39,7 @@ def source_of(module_class: type) -> str:
 
 
 def read(tensor: Extent, *index: int) -> torch.Tensor:
+    """A stored tensor, or its slice at index, as float32. Raises Unreadable if it is quantized."""
     with safe_open(tensor.path, "pt") as file:
         values = file.get_slice(tensor.name)[index or ...]
     if values.dtype not in FLOATS:
@@ -45,12 +48,13 @@ def read(tensor: Extent, *index: int) -> torch.Tensor:
 
 
 def assign(module: torch.nn.Module, name: str, values: torch.Tensor) -> None:
+    """Replaces the module's parameter of this dotted name."""
     owner, _, leaf = name.rpartition(".")
     setattr(module.get_submodule(owner), leaf, torch.nn.Parameter(values, requires_grad=False))
 
 
 class Reference:
-    """Takes a block apart. stored are its tensors in the checkpoint.
+    """Runs a block's router, or its expert 0, alone. stored are its tensors in the checkpoint.
 
     source is the code of the block's modules, and settings are the config's keys that it reads.
     """
@@ -74,7 +78,7 @@ class Reference:
                 assign(block, name, torch.zeros(tensor.shape))
 
     def load_router(self) -> None:
-        """Until this call, the router's weights are zeros."""
+        """Reads the router's weights and biases from the checkpoint. Until then they are zeros."""
         for name, tensor in self._block.state_dict().items():
             if name.endswith("weight"):
                 names = [name for name in ROUTERS if name in self._stored]
@@ -88,7 +92,7 @@ class Reference:
             tensor.copy_(read(self._stored[names[0]]).reshape(tensor.shape))
 
     def route(self, tokens: torch.Tensor) -> Routing[torch.Tensor]:
-        """In any order. The weights include any scale, as the daemon's do."""
+        """Each token's experts, in any order, and their weights, which include any scale."""
         block = self._block
         if self._weighs_tokens:
             weights, experts = block.router(tokens)[0].topk(block.top_k)
@@ -102,8 +106,8 @@ class Reference:
         return Routing(experts, weights)
 
     def load_expert(self) -> float:
-        """Loads expert 0, or all of a dense block. Returns the size of the first matrix's weights,
-        as their root mean square."""
+        """Loads expert 0, or all of a dense block. Returns the root mean square of the weights of
+        its first matrix."""
         module = self._block if self._experts is None else self._experts
         for name, wanted in module.state_dict().items():
             if self.is_dense:
@@ -115,6 +119,7 @@ class Reference:
         return float(next(module.parameters()).square().mean().sqrt())
 
     def run_expert(self, tokens: torch.Tensor) -> Any:
+        """The outputs of the expert that load_expert loaded."""
         if self._experts is None:
             return self._block(tokens)
         if self._weighs_tokens:
@@ -123,13 +128,15 @@ class Reference:
         return self._experts(tokens, 0 * ones.long(), ones)
 
     def _find(self, names: Any, prefix: str = "") -> Extent:
+        """The first stored tensor that has one of these names after prefix."""
         for name in names:
             if tensor := self._stored.get(prefix + name):
                 return tensor
         raise Unreadable
 
     def _read_expert(self, name: str, shape: torch.Size) -> torch.Tensor:
-        """Expert 0's share of the stacked parameter name, from either stored layout."""
+        """Expert 0's matrix of the stacked parameter with this name. The checkpoint may store the
+        experts one by one, or stacked."""
         kinds = {"gate_up_proj": (GATES, UPS), "up_proj": (UPS,), "down_proj": (DOWNS,)}
         with suppress(Unreadable, KeyError):
             return torch.cat([read(self._find(names, "experts.0.")) for names in kinds[name]])

@@ -12,7 +12,7 @@ from .errors import Error
 from .parking import parked
 from .tensors import as_floats, like
 
-# Their decoder layers expect the router's scores beside the outputs.
+# The decoder layers around these blocks expect the router's scores beside the outputs.
 RETURN_PAIRS = ("GptOssMLP", "Llama4TextMoe")
 
 
@@ -29,7 +29,8 @@ class NoGradient(torch.autograd.Function):
 
 
 class RemoteBlock(torch.nn.Module):
-    """entry is the daemon's description of the layer, to which every call is held."""
+    """A feed-forward block that calls the daemon. entry is the daemon's description of the layer,
+    and every call requires the ETag in it."""
 
     def __init__(
         self, client: Client, entry: dict[str, Any], top_k: int, returns_pair: bool
@@ -43,9 +44,10 @@ class RemoteBlock(torch.nn.Module):
 
     @torch.compiler.disable
     def forward(self, hidden: torch.Tensor) -> Any:
-        path, inputs = f"/v1/layers/{self.layer}/forward", {"tokens": as_floats(hidden)}
+        path = f"/v1/layers/{self.layer}/forward?top_k={self.top_k}"
+        inputs = {"tokens": as_floats(hidden)}
         with parked(hidden.is_cpu):
-            reply = self.client._call(path, self.top_k, inputs, self.etag)
+            reply = self.client._call(path, inputs, self.etag)
         outputs = like(hidden, reply["outputs"])
         if hidden.requires_grad:
             outputs = NoGradient.apply(hidden, outputs)
@@ -74,6 +76,7 @@ def block_names(layer: Any) -> list[str]:
 
 
 def refuse_router_logits(module: Any, _: Any, options: dict[str, Any]) -> None:
+    """A forward hook that raises if a call asks for router logits, which moed does not return."""
     wanted = options.get("output_router_logits")
     if wants_router_logits(module.config) if wanted is None else wanted:
         raise ValueError(NO_ROUTER_LOGITS)
@@ -82,6 +85,8 @@ def refuse_router_logits(module: Any, _: Any, options: dict[str, Any]) -> None:
 def replace_blocks(
     model: Any, client: Client, entries: list[dict[str, Any]], top_ks: list[int]
 ) -> None:
+    """Puts a RemoteBlock in each layer that entries describe, and keeps transformers from loading,
+    or warning of, the replaced blocks' weights."""
     decoder = find_decoder(model)
     layers = {entry["index"]: decoder.layers[entry["index"]] for entry in entries}
     ignored = set(model._keys_to_ignore_on_load_unexpected or ())

@@ -31,7 +31,8 @@ def torch_of(value: Any) -> Any:
 
 
 def as_floats(value: Any) -> Array:
-    """16-bit floats stay as they are, and all other numbers become float32."""
+    """Any array or tensor as a NumPy array of floats. 16-bit floats keep their type, and all other
+    numbers become float32."""
     if torch := torch_of(value):
         if value.dtype is torch.bfloat16:
             return np.asarray(value.view(torch.uint16).numpy(force=True))
@@ -50,7 +51,8 @@ def as_integers(value: Any) -> Array:
 
 
 def like(given: Any, array: Array) -> Any:
-    """array as the same kind of thing as given, and on its device."""
+    """Converts array to a torch tensor on given's device if given is a tensor, and otherwise leaves
+    it a NumPy array."""
     if torch := torch_of(given):
         tensor = torch.from_numpy(array)
         if array.dtype == BF16:
@@ -64,7 +66,7 @@ def like(given: Any, array: Array) -> Any:
 
 @lru_cache(maxsize=256)
 def write_header(*entries: tuple[str, np.dtype[Any], Shape]) -> tuple[bytes, int]:
-    """Also returns the size of the whole body."""
+    """The safetensors header for these names, types and shapes, and the size of the whole body."""
     header, offset = {}, 0
     for name, dtype, shape in entries:
         end = offset + math.prod(shape) * dtype.itemsize
@@ -76,6 +78,7 @@ def write_header(*entries: tuple[str, np.dtype[Any], Shape]) -> tuple[bytes, int
 
 @lru_cache(maxsize=256)
 def read_header(text: bytes) -> list[tuple[str, Shape, np.dtype[Any], int]]:
+    """Each tensor's name, shape, type and offset in the body, from a safetensors header's JSON."""
     return [
         (name, tuple(t["shape"]), DTYPES[t["dtype"]], 8 + len(text) + t["data_offsets"][0])
         for name, t in json.loads(text).items()
@@ -89,6 +92,6 @@ def encode(tensors: Tensors) -> tuple[list[Any], int]:
 
 
 def decode(body: bytearray) -> Tensors:
-    """The arrays share the body's memory."""
+    """The tensors of a safetensors body. They share the body's memory."""
     entries = read_header(bytes(body[8 : 8 + int.from_bytes(body[:8], "little")]))
     return {name: np.ndarray(shape, dtype, body, at) for name, shape, dtype, at in entries}

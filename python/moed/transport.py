@@ -18,6 +18,7 @@ RETRIED = (502, 503)  # a proxy says 502 of a replica that went away
 
 
 def message_of(status: int, body: bytearray) -> str:
+    """The daemon's own message in an error reply, or else the status and the start of the body."""
     try:
         return str(json.loads(body)["error"])
     except (ValueError, KeyError, TypeError):
@@ -71,6 +72,8 @@ class Transport:
         return self._request([head.encode(), *parts], size)
 
     def _request(self, parts: list[Any], size: int) -> bytearray:
+        """Sends a request, and returns the body of its 200. It retries a 502, a 503 or a broken
+        connection with growing pauses, until its patience runs out."""
         pause, first_failure = 0.0, None
         while True:
             try:
@@ -105,6 +108,8 @@ class Transport:
             pause = min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
 
     def _exchange(self, parts: list[Any], size: int) -> tuple[int, bytearray]:
+        """Sends a request once, and returns the status and body. The connection is kept if it can
+        be."""
         connection = self._take()
         try:
             reply = connection.exchange(parts, size)
@@ -118,6 +123,7 @@ class Transport:
         return reply
 
     def _take(self) -> Connection:
+        """An idle connection, or else a new one."""
         if self._process != os.getpid():  # a forked child must not read its parent's replies
             self._process, self._idle = os.getpid(), []
         try:

@@ -16,7 +16,7 @@ FOLDERS = sorted(
 @pytest.mark.parametrize("name", FOLDERS)
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_a_daemon_agrees_with_its_own_folder(name):
-    checkpoint = Checkpoint(Files(str(FIXTURES / name), {}).shards())
+    checkpoint = Checkpoint(Files(str(FIXTURES / name), {}).weight_files())
     base = configs.model_class(FIXTURES / name)
     config = base.config_class.from_pretrained(FIXTURES / name)
     with Daemon(FIXTURES / name) as daemon:

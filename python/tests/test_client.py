@@ -90,6 +90,38 @@ def test_routing_can_be_given(demo):
     assert_same(given, demo.client.forward(0, x, top_k=3))
 
 
+def test_experts_give_what_transformers_gives():
+    """Mixtral has no shared expert, so its routed experts are the whole block."""
+    expected = load_file(FIXTURES / "mixtral/expected.safetensors")
+    x, experts, weights = (expected[name] for name in ("tokens", "1.experts", "1.weights"))
+    with Daemon(FIXTURES / "mixtral", "--weights=f32") as daemon:
+        merged = daemon.client.experts(1, x, experts, weights)
+        each = daemon.client.experts(1, torch.from_numpy(x), experts).numpy()
+    np.testing.assert_allclose(merged, expected["1.outputs"], atol=1e-4)
+    np.testing.assert_allclose((each * weights[..., None]).sum(1), expected["1.outputs"], atol=1e-4)
+
+
+def test_projections_make_up_an_expert(demo):
+    x, experts = tokens(5), np.array([[3, 0]] * 5)
+    gate, up = (demo.client.experts(0, x, experts, projection=name) for name in ("gate", "up"))
+    gate, up = np.minimum(gate, 0.5), np.clip(up, -0.5, 0.5)
+    hidden = gate / (1 + np.exp(-1.702 * gate)) * (up + 1)
+    down = demo.client.experts(0, hidden, experts[..., None], projection="down")
+    whole = demo.client.experts(
+        0, x, experts, activation="swiglu", beta=1.702, limit=0.5, up_offset=1
+    )
+    np.testing.assert_allclose(whole, down[:, :, 0], atol=1e-6)
+
+
+def test_splits_unmerged_outputs(demo):
+    x, experts = tokens(2, 1000), np.tile(np.arange(8), (2, 1000, 1))
+    with Daemon("--max-buffer-mb=4") as tight:
+        assert tight.client.layer(0)["max_unmerged_pairs"] < experts.size
+        found = tight.client.experts(0, x, experts)
+    np.testing.assert_array_equal(found, demo.client.experts(0, x, experts), strict=True)
+    assert found.shape == (2, 1000, 8, 8)
+
+
 def test_raises_the_servers_message(demo):
     with pytest.raises(moed.Error, match=r"has shape \[2, 7\]; layer 0 takes") as raised:
         demo.client.forward(0, tokens(2, width=7))

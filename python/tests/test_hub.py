@@ -72,13 +72,13 @@ def hub(tmp_path):
 
 
 @pytest.mark.parametrize("subfolder", ["", "inner"])
-def test_downloads_the_shards_that_the_index_lists(plain, served, hub, subfolder, tmp_path):
+def test_downloads_the_files_that_the_index_lists(plain, served, hub, subfolder, tmp_path):
     folder = hub.folder / subfolder
     plain.save_pretrained(folder, max_shard_size="20KB")
     index = folder / "model.safetensors.index.json"
     index.write_text(index.read_text().replace("model-0000", "layers[a]-"))
-    for shard in list(folder.glob("model-*")):
-        shard.rename(shard.with_name(shard.name.replace("model-0000", "layers[a]-")))
+    for file in list(folder.glob("model-*")):
+        file.rename(file.with_name(file.name.replace("model-0000", "layers[a]-")))
     (folder / "model-unlisted.safetensors").write_text("of no use")
 
     options = {"cache_dir": tmp_path / "cache", "subfolder": subfolder}

@@ -54,11 +54,23 @@ def test_holds_the_models_figures():
     assert "security" not in document
 
 
-def test_schemathesis_finds_nothing(tmp_path):
-    """No schema can say that experts has a row for each token, so valid-looking input may fail."""
+# If-Match is judged before the query and the body, so an invalid request may get 412.
+SCHEMATHESIS_CONFIG = """
+[checks.negative_data_rejection]
+expected-statuses = [400, 401, 403, 404, 405, 412, 413, 415, 422]
+"""
+
+
+@pytest.mark.parametrize("headers", [[], ["--header", "If-Match: *"]], ids=["any tag", "matching"])
+def test_schemathesis_finds_nothing(tmp_path, headers):
+    """No schema can say that experts has a row for each token, so valid-looking input may fail.
+
+    A random If-Match hides the rest of its request behind a 412, so one run sends a matching tag.
+    """
+    (tmp_path / "schemathesis.toml").write_text(SCHEMATHESIS_CONFIG)
     (tmp_path / "key").write_text("secret")
     options = "--checks all --exclude-checks positive_data_acceptance --max-examples 50 --seed 1"
     with Daemon(f"--api-key-file={tmp_path}/key", api_key="secret") as daemon:
         command = [Path(sys.executable).with_name("schemathesis"), "run", *options.split()]
         command += [f"{daemon.url}/openapi.json", "--header", "Authorization: Bearer secret"]
-        subprocess.run(command, cwd=tmp_path, check=True)
+        subprocess.run([*command, *headers], cwd=tmp_path, check=True)
