@@ -2,25 +2,16 @@
 
 #include <stdlib.h>
 
-#include "experts/api/handles.h"
 #include "server/work/limits.h"
 
 struct planner {
     const struct options *options;
     const struct moed_model *model;
-    const struct checkpoint *whole;
+    const struct moed_model_info *info;
     size_t layer_bytes[MOED_MAX_LAYERS], total_bytes;
 };
 
-static struct checkpoint part_of(const struct checkpoint *whole, size_t first, size_t count)
-{
-    struct checkpoint part = *whole;
-
-    part.layers += first;
-    part.layer_count = count;
-    return part;
-}
-
+/* The engine's memory for a daemon that serves count of the model's layers, from entry first. */
 static enum status estimate(const struct planner *p, size_t first, size_t count,
                             struct moed_memory *memory, struct error *err)
 {
@@ -29,9 +20,10 @@ static enum status estimate(const struct planner *p, size_t first, size_t count,
     return moed_estimate(p->model, &scenario, memory, err->message);
 }
 
+/* Sets the bytes of weights of each layer, and their total. */
 static enum status weigh_layers(struct planner *p, struct error *err)
 {
-    for (size_t i = 0; i < p->whole->layer_count; i++) {
+    for (size_t i = 0; i < p->info->layer_count; i++) {
         struct moed_memory memory;
 
         TRY(estimate(p, i, 1, &memory, err));
@@ -40,38 +32,41 @@ static enum status weigh_layers(struct planner *p, struct error *err)
     return OK;
 }
 
-/* Fills each shard up to capacity, but leaves a layer for every later one. Says if all fit. */
+/* Gives each shard in turn as many consecutive layers as fit in capacity bytes of weights, but
+ * leaves at least one layer for every later shard. Returns whether all the layers were placed. */
 static bool deal(const struct planner *p, size_t capacity, struct cluster *cluster)
 {
     size_t next = 0;
 
     for (size_t s = 0; s < cluster->count; s++) {
-        size_t first = next, end = p->whole->layer_count - (cluster->count - 1 - s);
+        size_t first = next, end = p->info->layer_count - (cluster->count - 1 - s);
 
         for (size_t room = capacity; next < end && p->layer_bytes[next] <= room; next++)
             room -= p->layer_bytes[next];
-        cluster->shards[s].part = part_of(p->whole, first, next - first);
+        cluster->shards[s].first_layer = first;
+        cluster->shards[s].layer_count = next - first;
     }
-    return next == p->whole->layer_count;
+    return next == p->info->layer_count;
 }
 
+/* Fills in a shard's text for --layers, and the memory that its daemon needs. */
 static enum status describe_shard(const struct planner *p, struct shard_plan *shard,
                                   struct error *err)
 {
     unsigned indexes[MOED_MAX_LAYERS];
     struct moed_memory memory;
 
-    for (size_t i = 0; i < shard->part.layer_count; i++)
-        indexes[i] = shard->part.layers[i].index;
-    shard->layers = layer_ranges(indexes, shard->part.layer_count);
+    for (size_t i = 0; i < shard->layer_count; i++)
+        indexes[i] = p->info->layers[shard->first_layer + i].index;
+    shard->layers = layer_ranges(indexes, shard->layer_count);
 
-    TRY(estimate(p, (size_t)(shard->part.layers - p->whole->layers), shard->part.layer_count,
-                 &memory, err));
+    TRY(estimate(p, shard->first_layer, shard->layer_count, &memory, err));
     shard->memory = memory_needed(p->options, memory);
     return OK;
 }
 
-/* Bisects for the least capacity that takes all the layers. */
+/* Divides the layers among cluster->count shards, by bisecting for the smallest capacity at which
+ * all fit. Sets *most_memory to what the largest shard's daemon needs. */
 static enum status split(const struct planner *p, struct cluster *cluster, size_t *most_memory,
                          struct error *err)
 {
@@ -94,7 +89,7 @@ static enum status split(const struct planner *p, struct cluster *cluster, size_
     return OK;
 }
 
-/* 0 if the options leave it open. */
+/* Sets *nodes to the number of shards that --nodes or --hosts gives, or to 0 if neither does. */
 static enum status count_nodes(const struct options *options, size_t *nodes, struct error *err)
 {
     size_t groups = options->hosts != NULL;
@@ -113,11 +108,11 @@ static enum status count_nodes(const struct options *options, size_t *nodes, str
 enum status cluster_plan(const struct options *options, const struct moed_model *model,
                          struct cluster *cluster, struct error *err)
 {
-    struct planner p = {.options = options, .model = model, .whole = model->checkpoint};
+    struct planner p = {.options = options, .model = model, .info = moed_describe(model)};
     size_t limit = options->node_gb ? max_size(1, options->node_gb * 0x1p30) : SIZE_MAX;
-    size_t layers = p.whole->layer_count, nodes, most_memory;
+    size_t layers = p.info->layer_count, nodes, most_memory;
 
-    *cluster = (struct cluster){calloc(layers, sizeof *cluster->shards), 0};
+    *cluster = (struct cluster){model, calloc(layers, sizeof *cluster->shards), 0};
     if (!cluster->shards)
         return fail(err, ERR_MEMORY, "out of memory");
     TRY(count_nodes(options, &nodes, err));

@@ -3,22 +3,22 @@
 
 #include "base/text.h"
 #include "config/options.h"
-#include "experts/checkpoint/checkpoint.h"
 
 /* Consecutive layers. Every replica of a shard is a daemon that loads just those. */
 struct shard_plan {
-    struct checkpoint part; /* a view of the whole one */
-    struct ranges layers;   /* for --layers */
-    size_t memory;          /* the least that its daemon needs */
+    size_t first_layer, layer_count; /* entries of moed_model_info.layers */
+    struct ranges layers;            /* for --layers */
+    size_t memory;                   /* the least that its daemon needs */
 };
 
 struct cluster {
+    const struct moed_model *model;
     struct shard_plan *shards;
     size_t count;
 };
 
 /* Makes as many shards as the options ask for or imply, with the largest as small as it can be.
- * They borrow from the model. Free cluster->shards afterwards, whatever the result. */
+ * The cluster borrows the model. Free cluster->shards afterwards, whatever the result. */
 MUST_CHECK enum status cluster_plan(const struct options *options, const struct moed_model *model,
                                     struct cluster *cluster, struct error *err);
 

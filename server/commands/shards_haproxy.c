@@ -13,6 +13,7 @@ static const char routes_heading[] = "    # The routes of ";
 static const char host_characters[] =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_:[]";
 
+/* Fails unless --hosts is host names with + or , between them. */
 static enum status check_hosts(const char *hosts, struct error *err)
 {
     const char *at = hosts;
@@ -30,23 +31,26 @@ static enum status check_hosts(const char *hosts, struct error *err)
     return OK;
 }
 
+/* Prints the frontend's rules: when the cluster is ready, and which shard gets which layers. */
 static void print_rules(const struct cluster *cluster)
 {
-    printf("%s%s.\n", routes_heading, cluster->shards->part.name);
+    const struct moed_model_info *model = moed_describe(cluster->model);
+
+    printf("%s%s.\n", routes_heading, model->name);
     for (size_t s = 0; s < cluster->count; s++)
         printf("    acl incomplete nbsrv(shard%zu) eq 0\n", s);
     puts("    http-request deny deny_status 503 if asks_if_ready incomplete");
     for (size_t s = 0; s < cluster->count; s++) {
-        const struct checkpoint *part = &cluster->shards[s].part;
-        printf("    use_backend shard%zu if { var(txn.layer) -m int %u:%u }\n", s,
-               part->layers[0].index, part->layers[part->layer_count - 1].index);
+        const struct moed_layer_info *layers = model->layers + cluster->shards[s].first_layer;
+        printf("    use_backend shard%zu if { var(txn.layer) -m int %u:%u }\n", s, layers[0].index,
+               layers[cluster->shards[s].layer_count - 1].index);
     }
     puts("    # Any shard can answer the rest.");
     for (size_t s = 0; s < cluster->count; s++)
         printf("    use_backend shard%zu if { nbsrv(shard%zu) gt 0 }\n", s, s);
 }
 
-/* Prints the replicas up to the next comma, and returns what follows it. */
+/* Prints a server line for each host before the next comma. Returns the text after that comma. */
 static const char *print_servers(const char *hosts)
 {
     unsigned replica = 0;

@@ -1,11 +1,14 @@
-/* shards_report.c - what each node takes: its layers, its memory and its files. */
+/* inspect_shards.c - the report of `moed inspect --nodes`: each node's layers, memory and files.
+ * moed.h does not say which files hold a layer, so this reads the engine's own checkpoint. */
 #include <limits.h>
 #include <stdio.h>
 
 #include "base/text.h"
+#include "experts/api/handles.h"
 #include "server/commands/shards.h"
 
-/* files is a JSON object used as a set. These return false for want of memory. */
+/* Each note_ function adds the names of the files that hold its argument to files, which is a JSON
+ * object used as a set. It returns false if memory runs out. */
 static bool note_file(json_t *files, const char *path)
 {
     if (!path)
@@ -41,14 +44,14 @@ static bool note_layer(json_t *files, const struct stored_layer *layer)
            note_expert(files, &layer->shared) && note_projection(files, &layer->shared_gate);
 }
 
-/* The names of all the files that a daemon opens for these layers. NULL for want of memory. */
-static json_t *list_files(const struct checkpoint *part)
+/* The names of all the files that a daemon opens for a shard; NULL if memory runs out. */
+static json_t *list_files(const struct checkpoint *checkpoint, const struct shard_plan *shard)
 {
     json_auto_t *files = json_object(), *list = json_array();
-    bool ok = note_file(files, part->config_path) && note_file(files, part->index_path);
+    bool ok = note_file(files, checkpoint->config_path) && note_file(files, checkpoint->index_path);
 
-    for (size_t i = 0; i < part->layer_count; i++)
-        ok = ok && note_layer(files, &part->layers[i]);
+    for (size_t i = 0; i < shard->layer_count; i++)
+        ok = ok && note_layer(files, &checkpoint->layers[shard->first_layer + i]);
     for (void *at = json_object_iter(files); at; at = json_object_iter_next(files, at)) {
         char name[NAME_MAX + 1];
         snprintf(name, sizeof name, "%s", json_object_iter_key(at));
@@ -77,7 +80,7 @@ enum status cluster_print(const struct options *options, const struct cluster *c
 
     for (size_t i = 0; i < cluster->count; i++) {
         const struct shard_plan *shard = &cluster->shards[i];
-        json_t *files = list_files(&shard->part);
+        json_t *files = list_files(cluster->model->checkpoint, shard);
         json_t *node = json_pack("{ss sI so}", "layers", shard->layers.text, "memory_bytes",
                                  (json_int_t)shard->memory, "files", files);
 
@@ -89,7 +92,8 @@ enum status cluster_print(const struct options *options, const struct cluster *c
     if (!options->json)
         return OK;
 
-    json_auto_t *report = json_pack("{ss sO}", "name", cluster->shards->part.name, "nodes", nodes);
+    json_auto_t *report =
+        json_pack("{ss sO}", "name", moed_describe(cluster->model)->name, "nodes", nodes);
     if (json_dumpf(report, stdout, JSON_INDENT(2)) != 0 || putchar('\n') == EOF)
         return fail(err, ERR_SYSTEM, "cannot write the report");
     return OK;
