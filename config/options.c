@@ -79,14 +79,14 @@ static const struct option rows[] = {
 };
 // clang-format on
 
-static const struct rivalry rivalries[] = {
+static const struct exclusion exclusions[] = {
     {"unix", "host"},
     {"unix", "port"},
     {"api-key", "api-key-file"},
     {"api-key-file", "api-key"},
 };
 
-static const struct option_table table = {rows, COUNT_OF(rows), rivalries, COUNT_OF(rivalries)};
+static const struct option_table table = {rows, COUNT_OF(rows), exclusions, COUNT_OF(exclusions)};
 
 enum status options_parse(enum command command, char *const *arguments, char *const *environment,
                           struct options *options, struct error *err)

@@ -19,7 +19,7 @@ enum command { COMMAND_SERVE = 1, COMMAND_INSPECT = 2, COMMAND_BENCH = 4 };
 struct options {
     struct moed_options engine;
     unsigned threads;          /* at least 1 */
-    unsigned max_batch_tokens; /* 0 leaves it to the model's shape */
+    unsigned max_batch_tokens; /* 0 if not given: the model's shape decides */
 
     const char *host, *unix_path;
     unsigned port;
@@ -28,7 +28,7 @@ struct options {
     bool no_auth;
 
     unsigned max_queue_tokens;
-    unsigned max_body_mb, max_buffer_mb, max_connections; /* 0 leaves it to the memory there is */
+    unsigned max_body_mb, max_buffer_mb, max_connections; /* 0 if not given: free memory decides */
     unsigned header_seconds, transfer_seconds, idle_seconds, drain_seconds;
 
     unsigned log_format; /* an enum log_format */
@@ -48,9 +48,9 @@ struct options {
     json_t *file; /* owns the text that came from the file; the rest is borrowed */
 };
 
-/* arguments are those after the command's name; both lists end with NULL. Options that only
- * other commands take are refused as flags, and ignored elsewhere. Every failure is ERR_USAGE.
- * Call options_release afterwards, whatever the result. */
+/* Fills in the options. arguments are those after the command's name; they and environment end with
+ * NULL. An option of other commands is refused as a flag, and ignored elsewhere. Every failure is
+ * ERR_USAGE. Call options_release afterwards, whatever the result. */
 MUST_CHECK enum status options_parse(enum command command, char *const *arguments,
                                      char *const *environment, struct options *options,
                                      struct error *err);

@@ -15,7 +15,8 @@ enum { MAX_FILE_BYTES = 1 << 20, MAX_NAME = 32 };
 /* By rising precedence. */
 enum source { FROM_DEFAULT, FROM_FILE, FROM_ENVIRONMENT, FROM_FLAG };
 
-/* What each row was told, before it is converted. Only the winner needs to make sense. */
+/* The text given for each option, and where it came from. Only the text with the highest precedence
+ * is kept and converted, so an overridden value may be malformed. */
 struct settings {
     const struct option *rows;
     size_t count;
@@ -23,6 +24,7 @@ struct settings {
     enum source source[MAX_OPTIONS + 1];
 };
 
+/* Records text for an option, unless the option has text from a source of higher precedence. */
 static void offer(struct settings *settings, size_t row, const char *text, enum source source)
 {
     if (source >= settings->source[row]) {
@@ -31,7 +33,8 @@ static void offer(struct settings *settings, size_t row, const char *text, enum 
     }
 }
 
-/* The row, or the count of rows. Case does not matter, and '_' is '-'. */
+/* The row of the option whose name is the first length characters of name, or settings->count if
+ * there is none. Case does not matter, and '_' is the same as '-'. */
 static size_t find(const struct settings *settings, const char *name, size_t length)
 {
     char plain[MAX_NAME] = "";
@@ -49,6 +52,7 @@ static size_t row_of(const struct settings *settings, const char *name)
     return find(settings, name, strlen(name));
 }
 
+/* Records the flags. The one argument that is not a flag goes to the table's first row. */
 static enum status read_flags(unsigned command, char *const *arguments, struct settings *settings,
                               struct error *err)
 {
@@ -81,6 +85,7 @@ static enum status read_flags(unsigned command, char *const *arguments, struct s
     return OK;
 }
 
+/* Records each MOED_* variable that names an option and is not empty. */
 static void read_environment(char *const *environment, struct settings *settings)
 {
     for (const char *entry; (entry = *environment++);) {
@@ -95,7 +100,8 @@ static void read_environment(char *const *environment, struct settings *settings
     }
 }
 
-/* A number or a boolean, as it would be typed after a flag. */
+/* A JSON number or boolean as a string, as it would be typed after a flag; NULL for other
+ * values. */
 static json_t *as_text(const json_t *value)
 {
     if (json_is_boolean(value))
@@ -103,6 +109,7 @@ static json_t *as_text(const json_t *value)
     return json_is_number(value) ? json_sprintf("%.15g", json_number_value(value)) : NULL;
 }
 
+/* Records the options in a JSON file. *file is the parsed file, which owns their text. */
 static enum status read_file(const char *path, struct settings *settings, json_t **file,
                              struct error *err)
 {
@@ -147,6 +154,7 @@ static unsigned find_word(const char *text, const char *const *words, unsigned c
     return i;
 }
 
+/* Parses text into *number, and returns whether it is a number within the option's range. */
 static bool is_number_for(const struct option *option, const char *text, double *number)
 {
     char *end;
@@ -156,7 +164,8 @@ static bool is_number_for(const struct option *option, const char *text, double 
            *number <= option->most;
 }
 
-/* On failure, err says what the option takes. */
+/* Stores text in member as the option's type. On failure, err says only what the option takes, such
+ * as "true or false". */
 static enum status convert(const struct option *option, const char *text, void *member,
                            struct error *err)
 {
@@ -191,7 +200,8 @@ static enum status convert(const struct option *option, const char *text, void *
     return OK;
 }
 
-/* Puts the option's name, spelled as the user did, before convert's complaint. */
+/* Completes convert's message with the option's name, as a flag, a variable or a key of the file,
+ * whichever the user gave. */
 static enum status blame(const struct settings *settings, size_t row, struct error *err)
 {
     const char *name = settings->rows[row].name, *text = settings->text[row];
@@ -207,11 +217,12 @@ static enum status blame(const struct settings *settings, size_t row, struct err
     return fail(err, ERR_USAGE, "MOED_%s takes %s, not \"%s\"", variable, err->message, text);
 }
 
-static void yield(struct settings *settings, const struct rivalry *rivalry)
+/* Forgets an option's text if the option that excludes it came with higher precedence. */
+static void drop_if_excluded(struct settings *settings, const struct exclusion *exclusion)
 {
-    size_t row = row_of(settings, rivalry->name);
+    size_t row = row_of(settings, exclusion->name);
 
-    if (settings->source[row_of(settings, rivalry->rival)] > settings->source[row])
+    if (settings->source[row_of(settings, exclusion->other)] > settings->source[row])
         settings->text[row] = NULL;
 }
 
@@ -228,8 +239,8 @@ enum status settings_parse(const struct option_table *table, unsigned command,
     if (config && *config)
         TRY(read_file(config, &settings, file, err));
 
-    for (size_t i = 0; i < table->rivalry_count; i++)
-        yield(&settings, &table->rivalries[i]);
+    for (size_t i = 0; i < table->exclusion_count; i++)
+        drop_if_excluded(&settings, &table->exclusions[i]);
     for (size_t row = 0; row < table->count; row++) {
         const struct option *option = &table->rows[row];
         bool given = settings.text[row] && option->commands & command;

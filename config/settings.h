@@ -27,28 +27,31 @@ struct option {
     const char *const *choices; /* [most + 1] */
 };
 
-/* These end a row. Its file defines AT(member), the offset in its own struct. */
+/* A table's row ends with one of these. The table's file must define AT(member) as the offset of a
+ * member in its own struct. */
 #define SWITCH(member)              TYPE_SWITCH, AT(member), 0, 0, NULL
 #define NUMBER(member, least, most) TYPE_NUMBER, AT(member), least, most, NULL
 #define REAL(member, least, most)   TYPE_REAL, AT(member), least, most, NULL
 #define TEXT(member)                TYPE_TEXT, AT(member), 0, 0, NULL
 #define CHOICE(member, names)       TYPE_CHOICE, AT(member), 0, COUNT_OF(names) - 1, names
 
-/* Where two options answer the same question, one is dropped if its rival has precedence. */
-struct rivalry {
-    const char *name, *rival;
+/* Two options that are mutually exclusive. The option name is dropped if the option other comes
+ * from a source of higher precedence, such as a flag against a variable. */
+struct exclusion {
+    const char *name, *other;
 };
 
 struct option_table {
     const struct option *rows; /* the first takes the argument that is not a flag */
     size_t count;              /* at most MAX_OPTIONS */
-    const struct rivalry *rivalries;
-    size_t rivalry_count;
+    const struct exclusion *exclusions;
+    size_t exclusion_count;
 };
 
-/* Sets the members of values that are given or have a default. Both lists end with NULL. Rows of
- * other commands are refused as flags, and ignored elsewhere. Every failure is ERR_USAGE.
- * *file, if a file was read, owns the text that came from it, whatever the result. */
+/* Sets each member of values whose option is given or has a default. arguments and environment end
+ * with NULL. An option that belongs to other commands is refused as a flag, and ignored elsewhere.
+ * Every failure is ERR_USAGE. If a file was read, *file owns the strings that came from it, and the
+ * caller releases it whatever the result. */
 MUST_CHECK enum status settings_parse(const struct option_table *table, unsigned command,
                                       char *const *arguments, char *const *environment,
                                       void *values, json_t **file, struct error *err);
@@ -56,5 +59,5 @@ MUST_CHECK enum status settings_parse(const struct option_table *table, unsigned
 /* Lists the command's flags, for --help. */
 void settings_describe(const struct option_table *table, unsigned command, FILE *out);
 
-/* Whether the flag is among the arguments, as --help may be whatever else is wrong with them. */
+/* Whether a flag is among the arguments. It finds --help even if the other arguments are wrong. */
 bool mentions(char *const *arguments, const char *flag);

@@ -52,9 +52,9 @@ static const struct option rows[] = {
 };
 // clang-format on
 
-static const struct rivalry rivalries[] = {{"api-key", "api-key-file"},
-                                           {"api-key-file", "api-key"}};
-static const struct option_table table = {rows, COUNT_OF(rows), rivalries, COUNT_OF(rivalries)};
+static const struct exclusion exclusions[] = {{"api-key", "api-key-file"},
+                                              {"api-key-file", "api-key"}};
+static const struct option_table table = {rows, COUNT_OF(rows), exclusions, COUNT_OF(exclusions)};
 
 static enum status check_options(const struct load_options *o, struct error *err)
 {

@@ -93,6 +93,7 @@ static bool wants_stock(const struct run *run)
     return isfinite(run->next_due) && run->made - run->sent < max_size(run->in_flight, 1);
 }
 
+/* Starts the next request on an idle slot. Its latency is counted from the time due. */
 static enum status send_request(struct run *run, double due, struct error *err)
 {
     const struct target *target = run->traffic->target;
@@ -126,6 +127,7 @@ static void schedule_next(struct run *run)
     run->next_due = rate > 0 ? run->next_due + traffic_pause(run->traffic) / rate : clock_now();
 }
 
+/* Stops sending now, and marks the run as ended early. */
 static void cut_short(struct run *run)
 {
     run->tally->cut_short = true;
@@ -153,6 +155,7 @@ static enum status send_due(struct run *run, struct error *err)
     return OK;
 }
 
+/* Tallies a finished transfer, which libcurl ended with code, as answered, refused or failed. */
 static enum status record(struct run *run, struct slot *slot, CURLcode code, struct error *err)
 {
     struct http_client *client = &slot->client;
@@ -178,6 +181,7 @@ static enum status record(struct run *run, struct slot *slot, CURLcode code, str
     return code == CURLE_OPERATION_TIMEDOUT ? tally_timeout(run->tally, wait, err) : OK;
 }
 
+/* Tallies each transfer that has finished, and makes its slot idle. */
 static enum status collect_finished(struct run *run, struct error *err)
 {
     int left;
@@ -248,6 +252,7 @@ static void show_progress(struct run *run)
     run->shown_latency_ms = tally->answers->sum_ms;
 }
 
+/* Sends requests and tallies their replies, until the time is over and none is in flight. */
 static enum status loop(struct run *run, struct error *err)
 {
     run->start = run->next_due = run->shown_at = clock_now();
@@ -270,6 +275,7 @@ static enum status loop(struct run *run, struct error *err)
     }
 }
 
+/* Sets up the slots and libcurl, runs the loop, and completes the tally. */
 static enum status measure(struct run *run, struct error *err)
 {
     size_t slot_count = run->slot_count;

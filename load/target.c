@@ -48,15 +48,23 @@ static enum status get_json(const struct target *target, struct http_client *cli
     return status;
 }
 
+/* Appends a layer to the target, from the reply to /v1/layers/{n}. All must have one width. */
 static enum status add_layer(struct target *target, json_t *description, struct error *err)
 {
-    json_int_t index, experts, top_k;
+    json_int_t index, experts, top_k, d_model;
 
-    if (json_unpack(description, "{sI sI sI}", "index", &index, "experts", &experts, "top_k",
-                    &top_k) != 0 ||
-        index < 0 || index > INT_MAX || top_k < 1 || top_k > experts || experts > MOED_MAX_EXPERTS)
+    if (json_unpack(description, "{sI sI sI sI}", "index", &index, "experts", &experts, "top_k",
+                    &top_k, "d_model", &d_model) != 0 ||
+        d_model < 1 || d_model > MOED_MAX_WIDTH || index < 0 || index > INT_MAX || top_k < 1 ||
+        top_k > experts || experts > MOED_MAX_EXPERTS)
         return fail(err, ERR_INVALID, "%s describes a layer as moed would not", target->url);
+    const char *experts_only = json_string_value(json_object_get(description, "experts_only"));
+    if (experts_only)
+        return fail(err, ERR_USAGE, "layer %lld has no /forward to test: %s", index, experts_only);
+    if (target->layer_count > 0 && (size_t)d_model != target->d_model)
+        return fail(err, ERR_USAGE, "the layers differ in width; choose one with --layer");
 
+    target->d_model = (size_t)d_model;
     struct target_layer *layer = &target->layers[target->layer_count++];
     *layer = (struct target_layer){(unsigned)index, (unsigned)experts, (unsigned)top_k, ""};
     snprintf(layer->forward_path, sizeof layer->forward_path, "/v1/layers/%u/forward",
@@ -104,22 +112,21 @@ static enum status find_layers(struct target *target, struct http_client *client
     return target->layer_count ? OK : fail(err, ERR_NOT_FOUND, "%s serves no layer", target->url);
 }
 
+/* Takes the model's name from the reply to /v1/model, checks --tokens, and finds the layers. */
 static enum status read_model(struct target *target, struct http_client *client, json_t *model,
                               struct error *err)
 {
     const char *name;
-    json_int_t d_model, most_tokens;
+    json_int_t most_tokens;
     json_t *servable;
 
-    if (json_unpack(model, "{ss sI sI so}", "name", &name, "d_model", &d_model,
-                    "max_request_tokens", &most_tokens, "servable_layers", &servable) != 0 ||
-        d_model < 1 || d_model > MOED_MAX_WIDTH)
+    if (json_unpack(model, "{ss sI so}", "name", &name, "max_request_tokens", &most_tokens,
+                    "servable_layers", &servable) != 0)
         return fail(err, ERR_INVALID, "%s/v1/model describes no model; is this moed?", target->url);
     if (target->options->tokens > most_tokens)
         return fail(err, ERR_USAGE, "--tokens is %u, but %s takes at most %lld in a request",
                     target->options->tokens, target->url, most_tokens);
 
-    target->d_model = (size_t)d_model;
     if (!(target->name = strdup(name)))
         return fail(err, ERR_MEMORY, "out of memory");
     make_printable(target->name);

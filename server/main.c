@@ -39,6 +39,7 @@ static void describe_commands(void)
            about_models);
 }
 
+/* Prints one command's --help. */
 static void describe(const struct subcommand *entry)
 {
     printf("Usage: moed %s %s [OPTION]...\n\n%s\n%s\n", entry->name,
@@ -56,7 +57,8 @@ static const struct subcommand *find_command(const char *name)
     return NULL;
 }
 
-/* The soft limit on open files is commonly 1,024, and a model can have more files than that. */
+/* Raises the soft limit on open files to the hard limit. The soft limit is commonly 1,024, and a
+ * model can have more files than that. */
 static void raise_file_limit(void)
 {
     struct rlimit files;
@@ -65,6 +67,7 @@ static void raise_file_limit(void)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
 }
 
+/* Answers --version and --help, or parses the options and runs the command that arguments name. */
 static enum status run(char *const *arguments, struct options *options, struct error *err)
 {
     const struct subcommand *entry = find_command(arguments[0]);

@@ -9,11 +9,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "tests/support/bodies.h"
 #include "tests/support/scratch.h"
 #include "tests/support/test.h"
 
 #define CALL      "/v1/layers/0/experts"
+#define NEWCOMER  "tests/fixtures/experts-only-varied"
 #define ONE_TOKEN "\"tokens\": [1, 2, 3, 4, 5, 6, 7, 8]"
 
 enum { D_MODEL = 8, D_HIDDEN = 40, EXPERTS = 5, TOKENS = 23, TOP_K = 3, PAIRS = TOKENS * TOP_K };
@@ -213,6 +215,16 @@ static void a_projection_is_one_matrix_without_its_bias(void **state)
     }
 }
 
+static void a_projection_may_repeat_an_expert(void **state)
+{
+    int32_t usual[PAIRS];
+
+    memcpy(usual, experts, sizeof experts);
+    memset(experts, 0, sizeof experts);
+    a_projection_is_one_matrix_without_its_bias(state);
+    memcpy(experts, usual, sizeof experts);
+}
+
 static void every_format_gives_the_same_bits(void **state)
 {
     static const float token[D_MODEL] = {1, 2, 3, 4, 5, 6, 7, 8};
@@ -288,6 +300,50 @@ static void ungated_experts_have_no_gate(void **state)
     assert_answer(daemon_get(relu, "/v1/layers/0"), 200,
                   "\"gate\":{\"matrix\":null,\"bias\":null,\"scale\":null}");
     daemon_stop(relu);
+}
+
+/* The fixture's layers differ in width and in having a gate. Its results are numpy's, under ReLU.
+ */
+static void an_unknown_architecture_serves_only_its_experts(void **state)
+{
+    static const char *const shapes[] = {[1] = "[5,2,32]", "[5,2,32]", "[5,2,12]", "[5,2,3]"};
+    struct daemon *newcomer = daemon_start(LIST(NEWCOMER "/model.gguf"));
+    struct error err;
+    char *file;
+    size_t size;
+
+    (void)state;
+    assert_ok(file_read(NEWCOMER "/experts.safetensors", 1 << 20, &file, &size, &err));
+    for (unsigned layer = 1; layer < COUNT_OF(shapes); layer++) {
+        static const char *const keys[] = {"tokens", "experts", "outputs"};
+        struct piece pieces[COUNT_OF(keys)];
+        double expected[5 * 2 * 32];
+        char text[64];
+        for (size_t i = 0; i < COUNT_OF(keys); i++) {
+            snprintf(text, sizeof text, "%u.%s", layer, keys[i]);
+            pieces[i] = piece_of(file, size, text);
+            pieces[i].name = keys[i];
+        }
+        for (size_t i = 0; i < pieces[2].size / sizeof(float); i++)
+            expected[i] = ((const float *)pieces[2].data)[i];
+        snprintf(text, sizeof text, "/v1/layers/%u/experts?activation=%s", layer,
+                 layer == 3 ? "relu" : "reglu");
+        assert_outputs(post_body(newcomer, text, safetensors_body(pieces, 2), NULL), shapes[layer],
+                       expected);
+    }
+
+    const char *body = "{\"tokens\": [1, 2, 3], \"experts\": [1]}";
+    assert_answer(daemon_post(newcomer, "/v1/layers/4/experts?projection=up", body), 200,
+                  "outputs");
+    assert_error(daemon_post(newcomer, "/v1/layers/4/experts", body), 400, "needs ?activation");
+    assert_error(daemon_post(newcomer, "/v1/layers/4/forward", body), 400, "newcomer");
+    assert_error(daemon_post(newcomer, "/v1/layers/4/route", body), 400, "serves only");
+    assert_error(daemon_post(newcomer, "/v2/models/layer-4/infer", body), 400, "serves only");
+    assert_answer(daemon_get(newcomer, "/v1/layers/4"), 200, "\"d_model\":3,");
+    assert_answer(daemon_get(newcomer, "/v1/layers/4"), 200, "\"experts_only\":\"");
+    assert_ends(load_spawn(LIST(newcomer->url)), 2, "has no /forward to test");
+    free(file);
+    daemon_stop(newcomer);
 }
 
 /* Posts that many tokens of zeros to the demo model, each to all of its 8 experts. */
@@ -386,9 +442,11 @@ int main(void)
         cmocka_unit_test(runs_the_routed_experts_alone),
         cmocka_unit_test(the_query_replaces_the_activation),
         cmocka_unit_test(a_projection_is_one_matrix_without_its_bias),
+        cmocka_unit_test(a_projection_may_repeat_an_expert),
         cmocka_unit_test(every_format_gives_the_same_bits),
         cmocka_unit_test(a_refusal_names_its_cause),
         cmocka_unit_test(ungated_experts_have_no_gate),
+        cmocka_unit_test(an_unknown_architecture_serves_only_its_experts),
         cmocka_unit_test(the_stated_limit_on_unmerged_outputs_holds),
         cmocka_unit_test(it_counts_in_the_stats),
         cmocka_unit_test(the_layer_describes_what_a_client_needs),

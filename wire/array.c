@@ -5,7 +5,7 @@
 
 #include "base/half.h"
 
-enum { WORTH_SHARING = 1 << 17 }; /* values */
+enum { MIN_PIECE_VALUES = 1 << 17 };
 
 size_t first_beyond(const float *values, float limit)
 {
@@ -20,10 +20,11 @@ struct writing {
     const struct named_array *array;
     size_t count, pieces;
     char *out;
-    float limit; /* from which a value would round to infinity in 16 bits */
+    float limit; /* the magnitude from which a value rounds to infinity in 16 bits */
     atomic_bool overflows;
 };
 
+/* Converts count floats to 16 bits each with to_half, and notes in w if any overflows. */
 static ALWAYS_INLINE void narrow(struct writing *w, const float *values, size_t count,
                                  uint16_t (*to_half)(float), char *out)
 {
@@ -40,6 +41,7 @@ static ALWAYS_INLINE void narrow(struct writing *w, const float *values, size_t 
         w->overflows = true;
 }
 
+/* Writes one of the w->pieces equal pieces of the array. A worker may run it. */
 static void write_piece(void *context, size_t piece)
 {
     struct writing *w = context;
@@ -61,7 +63,7 @@ enum status array_write(const struct named_array *array, char *out, struct worke
 {
     const float *values = array->values;
     size_t count = shape_values(&array->shape);
-    struct writing w = {array, count, pieces_for(count, WORTH_SHARING), out,
+    struct writing w = {array, count, pieces_for(count, MIN_PIECE_VALUES), out,
                         .limit = array->dtype == DTYPE_F16 ? 65520.0F : 0x1.ffp127F};
 
     workers_share(workers, w.pieces, write_piece, &w);

@@ -7,12 +7,12 @@
 #include "wire/array.h"
 
 enum {
-    WORTH_SHARING = 1 << 17, /* values */
-    TILE_ROWS = 64,
-    TILE_COLUMNS = 16,
+    MIN_PIECE_VALUES = 1 << 17,
+    GATHER_ROWS = 64,
+    GATHER_COLUMNS = 16,
 };
 
-/* Each reads a value that need not be aligned. */
+/* Reads one value, which need not be aligned, as a float. */
 typedef float loader(const char *at);
 
 static float load_f64(const char *at)
@@ -43,7 +43,8 @@ static float load_bf16(const char *at)
     return bf16_to_f32(half);
 }
 
-/* The bytes of the value at that index, as the low bytes of a word. */
+/* The value of size bytes at that index of the data, in native byte order, in a word's low
+ * bytes. */
 static ALWAYS_INLINE uint64_t bits_at(const struct array_view *t, size_t index, size_t size)
 {
     uint64_t word = 0;
@@ -89,7 +90,7 @@ struct widening {
     atomic_bool not_finite;
 };
 
-/* Says whether all came out finite. */
+/* Converts count consecutive values, of size bytes each, to f32. Returns whether all are finite. */
 static ALWAYS_INLINE bool widen_in_order(const char *data, size_t count, loader *load, size_t size,
                                          float *out)
 {
@@ -103,22 +104,23 @@ static ALWAYS_INLINE bool widen_in_order(const char *data, size_t count, loader 
     return !beyond;
 }
 
-/* At most TILE_ROWS rows in any order, a few columns at a time, to use all of each cache line. */
-static ALWAYS_INLINE void widen_tiles(const struct widening *w, size_t first, size_t rows,
-                                      loader *load, size_t size)
+/* Converts up to GATHER_ROWS rows of a column-major or big-endian array to row-major f32. It takes
+ * GATHER_COLUMNS columns at a time, so that it uses all of each cache line that it reads. */
+static ALWAYS_INLINE void widen_strided(const struct widening *w, size_t first, size_t rows,
+                                        loader *load, size_t size)
 {
     const struct array_view t = *w->view;
     struct shape leading = t.shape;
-    size_t width = w->width, stride = t.column_major ? w->rows : 1, starts[TILE_ROWS];
+    size_t width = w->width, stride = t.column_major ? w->rows : 1, starts[GATHER_ROWS];
     float *out = w->out + first * width;
 
     leading.rank--;
     for (size_t r = 0; r < rows; r++)
         starts[r] = t.column_major ? shape_column_major(&leading, first + r) : (first + r) * width;
-    for (size_t left = 0; left < width; left += TILE_COLUMNS) {
-        size_t right = min_size(left + TILE_COLUMNS, width);
+    for (size_t left = 0; left < width; left += GATHER_COLUMNS) {
+        size_t right = min_size(left + GATHER_COLUMNS, width);
         for (size_t r = 0; r < rows; r++) {
-            size_t ahead = min_size(right + TILE_COLUMNS + r % TILE_COLUMNS, width - 1);
+            size_t ahead = min_size(right + GATHER_COLUMNS + r % GATHER_COLUMNS, width - 1);
             __builtin_prefetch(t.data + (starts[r] + ahead * stride) * size);
             __builtin_prefetch(out + r * width + ahead, 1);
 #pragma GCC unroll 4
@@ -130,6 +132,8 @@ static ALWAYS_INLINE void widen_tiles(const struct widening *w, size_t first, si
     }
 }
 
+/* Converts one of the w->pieces equal runs of rows to f32, and notes in w if a value is not
+ * finite. */
 static ALWAYS_INLINE void widen_as(struct widening *w, size_t piece, loader *load, size_t size)
 {
     const struct array_view *t = w->view;
@@ -140,8 +144,8 @@ static ALWAYS_INLINE void widen_as(struct widening *w, size_t piece, loader *loa
     bool finite;
 
     if (t->column_major || t->big_endian) {
-        for (; first < end; first += TILE_ROWS)
-            widen_tiles(w, first, min_size(TILE_ROWS, end - first), load, size);
+        for (; first < end; first += GATHER_ROWS)
+            widen_strided(w, first, min_size(GATHER_ROWS, end - first), load, size);
         finite = widen_in_order((const char *)out, count, load_f32, sizeof *out, out);
     } else {
         finite = widen_in_order(data, count, load, size, out);
@@ -150,6 +154,7 @@ static ALWAYS_INLINE void widen_as(struct widening *w, size_t piece, loader *loa
         w->not_finite = true;
 }
 
+/* Calls widen_as with the loader for the array's type. A worker may run it. */
 static void widen_piece(void *context, size_t piece)
 {
     struct widening *w = context;
@@ -173,7 +178,7 @@ enum status view_to_f32(const struct array_view *t, float *out, struct workers *
                         struct error *err)
 {
     size_t count = shape_values(&t->shape), width = t->shape.lengths[t->shape.rank - 1];
-    struct widening w = {t, count ? count / width : 0, width, pieces_for(count, WORTH_SHARING),
+    struct widening w = {t, count ? count / width : 0, width, pieces_for(count, MIN_PIECE_VALUES),
                          .out = out};
 
     workers_share(workers, w.pieces, widen_piece, &w);

@@ -20,6 +20,7 @@ struct endpoint endpoint_resolve(struct endpoint endpoint)
     return endpoint;
 }
 
+/* libcurl calls this with each piece of a reply's body, which it appends to client->reply. */
 static size_t receive_body(char *data, size_t one, size_t bytes, void *context)
 {
     struct http_client *client = context;
@@ -39,12 +40,14 @@ static size_t receive_body(char *data, size_t one, size_t bytes, void *context)
     return bytes;
 }
 
+/* The number that follows label in text, or 0 if text lacks the label. */
 static double number_after(const char *text, const char *label)
 {
     const char *at = strstr(text, label);
     return at ? strtod(at + strlen(label), NULL) : 0;
 }
 
+/* libcurl calls this with each header of a reply. It keeps the times in Server-Timing. */
 static size_t receive_header(char *data, size_t one, size_t bytes, void *context)
 {
     static const char name[] = "Server-Timing:";

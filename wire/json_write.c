@@ -1,5 +1,6 @@
-/* json_write.c - an array as nested JSON lists. A long one is printed in pieces, each at the
- * farthest place where it could begin, and then the gaps are closed. */
+/* json_write.c - an array as nested JSON lists. The workers print a long array in pieces. Each
+ * piece is printed where it would begin if all the numbers before it had the greatest length, and
+ * then the gaps between the pieces are closed. */
 #include "wire/json_write.h"
 
 #include <stdio.h>
@@ -8,7 +9,7 @@
 #include "base/decimal.h"
 #include "wire/writer.h"
 
-enum { WORTH_SHARING = 8192 }; /* numbers */
+enum { MIN_PIECE_VALUES = 8192 };
 
 /* A row is an innermost list, and a cell is one of its numbers. An empty row has one blank cell. */
 struct printing {
@@ -19,6 +20,7 @@ struct printing {
     char *out, *ends[MAX_PIECES];
 };
 
+/* Works out an array's rows and cells, and the number of pieces to print it in. */
 static struct printing lay_out(const struct named_array *array)
 {
     struct printing p = {.array = array};
@@ -29,7 +31,7 @@ static struct printing lay_out(const struct named_array *array)
         p.row_cells = p.shape.lengths[p.shape.rank++] = max_size(length, 1);
     }
     p.cells = shape_values(&p.shape);
-    p.pieces = pieces_for(p.cells, WORTH_SHARING);
+    p.pieces = pieces_for(p.cells, MIN_PIECE_VALUES);
     return p;
 }
 
@@ -38,6 +40,7 @@ static size_t first_cell(const struct printing *p, size_t piece)
     return p->cells * piece / p->pieces;
 }
 
+/* The most bytes that the pieces before this one can take, which is where this one is printed. */
 static size_t room_before(const struct printing *p, size_t piece)
 {
     size_t cells = first_cell(p, piece), brackets = 2 * p->shape.rank;
@@ -46,6 +49,7 @@ static size_t room_before(const struct printing *p, size_t piece)
            piece * (DECIMAL_ROOM + brackets);
 }
 
+/* Prints a bracket for each list that begins at a cell, or that ends just before it. */
 static char *print_brackets(char *out, char bracket, const struct shape *shape, size_t cell)
 {
     for (size_t lists = shape_lists_at(shape, cell); lists > 0; lists--)
@@ -53,6 +57,7 @@ static char *print_brackets(char *out, char bracket, const struct shape *shape, 
     return out;
 }
 
+/* Prints count of the array's values with commas between them, and returns the end of the text. */
 static char *print_values(char *out, const struct named_array *array, size_t first, size_t count)
 {
     if (array->dtype != DTYPE_I32)
@@ -64,6 +69,7 @@ static char *print_values(char *out, const struct named_array *array, size_t fir
     return out - (count > 0);
 }
 
+/* Prints one piece's cells, each followed by a comma, and records where its text ends. */
 static void print_piece(void *context, size_t piece)
 {
     struct printing *p = context;

@@ -23,6 +23,7 @@ static const char *value_of(const char *dictionary, const char *key)
     return at ? at + 1 + strspn(at + 1, " ") : "";
 }
 
+/* Sets the view's type and byte order from NumPy's name for them, such as '<f4'. */
 static enum status read_type(const char *descr, struct array_view *view, struct error *err)
 {
     static const struct {
@@ -43,6 +44,7 @@ static enum status read_type(const char *descr, struct array_view *view, struct 
                 length, descr);
 }
 
+/* Parses a Python tuple of lengths, such as (2, 8). Returns false if it is malformed. */
 static bool read_shape(const char *at, struct shape *shape)
 {
     if (*at++ != '(')
@@ -55,7 +57,8 @@ static bool read_shape(const char *at, struct shape *shape)
     return true;
 }
 
-/* Copies the dictionary out, with a terminator, and finds where the data begins. */
+/* Copies the header's dictionary, with a NUL after it, and sets *data to the offset of the values.
+ * Returns false if the header is damaged or incomplete. */
 static bool read_header(const char *body, size_t size, char dictionary[MAX_HEADER], size_t *data)
 {
     uint32_t length = 0;
@@ -102,6 +105,7 @@ enum status npy_parse(const char *body, size_t size, const char *hint, struct ar
     return OK;
 }
 
+/* The array with the type that it has in a .npy file: f16 stays f16, and any other becomes f32. */
 static struct named_array as_sent(struct named_array array)
 {
     array.dtype = array.dtype == DTYPE_F16 ? DTYPE_F16 : DTYPE_F32;

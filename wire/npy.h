@@ -8,6 +8,7 @@
 
 #define NPY_MAGIC "\x93NUMPY"
 
-/* Describes the array in a .npy file, and points into it. hint follows a complaint of damage. */
+/* Fills in view, which starts as zeros, for the array in a .npy file. The view points into body.
+ * hint is appended to the message if the file is damaged. */
 MUST_CHECK enum status npy_parse(const char *body, size_t size, const char *hint,
                                  struct array_view *view, struct error *err);

@@ -7,7 +7,7 @@
 
 enum {
     MAX_HEADER = 100000000, /* the format's own limit */
-    MAX_SKIPPED = 4096,     /* of JSON that is skipped: jansson's trees are up to 80 times that */
+    MAX_SKIPPED = 4096,     /* for a skipped value; jansson's tree can be 80 times its text */
 };
 
 struct header {
@@ -25,6 +25,7 @@ struct header_entry {
     size_t offset_count;
 };
 
+/* Reads a whole number of at most INT64_MAX. Returns false if there is none at the cursor. */
 static bool take_whole(struct json_cursor *cursor, uint64_t *number)
 {
     int first = cursor_peek(cursor);
@@ -36,6 +37,8 @@ static bool take_whole(struct json_cursor *cursor, uint64_t *number)
     return first >= '0' && first <= '9' && *number <= INT64_MAX;
 }
 
+/* Reads a list of up to most whole numbers, and sets *count. Returns false if it is anything
+ * else. */
 static bool take_list(struct json_cursor *cursor, uint64_t *numbers, size_t most, size_t *count)
 {
     if (!cursor_take(cursor, "["))
@@ -59,6 +62,7 @@ static enum status incomplete(const char *name, struct error *err)
                 "tensor %.200s needs a dtype, a shape and two ascending data_offsets", name);
 }
 
+/* Reads one member of a tensor's entry: its dtype, shape or data_offsets. Others are skipped. */
 static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
                                struct error *err)
 {
@@ -89,6 +93,8 @@ static bool length_fits_shape(const struct safetensor *t)
     return bytes == t->bytes;
 }
 
+/* Checks that an entry is complete and that its data lies within the file. Sets the tensor's
+ * offset, bytes and dtype. */
 static enum status place_tensor(const struct header *h, struct header_entry *e, struct error *err)
 {
     struct safetensor *t = &e->tensor;
@@ -112,6 +118,7 @@ static enum status place_tensor(const struct header *h, struct header_entry *e, 
     return OK;
 }
 
+/* Reads one member of the header, and visits its tensor. "__metadata__" is skipped. */
 static enum status read_entry(void *context, const char *name, struct json_cursor *cursor,
                               struct error *err)
 {

@@ -16,7 +16,7 @@ struct safetensor {
     enum dtype dtype;
     size_t rank;
     uint64_t shape[SAFETENSORS_MAX_RANK];
-    size_t offset, bytes; /* counted from the very first byte; not aligned */
+    size_t offset, bytes; /* the data; offset is from the file's start, and need not be aligned */
 };
 
 typedef enum status safetensors_visit(void *context, const struct safetensor *tensor,

@@ -7,7 +7,7 @@
 
 enum {
     ALIGNMENT = 8,     /* of the data's start */
-    ENTRY_BYTES = 128, /* of an array's JSON, without its name and its lengths */
+    ENTRY_BYTES = 128, /* room for an array's JSON, without its name and its lengths */
 };
 
 static size_t file_room(const struct named_array *arrays, size_t count)
@@ -19,7 +19,8 @@ static size_t file_room(const struct named_array *arrays, size_t count)
     return bytes;
 }
 
-/* Returns where the data begins. */
+/* Writes the length and the JSON, which lists the arrays last first. Returns where the data
+ * begins. */
 static char *write_header(const struct named_array *arrays, size_t count, char *start)
 {
     char *header = start + sizeof(uint64_t), *out = header;

@@ -32,6 +32,7 @@ struct shape_text shape_text(const struct shape *shape)
     return out;
 }
 
+/* Sets the index along each dimension of the nth value in row-major order. */
 static void split_index(const struct shape *shape, size_t nth, size_t indexes[MAX_RANK])
 {
     for (size_t i = shape->rank; i-- > 0; nth /= shape->lengths[i])

@@ -11,7 +11,7 @@ struct shape {
     size_t lengths[MAX_RANK];
 };
 
-/* The product of the first dimensions; SIZE_MAX if that overflows. */
+/* The product of a shape's first `dimensions` lengths; SIZE_MAX if that overflows. */
 size_t shape_product(const struct shape *shape, size_t dimensions);
 
 static inline size_t shape_values(const struct shape *shape)
@@ -34,8 +34,8 @@ struct shape_text {
     char text[MAX_RANK * 24];
 };
 
-/* Such as "2, 3, 8". */
+/* The lengths as text, such as "2, 3, 8". */
 struct shape_text shape_text(const struct shape *shape);
 
-/* Such as "[1][0][7]": the place of the nth value. */
+/* The indexes of the nth value in row-major order, as text such as "[1][0][7]". */
 struct shape_text shape_place(const struct shape *shape, size_t nth);

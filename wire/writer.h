@@ -24,7 +24,8 @@ struct array_writer {
 /* An object with nested lists for each array. It prints floats in f32, whatever their dtype. */
 extern const struct array_writer json_writer;
 
-/* The arrays' data lie last first. If only the first has 16 bits a value, all are aligned. */
+/* It writes the arrays' data in reverse order. So all are aligned, provided that only the first
+ * array has 16-bit values. */
 extern const struct array_writer safetensors_writer;
 
 /* For an array of floats. NumPy has no bf16, so that is written as f32. */

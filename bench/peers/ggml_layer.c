@@ -16,7 +16,7 @@
 typedef struct ggml_context context;
 typedef struct ggml_tensor tensor;
 
-struct layer {
+struct peer_layer {
     int d_model, experts, top_k;
     tensor *router, *gate, *up, *down;
 };
@@ -56,7 +56,7 @@ static ggml_backend_t new_backend(int threads)
     return backend;
 }
 
-static tensor *swiglu(context *c, const struct layer *layer, tensor *x, tensor *chosen)
+static tensor *swiglu(context *c, const struct peer_layer *layer, tensor *x, tensor *chosen)
 {
     return ggml_moe_up_gate(c, layer->up, layer->gate, x, chosen, GGML_UNARY_OP_SILU);
 }
@@ -100,7 +100,7 @@ static ggml_backend_t new_backend(int threads)
     return backend;
 }
 
-static tensor *swiglu(context *c, const struct layer *layer, tensor *x, tensor *chosen)
+static tensor *swiglu(context *c, const struct peer_layer *layer, tensor *x, tensor *chosen)
 {
     return ggml_swiglu_split(c, ggml_mul_mat_id(c, layer->gate, x, chosen),
                              ggml_mul_mat_id(c, layer->up, x, chosen));
@@ -164,7 +164,7 @@ static tensor *new_experts(const char *type_name, int inputs, int outputs, int e
     return weights;
 }
 
-static tensor *forward(context *c, const struct layer *layer, tensor *x)
+static tensor *forward(context *c, const struct peer_layer *layer, tensor *x)
 {
     int tokens = x->ne[1], top_k = layer->top_k;
     tensor *scores = ggml_soft_max(c, ggml_mul_mat(c, layer->router, x));
@@ -194,7 +194,7 @@ static void evict_weights(const struct bench *bench)
         (void)bench->sweep[at];
 }
 
-static void print_times(const struct bench *bench, const struct layer *layer, int tokens,
+static void print_times(const struct bench *bench, const struct peer_layer *layer, int tokens,
                         double seconds, bool same_experts)
 {
     context *c = new_context();
@@ -225,7 +225,7 @@ static void print_times(const struct bench *bench, const struct layer *layer, in
 int main(int argc, char **argv)
 {
     GGML_ASSERT(argc == 9);
-    struct layer layer = {atoi(argv[1]), .experts = atoi(argv[3]), .top_k = atoi(argv[4])};
+    struct peer_layer layer = {atoi(argv[1]), .experts = atoi(argv[3]), .top_k = atoi(argv[4])};
     int d_hidden = atoi(argv[2]), tokens, same_experts;
     const char *gate_up_type = argv[5], *down_type = argv[6];
     struct bench bench = {.threads = atoi(argv[7]), .sweep_bytes = atol(argv[8])};

@@ -10,7 +10,7 @@
 static const struct body_format *const negotiable[] = {BODY_FORMATS(POINT_TO)};
 
 /* The format whose media type text begins with, or NULL. */
-static const struct body_format *named(const char *text)
+static const struct body_format *format_named(const char *text)
 {
     text += strspn(text, " \t");
     size_t length = strcspn(text, " \t;,");
@@ -25,7 +25,7 @@ static const struct body_format *named(const char *text)
 
 const struct body_format *body_format_of(const char *content_type, const char *body, size_t size)
 {
-    const struct body_format *format = content_type ? named(content_type) : NULL;
+    const struct body_format *format = content_type ? format_named(content_type) : NULL;
 
     for (size_t i = 0; i < COUNT_OF(negotiable); i++) {
         const char *magic = negotiable[i]->magic;
@@ -43,7 +43,7 @@ const struct body_format *body_format_accepted(const char *accept, const struct 
 
     for (const char *end; accept && *accept; accept = *end ? end + 1 : end) {
         end = strchrnul(accept, ',');
-        const struct body_format *format = named(accept);
+        const struct body_format *format = format_named(accept);
         const char *q = memmem(accept, (size_t)(end - accept), "q=", 2);
         double quality = q ? strtod(q + 2, NULL) : 1;
         if (format && (quality > best_quality || (quality == best_quality && format == usual))) {

@@ -6,7 +6,8 @@
 #include "wire/writer.h"
 
 struct body_format {
-    const char *magic; /* NULL, or how every such body begins, whatever its Content-Type */
+    /* NULL, or the bytes that mark a body as this format, whatever its Content-Type. */
+    const char *magic;
 
     /* Fills in request->inputs, which may point into the body. */
     enum status (*decode)(const char *body, size_t size, struct request *request,
@@ -29,16 +30,17 @@ BODY_FORMATS(DECLARE_FORMAT)
 /* curl's -d drops bytes from a file, and that is the usual reason for a broken binary body. */
 #define BINARY_HINT "with curl, send a binary body by --data-binary, not -d"
 
-/* The format of a request's body. content_type may be NULL. */
+/* The format of a request's body: by its magic number, or else by content_type, which may be NULL,
+ * or else JSON. */
 const struct body_format *body_format_of(const char *content_type, const char *body, size_t size);
 
-/* The format that an Accept header, or NULL, prefers; usual unless it names another. It is
- * JSON in place of one that could not hold the reply. */
+/* The reply's format: the one that the Accept header prefers, or usual if accept is NULL or names
+ * none. A route_only reply has two arrays, so it gets JSON in place of a format that holds one. */
 const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual,
                                                bool route_only);
 
-/* The most that body_encode can need for a prepared request. It is reserved before any expert runs,
- * so that finished work is never lost for want of memory. */
+/* The most bytes that body_encode can need for a prepared request. The caller reserves them before
+ * any expert runs, so that finished work is never lost for want of memory. */
 size_t body_reply_bytes(const struct body_format *format, const struct request *request);
 
 /* Writes request->results at the start of reply->buffer, and makes that the reply. */

@@ -20,7 +20,7 @@ extern const char *const datatype_names[DTYPE_OTHER];
 
 extern const struct body_format inference_format;
 
-/* Its parts in inference_reply.c. */
+/* For this format, body_reply_bytes and body_encode call these two. */
 size_t inference_reply_bytes(const struct request *request);
 MUST_CHECK enum status inference_encode(const struct request *request, struct reply *reply,
                                         struct error *err);
@@ -31,7 +31,7 @@ static inline json_t *parameter_of(const json_t *owner, const char *name)
     return json_object_get(json_object_get(owner, "parameters"), name);
 }
 
-/* NULL unless that member is a string. */
+/* The text of an object's member; NULL if it is absent or is not a string. */
 static inline const char *text_of(const json_t *owner, const char *name)
 {
     return json_string_value(json_object_get(owner, name));

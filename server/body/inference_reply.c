@@ -5,7 +5,7 @@
 #include "server/body/inference.h"
 #include "wire/json_write.h"
 
-enum { MAX_FRAME_BYTES = 2048 }; /* all of the JSON but the id and the data */
+enum { MAX_FRAME_BYTES = 2048 }; /* room for a reply's JSON, without the id and the data */
 
 /* The results that were asked for, in the order asked. */
 struct outputs {
@@ -25,6 +25,8 @@ static const struct named_array *result_named(const struct request *request, con
     return result;
 }
 
+/* Lists the results that the request names, or all if it names none, and whether each is wanted in
+ * binary. */
 static struct outputs choose_outputs(const struct request *request)
 {
     const json_t *asked = json_object_get(request->notes, "outputs");
@@ -42,7 +44,8 @@ static struct outputs choose_outputs(const struct request *request)
     return outputs;
 }
 
-/* JSON data is one flat list, and the protocol has none of 16-bit floats. */
+/* A result as it is sent in JSON: one flat list, and with 16-bit floats as FP32, because the
+ * protocol allows them only in binary. */
 static struct named_array as_json_data(const struct named_array *result)
 {
     enum dtype dtype = dtype_is_float(result->dtype) ? DTYPE_F32 : result->dtype;
@@ -63,6 +66,8 @@ size_t inference_reply_bytes(const struct request *request)
     return bytes;
 }
 
+/* Prints one entry of "outputs", with its data unless that is binary. Returns the end of the
+ * text. */
 static char *print_output(char *out, struct output output, struct workers *workers)
 {
     const struct named_array *result = output.result;
@@ -78,6 +83,7 @@ static char *print_output(char *out, struct output output, struct workers *worke
     return stpcpy(out, "}");
 }
 
+/* Prints the JSON that begins the reply, and returns its end. */
 static char *print_json(char *out, const struct request *request, const struct outputs *outputs)
 {
     const json_t *id = json_object_get(request->notes, "id");
@@ -86,7 +92,8 @@ static char *print_json(char *out, const struct request *request, const struct o
                    request->layer->index);
     if (id) {
         out = stpcpy(out, "\"id\":");
-        out += json_dumpb(id, out, MAX_MEMBER_BYTES, JSON_ENCODE_ANY); /* no longer than it came */
+        /* It was read within this limit. */
+        out += json_dumpb(id, out, MAX_MEMBER_BYTES, JSON_ENCODE_ANY);
         *out++ = ',';
     }
     for (size_t i = 0; i < outputs->count; i++)

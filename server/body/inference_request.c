@@ -22,7 +22,8 @@ struct input_entry {
     struct json_cursor data; /* exactly over its list, if it has one */
 };
 
-/* Keeps the member only if it is among known, so that no body can make the object large. */
+/* Reads a member's value, and stores it in object if its key is one of the words in known. Other
+ * members and nulls are skipped, so that no body can make the object large. */
 static enum status keep_member(json_t *object, const char *known, const char *key,
                                struct json_cursor *cursor, struct error *err)
 {
@@ -38,7 +39,8 @@ static enum status keep_member(json_t *object, const char *known, const char *ke
     return json_object_set_new(object, key, value) == 0 ? OK : out_of_memory(err);
 }
 
-/* A list of numbers ends at the last ] before the next key or the object's end. */
+/* Moves the cursor past a list of numbers without parsing it, and sets *data to the list's text.
+ * The list ends at the last ] before the next key or the object's end. */
 static enum status skip_data(struct json_cursor *cursor, struct json_cursor *data,
                              struct error *err)
 {
@@ -56,6 +58,7 @@ static enum status skip_data(struct json_cursor *cursor, struct json_cursor *dat
     return OK;
 }
 
+/* Reads one member of an entry of "inputs". Of "data", it only notes where the text is. */
 static enum status read_entry_member(void *context, const char *key, struct json_cursor *cursor,
                                      struct error *err)
 {
@@ -91,7 +94,7 @@ static enum status read_shape(const json_t *list, struct array_view *input, stru
     return OK;
 }
 
-/* The list is flat, or nested as the shape is. */
+/* Reads an input's JSON data, which must be one flat list, or be nested as its shape declares. */
 static enum status read_data(struct request *request, struct json_cursor *data,
                              struct array_view *input, struct error *err)
 {
@@ -107,6 +110,7 @@ static enum status read_data(struct request *request, struct json_cursor *data,
     return OK;
 }
 
+/* Points an input to the next size bytes of the body's binary data. The size must fit its shape. */
 static enum status take_bytes(struct inference_body *reading, json_int_t size,
                               struct array_view *input, struct error *err)
 {
@@ -125,6 +129,7 @@ static enum status take_bytes(struct inference_body *reading, json_int_t size,
     return OK;
 }
 
+/* Makes an entry of "inputs" the request's input of that name, with its JSON or binary data. */
 static enum status take_entry(struct inference_body *reading, struct input_entry *entry,
                               struct error *err)
 {
@@ -157,6 +162,7 @@ static enum status read_input(struct inference_body *reading, struct json_cursor
     return status;
 }
 
+/* Reads one member of the body's object: "inputs" into the request, and the rest into its notes. */
 static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
                                struct error *err)
 {
@@ -172,6 +178,8 @@ static enum status read_member(void *context, const char *key, struct json_curso
     return cursor_take(cursor, "]") ? OK : cursor_expected(cursor, "a comma or a ]", err);
 }
 
+/* Checks the "parameters" of a request or an output: flag must be a boolean if it is there, and no
+ * unsupported feature may be asked for. */
 static enum status check_parameters(const json_t *owner, const char *flag, struct error *err)
 {
     const json_t *parameters = json_object_get(owner, "parameters");
@@ -188,7 +196,8 @@ static enum status check_parameters(const json_t *owner, const char *flag, struc
     return OK;
 }
 
-/* No expert runs for a client that asks only for the routing. */
+/* Checks the list of outputs that the client asks for, and sets the request's operation. No expert
+ * runs for a client that asks only for the routing. */
 static enum status check_outputs(struct request *request, struct error *err)
 {
     const json_t *asked = json_object_get(request->notes, "outputs");
@@ -211,6 +220,7 @@ static enum status check_outputs(struct request *request, struct error *err)
     return OK;
 }
 
+/* Reads and checks the body's JSON. Its inputs must use up all the binary data that follows. */
 static enum status read_json(struct inference_body *reading, struct json_cursor cursor,
                              struct error *err)
 {
@@ -231,7 +241,7 @@ static enum status read_json(struct inference_body *reading, struct json_cursor 
     return check_outputs(reading->request, err);
 }
 
-/* A body with no JSON at all is the tokens in FP32, and its reply is binary too. */
+/* Reads a body with no JSON at all, which is the tokens in FP32. Its reply is binary too. */
 static enum status read_raw(struct inference_body *reading, struct error *err)
 {
     struct request *request = reading->request;

@@ -2,6 +2,7 @@
 #include "server/body/body.h"
 #include "server/body/json_read.h"
 
+/* Reads one member of the body's object into the input of that name. A null is left as absent. */
 static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
                                struct error *err)
 {

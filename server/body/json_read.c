@@ -1,16 +1,18 @@
-/* json_read.c - nested JSON lists as a tensor.
+/* json_read.c - reads nested JSON lists of numbers as a tensor. There are two readers.
  *
- * In sound text, the commas before a number give its index, and that says which brackets surround
- * it. So the text is cut at commas, and the pieces are read at once. What they cannot read, being
- * empty or malformed, is gone through again list by list, which finds the place and the reason.
- */
+ * The fast reader is parallel. In well-formed text, the number of commas before a value is its
+ * index, and the index says which brackets must surround it. So the text is cut at commas, and the
+ * workers read the pieces at the same time.
+ *
+ * If the lists are empty or malformed, the fast reader gives up. The careful reader then goes
+ * through them list by list, and can say where the text is wrong, and why. */
 #include <stdatomic.h>
 #include <stdio.h>
 
 #include "base/decimal.h"
 #include "server/body/json_read.h"
 
-enum { WORTH_SHARING = 64 << 10 }; /* bytes */
+enum { MIN_PIECE_BYTES = 64 << 10 };
 
 static size_t count_commas(const char *text, size_t size)
 {
@@ -27,7 +29,8 @@ static size_t count_commas(const char *text, size_t size)
     return total;
 }
 
-/* Reads numbers with commas between them, and counts them. */
+/* Reads numbers with commas between them into numbers, and sets *count. It stops after the first
+ * number that no comma follows, or at text that is not a finite number. */
 static enum decimal_result read_row(struct json_cursor *cursor, float *numbers, size_t *count)
 {
     const char *at = cursor->at, *end = cursor->end;
@@ -46,14 +49,14 @@ static enum decimal_result read_row(struct json_cursor *cursor, float *numbers, 
     return result;
 }
 
-/* In pieces. Each is the text between two commas, or an end of the lists. */
+/* The fast reader. A piece is the text between two commas, or a comma and an end of the lists. */
 
 struct pieces {
     struct json_cursor whole;
     size_t count, numbers;
-    struct piece {
+    struct text_piece {
         struct json_cursor text;
-        size_t first, numbers; /* if the text is sound; it cannot hold more */
+        size_t first, numbers; /* the index of its first number, and its commas plus one */
     } list[MAX_PIECES];
 
     struct shape shape;
@@ -61,7 +64,8 @@ struct pieces {
     atomic_bool failed;
 };
 
-/* The lists at the cursor end before the next key, and before whatever leads up to that. */
+/* The text of the lists that begin at the cursor. They end before the next key's quote, less any
+ * commas, braces and spaces before that quote. */
 static struct json_cursor extent_of_lists(struct json_cursor text)
 {
     const char *key = memchr(text.at, '"', cursor_left(&text));
@@ -72,18 +76,21 @@ static struct json_cursor extent_of_lists(struct json_cursor text)
     return text;
 }
 
+/* Counts the numbers in one piece, as its commas plus one. */
 static void count_piece(void *context, size_t index)
 {
-    struct piece *piece = &((struct pieces *)context)->list[index];
+    struct text_piece *piece = &((struct pieces *)context)->list[index];
 
     piece->numbers = count_commas(piece->text.at, cursor_left(&piece->text)) + 1;
 }
 
+/* Cuts all->whole at commas into pieces of about equal size, and finds the index of each piece's
+ * first number. */
 static void cut_into_pieces(struct pieces *all, struct workers *workers)
 {
     struct json_cursor rest = all->whole;
 
-    for (size_t left = pieces_for(cursor_left(&rest), WORTH_SHARING); left > 0; left--) {
+    for (size_t left = pieces_for(cursor_left(&rest), MIN_PIECE_BYTES); left > 0; left--) {
         struct json_cursor *text = &all->list[all->count++].text;
         size_t share = cursor_left(&rest) / left;
         const char *comma = memchr(rest.at + share, ',', cursor_left(&rest) - share);
@@ -95,13 +102,15 @@ static void cut_into_pieces(struct pieces *all, struct workers *workers)
         rest.at = comma + 1;
     }
     workers_share(workers, all->count, count_piece, all);
-    for (struct piece *piece = all->list; piece < all->list + all->count; piece++) {
+    for (struct text_piece *piece = all->list; piece < all->list + all->count; piece++) {
         piece->first = all->numbers;
         all->numbers += piece->numbers;
     }
 }
 
-/* The first list at each depth gives its length, and the count of numbers gives the outermost. */
+/* Fills in the lengths of all->shape, whose rank is set. The first list at each depth gives that
+ * depth's length, and the count of numbers gives the outermost. Returns false if they do not
+ * fit. */
 static bool guess_shape(struct pieces *all)
 {
     struct json_cursor text = all->whole;
@@ -125,6 +134,7 @@ static bool guess_shape(struct pieces *all)
     return shape_values(&all->shape) == all->numbers;
 }
 
+/* Consumes count brackets of one kind. Returns false if there are fewer. */
 static bool take_brackets(struct json_cursor *text, const char *bracket, size_t count)
 {
     while (count > 0 && cursor_take(text, bracket))
@@ -132,6 +142,8 @@ static bool take_brackets(struct json_cursor *text, const char *bracket, size_t 
     return count == 0;
 }
 
+/* Reads one piece's numbers into all->out. Sets all->failed unless its brackets are exactly those
+ * that the shape calls for. */
 static void read_piece(void *context, size_t index)
 {
     struct pieces *all = context;
@@ -150,7 +162,7 @@ static void read_piece(void *context, size_t index)
         all->failed = true;
 }
 
-/* List by list. The first list at each depth sets the length that the others must have. */
+/* The careful reader. The first list at each depth sets the length that the others must have. */
 
 struct scan {
     struct json_cursor *cursor;
@@ -165,7 +177,7 @@ struct place_text {
     char text[32 + sizeof(struct shape_text)];
 };
 
-/* Such as "tokens[3]". */
+/* Names the list or number that is being read at a depth, such as "tokens[3]". */
 static struct place_text place_text(const struct scan *scan, size_t depth)
 {
     struct place_text out;
@@ -176,7 +188,7 @@ static struct place_text place_text(const struct scan *scan, size_t depth)
     return out;
 }
 
-/* Says what was expected at the place of that depth. */
+/* Fails with a message that what was expected at the place being read at that depth. */
 static enum status expected(const struct scan *scan, const char *what, size_t depth)
 {
     error_set(scan->err, "%s %s", what, place_text(scan, depth).text);
@@ -194,6 +206,8 @@ static enum status bad_number(const struct scan *scan, enum decimal_result resul
                 place_text(scan, rank).text, cursor_excerpt(cursor), cursor->at);
 }
 
+/* Checks the length of a list that has just ended against the earlier lists at its depth, and a
+ * token's length against the layer. */
 static enum status check_length(const struct scan *scan, size_t depth, size_t length)
 {
     struct shape *shape = &scan->tensor->shape;
@@ -212,6 +226,7 @@ static enum status check_length(const struct scan *scan, size_t depth, size_t le
     return OK;
 }
 
+/* Reads the list at the cursor, which lies at that depth, and all the lists inside it. */
 static enum status read_list(struct scan *scan, size_t depth)
 {
     size_t *length = &scan->place[depth];
@@ -238,7 +253,8 @@ static enum status read_list(struct scan *scan, size_t depth)
     return check_length(scan, depth, *length);
 }
 
-/* Changes the cursor and the shape only if it succeeds. */
+/* Tries the fast reader, and returns whether it succeeded. Only then are the scan's cursor and
+ * shape changed. */
 static bool read_in_pieces(struct pieces *all, const struct scan *scan, struct workers *workers)
 {
     all->shape = scan->tensor->shape;

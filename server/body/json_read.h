@@ -1,5 +1,5 @@
-/* json_read.h - reads JSON's arrays of numbers, with the workers' help. For those,
- * jansson would take longer than the experts, and ten times the memory. */
+/* json_read.h - reads JSON's arrays of numbers, with the workers' help. jansson would take longer
+ * to parse them than the experts take to run, and ten times the memory. */
 #pragma once
 
 #include "base/json_cursor.h"

@@ -34,6 +34,7 @@ enum status reply_static_json(struct reply *reply, const char *text)
     return reply_static(reply, JSON_TYPE, text, strlen(text));
 }
 
+/* Makes a copy of the bytes, taken from the budget, the reply's body. */
 static enum status reply_copy(struct reply *reply, struct budget *budget, const char *type,
                               const char *bytes, size_t size, struct error *err)
 {

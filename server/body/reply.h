@@ -11,7 +11,7 @@ enum { MAX_REPLY_HEADERS = 6 };
 
 struct reply {
     const char *type;  /* the media type */
-    const char *bytes; /* in buffer, or else living as long as the call */
+    const char *bytes; /* point into buffer, or to memory that outlasts the call */
     size_t size;
     struct buffer buffer;
 
@@ -22,21 +22,24 @@ struct reply {
     } headers[MAX_REPLY_HEADERS];
 };
 
-/* name is borrowed. The value is cut to fit, and made printable. */
+/* Adds a header, whose value is formatted, cut to 255 bytes and made printable. name is
+ * borrowed. */
 PRINTF(3, 4) void reply_header(struct reply *reply, const char *name, const char *format, ...);
 
-/* The bytes are borrowed. Returns OK, so that a handler can end with it. */
+/* Makes borrowed bytes the reply's body. Returns OK, so that a handler can end with this call. */
 enum status reply_static(struct reply *reply, const char *type, const char *bytes, size_t size);
 
-/* The same, for JSON text that ends with a NUL. */
+/* Makes borrowed JSON text, which ends with a NUL, the reply's body. Returns OK. */
 enum status reply_static_json(struct reply *reply, const char *text);
 
 typedef void reply_writer(FILE *out, const void *context);
 
-/* The reply is whatever write writes. It need not check for errors. */
+/* Calls write with a stream, and makes what it printed the reply's body. write need not check for
+ * errors. */
 MUST_CHECK enum status reply_write(struct reply *reply, struct budget *budget, const char *type,
                                    reply_writer *write, const void *context, struct error *err);
 
-/* Takes over json. NULL, as jansson gives when memory runs out, is ERR_MEMORY. */
+/* Makes json the reply's body, and releases json. If json is NULL, as jansson returns when memory
+ * runs out, it fails with ERR_MEMORY. */
 MUST_CHECK enum status reply_json(struct reply *reply, struct budget *budget, json_t *json,
                                   struct error *err);

@@ -104,6 +104,8 @@ static enum status floats_of(struct request *request, enum input which, float **
     return view_to_f32(&sent, *values, request->workers, err);
 }
 
+/* Fails unless an input has the right kind of type: floats for tokens and weights, and integers for
+ * experts and top_k. */
 static enum status check_type(const struct request *request, enum input which, struct error *err)
 {
     const struct array_view *input = &request->inputs[which];
@@ -140,6 +142,7 @@ static enum status check_forward_inputs(const struct array_view *inputs, struct 
     return OK;
 }
 
+/* Checks which inputs were sent, and their types, against what the request's operation takes. */
 static enum status check_inputs(const struct request *request, struct error *err)
 {
     if (!request->inputs[INPUT_TOKENS].data)
@@ -162,6 +165,7 @@ static struct shape with_last_length(struct shape shape, size_t length)
     return shape;
 }
 
+/* Checks the shape of the tokens against the layer and the limit, and sets span.tokens. */
 static enum status count_tokens(struct request *request, struct error *err)
 {
     const size_t width = request_width(request);
@@ -189,6 +193,7 @@ static bool is_whole(double value, double least, double most)
     return value >= least && value <= most && value == floor(value);
 }
 
+/* Sets span.top_k from the top_k input, or to the layer's own if that was not sent. */
 static enum status read_top_k(struct request *request, struct error *err)
 {
     const struct array_view *given = &request->inputs[INPUT_TOP_K];
@@ -206,7 +211,8 @@ static enum status read_top_k(struct request *request, struct error *err)
     return OK;
 }
 
-/* Given routing has the tokens' leading dimensions, or is a matrix with a row for each token. */
+/* Checks the shapes of the experts and weights that were sent, and sets span.top_k from them. They
+ * must have the tokens' leading dimensions, or be matrices with a row for each token. */
 static enum status measure_routing(struct request *request, struct error *err)
 {
     const struct moed_layer_info *layer = request->layer;
@@ -235,6 +241,8 @@ static enum status measure_routing(struct request *request, struct error *err)
     return OK;
 }
 
+/* Fails with ERR_TOO_LARGE if the span is more than one request may ask for, and with ERR_BUSY if
+ * the queue has no room for it now. */
 static enum status check_work(const struct request *request, struct error *err)
 {
     const struct moed_span *span = &request->span;
@@ -253,12 +261,14 @@ static enum status check_work(const struct request *request, struct error *err)
     return batcher_check_room(request->batcher, work, err);
 }
 
+/* Copies the experts input to span.experts. Each must be an expert of the layer, and only a
+ * projection lets a token name one twice. */
 static enum status read_experts(struct request *request, struct error *err)
 {
     const struct array_view *given = &request->inputs[INPUT_EXPERTS];
     const struct moed_layer_info *layer = request->layer;
     const struct moed_span *span = &request->span;
-    uint32_t last_token[MOED_MAX_EXPERTS]; /* that named each expert, plus one */
+    uint32_t last_token[MOED_MAX_EXPERTS]; /* 1 + the last token that named each expert */
 
     memset(last_token, 0, layer->experts * sizeof *last_token);
     for (size_t i = 0; i < span->tokens * span->top_k; i++) {
@@ -291,6 +301,7 @@ static struct shape outputs_shape(const struct request *request)
     return shape;
 }
 
+/* Points span.y to a new buffer with room for each expert's output. */
 static enum status take_unmerged_outputs(struct request *request, struct error *err)
 {
     const struct shape shape = outputs_shape(request);
@@ -301,6 +312,7 @@ static enum status take_unmerged_outputs(struct request *request, struct error *
     return OK;
 }
 
+/* Completes the span: converts the inputs to its arrays, and takes buffers for its results. */
 static enum status fill_span(struct request *request, struct error *err)
 {
     struct moed_span *span = &request->span;

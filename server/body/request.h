@@ -11,10 +11,10 @@
 enum input { INPUT_TOKENS, INPUT_EXPERTS, INPUT_WEIGHTS, INPUT_TOP_K, INPUT_COUNT };
 
 struct request {
-    /* The caller's part. The rest starts as zeros. */
+    /* The caller sets these. The later members start as zeros. */
     const struct moed_layer_info *layer;
     struct budget *budget;
-    struct batcher *batcher; /* only asked whether there is room, to spare futile decoding */
+    struct batcher *batcher; /* only asked for room, so that a refusal comes before decoding */
     struct workers *workers; /* NULL, or they help with long arrays of numbers */
     size_t max_tokens;
     size_t max_unmerged_pairs; /* the limit on tokens * top_k, if each expert's output is sent */
@@ -25,12 +25,12 @@ struct request {
     bool has_activation;             /* for MOED_EXPERTS: activation replaces the layer's own */
     struct moed_activation activation;
 
-    /* The body format's part. */
+    /* The body format's decode sets these. */
     struct array_view inputs[INPUT_COUNT]; /* data is NULL in one that was not sent */
-    struct buffer held[INPUT_COUNT];       /* unless empty, that input's data, as row-major f32 */
-    json_t *notes;                         /* NULL, or whatever it must remember for the reply */
+    struct buffer held[INPUT_COUNT];       /* each is empty, or has that input as row-major f32 */
+    json_t *notes;                         /* NULL, or what the format keeps for its reply */
 
-    /* request_prepare's part. */
+    /* request_prepare sets these. */
     struct moed_span span;
     struct named_array results[3]; /* those of outputs, experts and weights that the reply has */
     size_t result_count;
@@ -49,13 +49,13 @@ static inline size_t request_width(const struct request *request)
 /* Fails if the request needs a router or an activation that moed does not know for its layer. */
 MUST_CHECK enum status request_check_operation(const struct request *request, struct error *err);
 
-/* The input of that name, for the body format to fill in. Fails for an unknown name, or one that
- * was already filled in. */
+/* Points *input to the input of that name, for the body format to fill in. Fails if the name is
+ * unknown, or if that input has been filled in already. */
 MUST_CHECK enum status request_input(struct request *request, const char *name,
                                      struct array_view **input, struct error *err);
 
-/* To call before allocating for an input: ERR_TOO_LARGE if no request may have that many values
- * in it, and ERR_BUSY if the queue has no room for them. */
+/* Call this before allocating an input of that many values. It fails with ERR_TOO_LARGE if no
+ * request may have so many, and with ERR_BUSY if the queue has no room for them now. */
 MUST_CHECK enum status request_check_size(const struct request *request,
                                           const struct array_view *input, size_t values,
                                           struct error *err);
@@ -68,5 +68,5 @@ MUST_CHECK enum status request_hold_input(struct request *request, struct array_
  * points into the body afterwards. */
 MUST_CHECK enum status request_prepare(struct request *request, struct error *err);
 
-/* May be called more than once. */
+/* Frees the request's buffers and notes. It may be called more than once. */
 void request_release(struct request *request);

@@ -10,9 +10,10 @@ enum {
 struct safetensors_body {
     const char *body;
     struct request *request;
-    bool refused; /* by us, so the body itself is sound */
+    bool refused; /* whether take_tensor failed, and not the parser */
 };
 
+/* Makes a tensor of the body the request's input of that name, without copying its data. */
 static enum status take_tensor(struct safetensors_body *reading, const struct safetensor *sent,
                                struct error *err)
 {
@@ -29,6 +30,7 @@ static enum status take_tensor(struct safetensors_body *reading, const struct sa
     return OK;
 }
 
+/* Calls take_tensor, and notes a refusal, so that decode does not report it as a damaged body. */
 static enum status visit(void *context, const struct safetensor *sent, struct error *err)
 {
     struct safetensors_body *reading = context;

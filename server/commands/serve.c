@@ -20,9 +20,9 @@
 #include "server/work/team.h"
 
 static const double progress_seconds = 2;          /* between lines about the load */
-static const double recount_seconds = 0.002;       /* between looks at the calls that are left */
+static const double recount_seconds = 0.002;       /* between checks of the calls still open */
 static const double farewell_seconds = 1;          /* for the last replies to leave */
-static const unsigned settle_microseconds = 50000; /* for what has arrived to be read */
+static const unsigned settle_microseconds = 50000; /* for requests in transit to be read */
 
 struct serving {
     struct service service;
@@ -35,7 +35,8 @@ struct serving {
     double load_started, last_progress;
 };
 
-/* Everything that can be refused is refused here, before the port opens. */
+/* Resolves the address, reads the key and the model's headers, and chooses the limits. So a bad
+ * option or a model that cannot fit is refused before the port opens. */
 static enum status plan(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
@@ -53,6 +54,7 @@ static const char *scheme(const struct options *options)
     return options->tls_cert ? "https" : "http";
 }
 
+/* Makes what the calls share, and starts answering HTTP. Calls get 503 until the weights load. */
 static enum status open_port(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
@@ -71,7 +73,9 @@ static enum status open_port(struct serving *d, struct error *err)
     return OK;
 }
 
-static bool hear_progress(void *context, size_t bytes)
+/* Notes how many bytes have loaded, and logs that every 2 seconds. Returns false, which ends the
+ * load, once a drain has begun. */
+static bool on_load_progress(void *context, size_t bytes)
 {
     struct serving *d = context;
     double now = clock_now();
@@ -85,6 +89,7 @@ static bool hear_progress(void *context, size_t bytes)
     return !d->service.draining;
 }
 
+/* Loads the weights, makes the workspace, and marks the service as ready. */
 static enum status load(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
@@ -97,7 +102,7 @@ static enum status load(struct serving *d, struct error *err)
     if (service->model->layers->experts_only)
         log_line(LOG_WARNING, "%s", service->model->layers->experts_only);
     d->load_started = d->last_progress = clock_now();
-    TRY(moed_load(service->engine, options->threads, hear_progress, d, err->message));
+    TRY(moed_load(service->engine, options->threads, on_load_progress, d, err->message));
     TRY(moed_workspace_create(service->engine, options->threads, service->limits.batch_tokens,
                               &d->workspace, err->message));
     TRY(describe_model(service, err));
@@ -108,6 +113,7 @@ static enum status load(struct serving *d, struct error *err)
     return OK;
 }
 
+/* Prints a curl command that sends the demo model a token. */
 static void suggest_curl(const struct serving *d)
 {
     const struct options *options = d->service.options;
@@ -125,7 +131,7 @@ static void suggest_curl(const struct serving *d)
     spool_line(d->demo_output, text);
 }
 
-/* Waits until that count of calls is 0. A further SIGTERM or SIGINT cuts the wait short. */
+/* Waits for up to seconds, until *calls is 0. A further SIGTERM or SIGINT cuts the wait short. */
 static void await_calls(const atomic_size_t *calls, double seconds)
 {
     double deadline = clock_now() + seconds;
@@ -134,6 +140,8 @@ static void await_calls(const atomic_size_t *calls, double seconds)
         continue;
 }
 
+/* A thread that waits for a stop signal. It then refuses new calls, gives the active calls
+ * --drain-seconds to finish, and closes the batcher, which ends the compute loop. */
 static void *drain_on_signal(void *context)
 {
     struct serving *d = context;
@@ -148,6 +156,7 @@ static void *drain_on_signal(void *context)
     return NULL;
 }
 
+/* Loads the weights, and computes until a drain has ended. Then lets the last replies leave. */
 static enum status run(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;

@@ -13,8 +13,8 @@ static sigset_t hurry_signals(void)
     return signals;
 }
 
-/* The kernel delivers a blocked signal to sigwait even if it is ignored, so a SIGHUP that nohup
- * set to be ignored must be left out. */
+/* SIGTERM and SIGINT, and SIGHUP unless it is ignored, as under nohup. The kernel delivers a
+ * blocked signal to sigwait even if it is ignored, so an ignored SIGHUP must be left out. */
 static sigset_t stop_signals(void)
 {
     sigset_t signals = hurry_signals();

@@ -11,6 +11,6 @@ void signals_block(void);
 /* Waits for SIGTERM, SIGINT or SIGHUP, and returns its name. Under nohup, SIGHUP stays ignored. */
 const char *signals_await_stop(void);
 
-/* Whether a further SIGTERM or SIGINT comes within that time, which is less than a second. SIGHUP
- * does not count, because closing one terminal can send it twice. */
+/* Waits for up to seconds, which is less than 1, and returns whether a further SIGTERM or SIGINT
+ * came. SIGHUP does not count, because closing one terminal can send it twice. */
 bool signals_await_hurry(double seconds);

@@ -6,7 +6,7 @@
 import { compact, percent } from "./figures.js";
 
 const GUTTER = 38; // left of a plot, for its labels
-const FOOTER = 20; // and below it
+const FOOTER = 20; // below a plot, for its labels
 
 // Clears the canvas, sizes it to the screen's pixels, and fetches the theme.
 function begin(canvas) {
@@ -54,7 +54,8 @@ function heatScale(ramp) {
   return (ratio) => shades[Math.round(SHADES * Math.min(1, Math.max(0, (Math.log2(ratio) + 3) / 6)))];
 }
 
-// The least power of two of items that spans so many pixels.
+// How many items apart to put labels: the smallest power of two of items, each pitch pixels wide,
+// that covers at least this many pixels.
 const labelStep = (pitch, pixels) => 2 ** Math.max(0, Math.ceil(Math.log2(pixels / pitch)));
 
 // The least round number that is no smaller than value.

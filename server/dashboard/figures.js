@@ -16,7 +16,8 @@ export function balance(counts) {
   };
 }
 
-// Of what a histogram gained between two readings, interpolated inside the bucket; NaN if nothing.
+// A quantile of the values that a histogram gained between two readings, interpolated inside its
+// bucket. It is NaN if the histogram gained none.
 function quantile(now, then, share) {
   const counts = subtract(now.counts, then.counts);
   let rank = share * sum(counts);
@@ -58,6 +59,6 @@ export function bytes(count) {
   return `${Number((count / 1024 ** scale).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][scale]}`;
 }
 
-// Box and Muller's transform.
+// A standard normal random number, by the Box-Muller transform.
 export const randomNormal = () =>
   Math.sqrt(-2 * Math.log(1 - Math.random())) * Math.cos(2 * Math.PI * Math.random());

@@ -69,7 +69,7 @@ function showModel(stats) {
     Layers: model.layers.length,
     Experts: across("experts"),
     "Per token": across("top_k"),
-    Width: whole(model.d_model),
+    Width: across("d_model"),
     "Expert width": across("d_hidden"),
     Weights: across("format") + (model.random_weights ? ", random" : ""),
     Kernels: model.kernels.join(", "),
@@ -160,7 +160,8 @@ async function poll() {
 }
 
 function randomizeToken() {
-  if (model) $("#token").value = Array.from({ length: model.d_model }, () => randomNormal().toFixed(2)).join(", ");
+  const layer = model?.layers.find(({ index }) => String(index) === $("#layer").value);
+  if (layer) $("#token").value = Array.from({ length: layer.d_model }, () => randomNormal().toFixed(2)).join(", ");
 }
 
 function forgetRoute(note = "See which experts of this layer take it.", kind = "note") {

@@ -25,7 +25,8 @@ enum status access_configure(struct access *access, const struct options *option
     return OK;
 }
 
-/* Its time depends on the length of the guess alone. */
+/* Whether guess is the API key. The time taken depends only on the guess's length, so it reveals
+ * nothing of the key. */
 static bool is_key(const struct access *access, const char *guess, size_t length)
 {
     volatile size_t difference = length ^ access->key.length;
@@ -57,7 +58,7 @@ struct host_name {
     char text[256]; /* in lower case; empty if it was malformed */
 };
 
-/* authority is such as "localhost:3000" or "[::1]". */
+/* The host's name, without the port, in text such as "localhost:3000" or "[::1]". */
 static struct host_name name_in(const char *authority)
 {
     struct host_name name = {""};
@@ -71,7 +72,7 @@ static struct host_name name_in(const char *authority)
     return name;
 }
 
-/* origin is such as "http://localhost:3000". */
+/* Whether an Origin, such as "http://localhost:3000", names this machine. */
 static bool is_loopback(const char *origin)
 {
     const char *authority = strstr(origin, "://");
@@ -92,7 +93,7 @@ enum status access_check_origin(const struct access *access, const char *origin,
     return OK;
 }
 
-/* Whether it is an address, or a name that nobody can register. */
+/* Whether a host's name is an IP address, or a name that nobody can register in the public DNS. */
 static bool is_beyond_public_dns(const char *name)
 {
     const char *dot = strrchr(name, '.');
@@ -102,7 +103,8 @@ static bool is_beyond_public_dns(const char *name)
                      is_among(dot + 1, "localhost localdomain internal"));
 }
 
-/* A site can point its own name at loopback. Its pages then send no Origin with a GET. */
+/* Refuses a public name in Host, which guards against DNS rebinding. A site can point its own name
+ * at loopback, and its pages then send no Origin with a GET. Only Host gives them away. */
 enum status access_check_host(const struct access *access, const char *host, struct error *err)
 {
     if (!access->own_host || !host)

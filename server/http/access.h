@@ -10,11 +10,13 @@ struct access {
     const char *own_host; /* --host, if Host is checked; else NULL */
 };
 
-/* Listening beyond loopback with neither a key nor --no-auth is ERR_USAGE. */
+/* Reads the API key, and works out which checks apply to this listener. Listening beyond loopback
+ * with neither a key nor --no-auth is ERR_USAGE. */
 MUST_CHECK enum status access_configure(struct access *access, const struct options *options,
                                         const struct listener *listener, struct error *err);
 
-/* Each takes its header's value, or NULL, and refuses the caller with ERR_INVALID. */
+/* These check the Authorization, Origin and Host headers. Each takes its header's value, or NULL if
+ * there is none, and refuses the caller with ERR_INVALID. */
 MUST_CHECK enum status access_check_key(const struct access *access, const char *authorization,
                                         struct error *err);
 MUST_CHECK enum status access_check_origin(const struct access *access, const char *origin,

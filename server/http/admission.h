@@ -3,5 +3,6 @@
 
 #include "server/http/call.h"
 
-/* Sets call->route and call->layer, and readies call->body. On failure no handler may run. */
+/* Checks a call's headers, sets call->route and call->layer, and prepares call->body for the
+ * upload. After a failure no handler may run. */
 MUST_CHECK enum status admit_call(struct call *call, struct error *err);

@@ -24,6 +24,7 @@ struct pair_search {
     const char *name, *value; /* what was found */
 };
 
+/* libmicrohttpd calls this for each header or parameter, until it finds the pair that is sought. */
 static enum MHD_Result visit_pair(void *context, enum MHD_ValueKind kind, const char *name,
                                   const char *value)
 {

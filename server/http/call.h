@@ -21,8 +21,8 @@
 
 struct call;
 
-/* Runs once the body is in. It fills call->reply, which is sent with 200, or fails, and the
- * message is sent with the code that fits the status. */
+/* A route's handler runs once the body has arrived. If it returns OK, call->reply is sent with 200.
+ * If it fails, the message is sent with the HTTP code that fits the status. */
 typedef enum status handler(struct call *call, struct error *err);
 
 struct call {
@@ -58,22 +58,23 @@ struct call {
     handler *next; /* runs when the body is in, or when the call is resumed; may be NULL */
 };
 
-/* NULL if the request has none of that name. */
+/* The value of a header, or of a query parameter; NULL if the request has none of that name. */
 const char *call_header(const struct call *call, const char *name);
 const char *call_query(const struct call *call, const char *name);
 
-/* A header may come on several lines. This gives the value on its nth, or NULL past the last. */
+/* A header may be repeated. Returns the value of its nth line, or NULL past the last line. */
 const char *call_nth_header(const struct call *call, const char *name, size_t nth);
 
 /* The name of the query's nth parameter, or NULL past the last. *value is NULL if it has no =. */
 const char *call_nth_query(const struct call *call, size_t nth, const char **value);
 
-/* Lets a handler return with no reply; what it returns is then ignored. Suspend first, and only
- * then hand the call to another thread. */
+/* Lets a handler return with no reply yet; the handler's status is then ignored. Suspend first, and
+ * only then hand the call to another thread, which must end with call_resume. */
 void call_suspend(struct call *call);
 
-/* Hands a suspended call back, from any thread. If status is OK and then is not NULL, that runs
- * next as its handler; otherwise the reply, or call->error, is sent. */
+/* Hands a suspended call back to its HTTP thread. Any thread may call this. If status is OK and
+ * then is not NULL, then runs as the call's next handler. Otherwise the reply, or call->error, is
+ * sent. */
 void call_resume(struct call *call, enum status status, handler *then);
 
 /* Whether the client of a suspended call has closed its connection. */

@@ -12,7 +12,7 @@ struct etag etag_of(const struct moed_layer_info *layer)
     return etag;
 }
 
-/* The length of the first member of a list. Within quotes, a comma or a space does not end it. */
+/* The length of the first tag in an If-Match list. A comma or a space ends it, except in quotes. */
 static size_t member_length(const char *list)
 {
     size_t length = 0;

@@ -8,7 +8,7 @@ struct etag {
     char text[80]; /* as in a header: hex digits within double quotes */
 };
 
-/* The layer must be loaded. */
+/* The layer's tag, as it stands in a header. The layer must be loaded. */
 struct etag etag_of(const struct moed_layer_info *layer);
 
 /* Fails if the request has an If-Match header, and call->layer does not satisfy it. */

@@ -11,7 +11,8 @@
 #include "server/http/route.h"
 #include "server/http/upload.h"
 
-enum { WORTH_DISCARDING = 1 << 20 }; /* of a refused body, to keep its connection */
+/* A refused body up to this size is read and discarded, so that its connection can stay open. */
+enum { MAX_DISCARDED_BYTES = 1 << 20 };
 
 struct exchange {
     struct call call;
@@ -25,13 +26,15 @@ static int socket_of(struct MHD_Connection *connection)
     return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
 
-static void allow(struct exchanges *all, int fd, unsigned seconds)
+/* Has the watchdog shut a socket down in that many seconds, unless its deadline is set again. */
+static void set_deadline(struct exchanges *all, int fd, unsigned seconds)
 {
     watchdog_set(all->watchdog, fd, clock_now() + seconds);
 }
 
-/* An upload must keep the pace that would end it in time, so a stalled one soon lets go of the
- * connection and the memory that it holds. */
+/* Sets the deadline for an upload's next bytes. An upload may fall at most --header-seconds behind
+ * the pace that would finish it in --transfer-seconds. So a stalled upload soon gives up its
+ * connection and its memory. */
 static void pace_upload(const struct exchange *x)
 {
     const struct options *options = x->all->service->options;
@@ -55,12 +58,13 @@ static bool add_headers(struct MHD_Response *response, const struct call *call)
     return added;
 }
 
+/* Concludes the call, and queues its reply or its error for sending. */
 static enum MHD_Result respond(struct exchange *x)
 {
     struct call *call = &x->call;
 
     outcome_conclude(call);
-    allow(x->all, x->call.fd, call->service->options->transfer_seconds);
+    set_deadline(x->all, x->call.fd, call->service->options->transfer_seconds);
     struct MHD_Response *response = MHD_create_response_from_buffer(
         call->reply.size, (void *)call->reply.bytes, MHD_RESPMEM_PERSISTENT);
     enum MHD_Result queued =
@@ -71,7 +75,9 @@ static enum MHD_Result respond(struct exchange *x)
     return queued;
 }
 
-/* The library lets through framing that a proxy in front might read differently. */
+/* Sets the call's declared_size from Content-Length. It refuses a Transfer-Encoding that is not
+ * "chunked", or that comes with a length: libmicrohttpd accepts those, but a proxy in front might
+ * find the body's end elsewhere. */
 static enum status read_framing(struct exchange *x, struct error *err)
 {
     const char *length = call_header(&x->call, "Content-Length");
@@ -85,7 +91,9 @@ static enum status read_framing(struct exchange *x, struct error *err)
     return OK;
 }
 
-/* A reply can be queued now, which closes the connection, or after the whole body. */
+/* Admits or refuses a call by its headers. libmicrohttpd can send a refusal either now, which
+ * closes the connection, or after the whole body. It is sent now if the body is large, or if the
+ * client awaits "100 Continue". */
 static enum MHD_Result take_headers(struct exchange *x)
 {
     struct call *call = &x->call;
@@ -94,7 +102,7 @@ static enum MHD_Result take_headers(struct exchange *x)
     if (call->status == OK)
         call->status = admit_call(call, &call->error);
     if (call->status != OK &&
-        (call->declared_size > WORTH_DISCARDING || call_header(call, "Expect")))
+        (call->declared_size > MAX_DISCARDED_BYTES || call_header(call, "Expect")))
         x->refused_early = true;
     if (x->refused_early)
         return respond(x);
@@ -103,6 +111,7 @@ static enum MHD_Result take_headers(struct exchange *x)
     return MHD_YES;
 }
 
+/* Appends a piece of the body to the call, or discards the piece if the call has been refused. */
 static void take_body(struct exchange *x, const char *bytes, size_t size)
 {
     struct call *call = &x->call;
@@ -115,6 +124,8 @@ static void take_body(struct exchange *x, const char *bytes, size_t size)
     pace_upload(x);
 }
 
+/* Runs the call's next handler, if it has one and has not failed. Then sends the reply, unless the
+ * handler suspended the call. */
 static enum MHD_Result run_handler(struct exchange *x)
 {
     struct call *call = &x->call;
@@ -165,10 +176,11 @@ void *on_first_line(void *context, const char *target, struct MHD_Connection *co
     struct exchanges *all = context;
 
     (void)target;
-    allow(all, socket_of(connection), all->service->options->header_seconds);
+    set_deadline(all, socket_of(connection), all->service->options->header_seconds);
     return NULL;
 }
 
+/* Logs why a request's connection was cut off. x is NULL if the headers never arrived in full. */
 static void log_lost(struct exchanges *all, int fd, const struct exchange *x)
 {
     bool late = watchdog_expired(all->watchdog, fd);
@@ -205,7 +217,7 @@ void on_request_end(void *context, struct MHD_Connection *connection, void **sta
         log_lost(all, fd, x);
     else if (!x || x->refused_early)
         watchdog_linger(all->watchdog, fd, clock_now() + options->transfer_seconds);
-    allow(all, fd, options->idle_seconds);
+    set_deadline(all, fd, options->idle_seconds);
     if (!x)
         return;
     release_call(&x->call);
@@ -223,7 +235,7 @@ void on_connection(void *context, struct MHD_Connection *connection, void **stat
     (void)state;
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
         watchdog_add(all->watchdog, fd);
-        allow(all, fd, all->service->options->header_seconds);
+        set_deadline(all, fd, all->service->options->header_seconds);
     } else {
         watchdog_remove(all->watchdog, fd);
     }

@@ -10,18 +10,24 @@
 struct exchanges {
     struct service *service;
     struct watchdog *watchdog;
-    struct MHD_Response *out_of_memory; /* made beforehand */
+    /* A 503 made in advance, for when no reply can be allocated. */
+    struct MHD_Response *out_of_memory;
 };
 
+/* Runs when a connection opens or closes, and starts or stops the watchdog's watch on its
+ * socket. */
 void on_connection(void *context, struct MHD_Connection *connection, void **state,
                    enum MHD_ConnectionNotificationCode event);
 
+/* Runs when a request's first line has arrived, and starts the deadline for its headers. */
 void *on_first_line(void *context, const char *target, struct MHD_Connection *connection);
 
-/* Runs for the headers, for each piece of the body, at its end, and after each resumption. */
+/* Runs when the headers have arrived, for each piece of the body, at the body's end, and each time
+ * that the call is resumed. */
 enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
                            const char *method, const char *version, const char *bytes, size_t *size,
                            void **state);
 
+/* Runs when the reply has been sent or the connection has broken, and frees the call. */
 void on_request_end(void *context, struct MHD_Connection *connection, void **state,
                     enum MHD_RequestTerminationCode how);

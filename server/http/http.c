@@ -22,10 +22,11 @@ struct http {
     struct listener *listener;
 
     atomic_bool started;
-    struct error complaint; /* the library's first, while it starts */
+    struct error complaint; /* libmicrohttpd's first error message while it starts */
 };
 
-/* What the library says later repeats what exchange.c logs. */
+/* Keeps libmicrohttpd's first message during start-up, to explain a failure. Its later messages
+ * repeat what exchange.c logs, so they are dropped. */
 PRINTF(2, 0) static void on_complaint(void *context, const char *format, va_list arguments)
 {
     struct http *http = context;
@@ -37,7 +38,8 @@ PRINTF(2, 0) static void on_complaint(void *context, const char *format, va_list
     message[strcspn(message, "\n")] = '\0';
 }
 
-/* Sets the limit on open files to what the connections need, or as near as is allowed. */
+/* Sets the limit on open files to that many plus SPARE_FILES, or as near as is allowed. Returns the
+ * new limit. */
 static size_t limit_files(size_t connections)
 {
     struct rlimit files;
@@ -48,6 +50,8 @@ static size_t limit_files(size_t connections)
     return files.rlim_cur;
 }
 
+/* Makes what the HTTP threads need: enough file descriptors, the TLS files, the watchdog and the
+ * out-of-memory reply. It lowers *connections if there are too few descriptors. */
 static enum status prepare(struct http *http, size_t *connections, struct error *err)
 {
     static char no_memory[] = "{\"error\": \"out of memory; try again\"}\n";
@@ -74,6 +78,8 @@ static enum status prepare(struct http *http, size_t *connections, struct error 
     return OK;
 }
 
+/* Starts libmicrohttpd's threads on the listener: 2, and another for every 8 compute threads, up to
+ * 16. */
 static enum status start_daemon(struct http *http, size_t connections, struct error *err)
 {
     const struct options *options = http->exchanges.service->options;
@@ -85,7 +91,8 @@ static enum status start_daemon(struct http *http, size_t connections, struct er
         {MHD_OPTION_END, 0, NULL},
     };
 
-    /* Not epoll: that loop goes to sleep when exactly 128 connections are ready. */
+    /* The threads use poll, because libmicrohttpd's epoll loop goes to sleep when exactly 128
+     * connections are ready. */
     // clang-format off
     http->daemon = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG |

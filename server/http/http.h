@@ -5,12 +5,14 @@
 
 struct http;
 
-/* Answers calls on the open listener. Call http_stop afterwards, whatever the result. */
+/* Starts the threads that answer calls on the open listener. Call http_stop afterwards, whatever
+ * the result. */
 MUST_CHECK enum status http_start(struct service *service, struct listener *listener,
                                   struct http **http, struct error *err);
 
-/* Refuses new connections. Those that are open go on. */
+/* Refuses new connections. Connections that are open already are still served. */
 void http_stop_accepting(struct http *http);
 
-/* Cuts off whatever is left. No call may be waiting for the batcher or the workers. */
+/* Closes the remaining connections, stops the threads and frees http. No call may be waiting for
+ * the batcher or the workers. */
 void http_stop(struct http *http);

@@ -16,6 +16,7 @@ static struct sockaddr *address_of(struct listener *listener)
     return (struct sockaddr *)&listener->address;
 }
 
+/* Sets the listener's name to its IP address and port. */
 static void name_by_address(struct listener *listener)
 {
     char host[64] = "", port[8] = "";
@@ -73,7 +74,7 @@ enum status listener_resolve(struct listener *listener, const struct options *op
     return OK;
 }
 
-/* A killed daemon leaves its socket's file behind, with nobody listening on it. */
+/* Removes the Unix socket's file if nobody is listening on it, as when a daemon has been killed. */
 static void remove_stale_socket(struct listener *listener)
 {
     struct stat file;
@@ -109,9 +110,11 @@ static enum status bind_and_listen(struct listener *listener, struct error *err)
     return OK;
 }
 
-/* Daemons that start together take turns, or one could judge the other's socket stale between its
- * bind and its listen, and remove it. Closing the returned descriptor ends the turn. Any program
- * may hold a lock on a folder such as /tmp, so the wait ends after a second. */
+/* Locks the folder of the Unix socket, and returns a descriptor whose closing unlocks it.
+ *
+ * Without the lock, one of two daemons that start together could find the other's socket between
+ * its bind and its listen, judge it stale, and remove it. Any program may hold a lock on a folder
+ * such as /tmp, so after a second this goes on without the lock. */
 static int lock_folder_of(const struct listener *listener)
 {
     char path[sizeof listener->name];
@@ -139,7 +142,8 @@ enum status listener_open(struct listener *listener, struct error *err)
     return status;
 }
 
-/* The path may lead to another daemon's socket by now, if someone has removed ours. */
+/* Removes the Unix socket's file, if it is still the file that this daemon made. If someone has
+ * removed that file, the path may lead to another daemon's socket by now. */
 static void remove_own_socket(struct listener *listener)
 {
     struct stat file;
@@ -150,8 +154,8 @@ static void remove_own_socket(struct listener *listener)
     listener->file = (struct stat){0};
 }
 
-/* The file goes first. A socket that refuses clients looks stale, so a new daemon may replace its
- * file at any moment after the shutdown. */
+/* Removes the socket's file before the shutdown. A socket that refuses clients looks stale, so a
+ * new daemon may replace its file at any moment after the shutdown. */
 void listener_refuse(struct listener *listener)
 {
     remove_own_socket(listener);

@@ -16,11 +16,12 @@ struct listener {
     char name[128];   /* "127.0.0.1:8080", "[::1]:8080" or the Unix socket's path */
 };
 
-/* Finds the address, and opens nothing yet. A failed lookup is ERR_SYSTEM: it may work later. */
+/* Works out the address to listen on from the options, and opens nothing yet. A failed lookup is
+ * ERR_SYSTEM and not ERR_USAGE, because it may work later. */
 MUST_CHECK enum status listener_resolve(struct listener *listener, const struct options *options,
                                         struct error *err);
 
-/* Afterwards the name has the port that was really bound. */
+/* Binds the address and listens. Afterwards the name has the real port, even if 0 was asked for. */
 MUST_CHECK enum status listener_open(struct listener *listener, struct error *err);
 
 /* Makes new clients fail at once, and frees the address for another daemon. */

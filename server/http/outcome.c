@@ -8,6 +8,8 @@
 #include "base/text.h"
 #include "server/http/route.h"
 
+/* Logs one line for a call: outcome as the message, and the method, path, status and time as
+ * fields. */
 static void log_call(const struct call *call, enum log_level level, const char *outcome)
 {
     const char *given_id = call_header(call, "X-Request-Id");
@@ -36,6 +38,7 @@ void outcome_log_lost(const struct call *call, const char *reason)
     log_call(call, LOG_WARNING, reason);
 }
 
+/* The HTTP status code for the call's status. */
 static enum http_code code_of(const struct call *call)
 {
     switch (call->status) {
@@ -58,7 +61,8 @@ static enum http_code code_of(const struct call *call)
     }
 }
 
-/* It needs no memory, since the error may be that there is none. */
+/* Makes {"error": message} the reply. It allocates nothing, since the error may be that memory ran
+ * out. */
 static void reply_with_error(struct call *call)
 {
     char *out = stpcpy(call->error_body, "{\"error\": \"");
@@ -77,6 +81,7 @@ static void reply_with_error(struct call *call)
         reply_header(&call->reply, "WWW-Authenticate", "Bearer");
 }
 
+/* Counts the call's status code in the stats, and also its tokens if experts ran for it. */
 static void count_call(const struct call *call)
 {
     struct stats *stats = call->service->stats;
@@ -90,7 +95,8 @@ static void count_call(const struct call *call)
                             call->job.queue_seconds);
 }
 
-/* An error is the daemon's own failure. Asking before the weights are loaded is nobody's. */
+/* The level at which to log a call: error for the daemon's own failures, and warning for refusals.
+ * A success, or a 503 while the weights load, is only info. */
 static enum log_level level_of(const struct call *call)
 {
     if (call->status == OK || (call->status == ERR_BUSY && !call->service->loaded))

@@ -4,7 +4,8 @@
 
 #include "base/text.h"
 
-/* Sets *index to where the path has the pattern's "{n}", or to NULL. */
+/* Whether a path fits a route's pattern. Sets *index to the layer's number within the path, or to
+ * NULL if the pattern has no "{n}". */
 static bool matches(const char *pattern, const char *path, const char **index)
 {
     *index = NULL;
@@ -24,11 +25,13 @@ static bool matches(const char *pattern, const char *path, const char **index)
     return *pattern || !*path;
 }
 
+/* Whether a route answers this method. A GET route answers HEAD too. */
 static bool takes(const struct route *route, const char *method)
 {
     return strcmp(route->method, strcmp(method, "HEAD") == 0 ? "GET" : method) == 0;
 }
 
+/* Checks the Host header and the API key. */
 static enum status check_caller(struct call *call, struct error *err)
 {
     const struct access *access = &call->service->access;
@@ -38,6 +41,7 @@ static enum status check_caller(struct call *call, struct error *err)
     return call_refuse_as(call, HTTP_UNAUTHORIZED, access_check_key(access, key, err));
 }
 
+/* Fails with ERR_NOT_FOUND, and a message that suggests a path that exists. */
 static enum status nothing_there(const struct call *call, struct error *err)
 {
     unsigned layer = call->service->model->layers[0].index;
@@ -61,6 +65,8 @@ static enum status check_method(struct call *call, struct error *err)
     return call_refuse_as(call, HTTP_METHOD_NOT_ALLOWED, ERR_INVALID);
 }
 
+/* Refuses a query parameter that the route does not take, that has no value, or that is
+ * repeated. */
 static enum status check_query(const struct call *call, struct error *err)
 {
     const char *known = call->route->parameters, *name, *value;

@@ -4,7 +4,7 @@
 #include "server/http/call.h"
 
 enum {
-    ROUTE_OPEN = 1,          /* takes any caller, Host and query */
+    ROUTE_OPEN = 1,          /* needs no key, and takes any Host and query */
     ROUTE_TAKES_BODY = 2,    /* any other route's body is discarded */
     ROUTE_NEEDS_WEIGHTS = 4, /* gets 503 while loading or draining */
     ROUTE_RUNS_NO_EXPERTS = 8,
@@ -15,8 +15,9 @@ struct route {
     const char *pattern; /* "{n}" is a loaded layer's index, "*" the rest; "[...]" is optional */
     unsigned flags;
     handler *handle;
-    const char *parameters; /* those that its query may have, with spaces between */
+    const char *parameters; /* the query parameters that it takes, with spaces between */
 };
 
-/* Sets call->route and call->layer, if the caller may use that route, and in that way. */
+/* Sets call->route and call->layer from the path. Fails if there is no such route or layer, if the
+ * caller is not let in, or if the method or the query does not suit the route. */
 MUST_CHECK enum status route_find(struct call *call, struct error *err);

@@ -27,12 +27,13 @@ struct service {
     atomic_size_t loaded_bytes;
     atomic_bool loaded, draining;
     atomic_size_t open_calls;   /* from a call's headers to the end of its reply */
-    atomic_size_t active_calls; /* those of them that have gone on to compute */
+    atomic_size_t active_calls; /* the open calls that have gone on to compute */
 };
 
-/* ERR_BUSY while loading or draining. */
+/* Fails with ERR_BUSY while the weights are loading, or once a drain has begun. */
 MUST_CHECK enum status service_check_ready(const struct service *service, struct error *err);
 
-/* ERR_NOT_FOUND names the layers that are loaded. */
+/* Finds the loaded layer whose number is at digits, up to a slash or the end. If there is none, it
+ * fails with ERR_NOT_FOUND, and a message that lists the loaded layers. */
 MUST_CHECK enum status service_find_layer(const struct service *service, const char *digits,
                                           const struct moed_layer_info **layer, struct error *err);

@@ -30,9 +30,10 @@ struct watchdog {
 
     pthread_mutex_t lock; /* keeps a socket from being closed while it is shut down */
     size_t count, end, lingering, max_lingering;
-    struct watch watches[]; /* by descriptor; none from end on has been used */
+    struct watch watches[]; /* indexed by descriptor; only those below end have been used */
 };
 
+/* Sets the period of the timer that wakes the thread to check the deadlines; 0 stops it. */
 static void tick_every(struct watchdog *dog, long nanoseconds)
 {
     struct itimerspec period = {{0, nanoseconds}, {0, nanoseconds}};
@@ -40,6 +41,8 @@ static void tick_every(struct watchdog *dog, long nanoseconds)
     timerfd_settime(dog->timer, 0, &period, NULL);
 }
 
+/* Starts watching a socket, and starts the timer if it is the only one. The caller holds the
+ * lock. */
 static void add_locked(struct watchdog *dog, int fd, double deadline, bool lingering)
 {
     struct watch *watch = &dog->watches[fd];
@@ -81,7 +84,7 @@ bool watchdog_expired(struct watchdog *dog, int fd)
     return dog->watches[fd].expired;
 }
 
-static bool listen_to(struct watchdog *dog, int fd)
+static bool watch_for_input(struct watchdog *dog, int fd)
 {
     struct epoll_event readable = {.events = EPOLLIN, .data.fd = fd};
 
@@ -92,14 +95,16 @@ void watchdog_linger(struct watchdog *dog, int fd, double deadline)
 {
     pthread_mutex_lock(&dog->lock);
     int copy = dog->lingering < dog->max_lingering ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
-    if (copy >= 0 && listen_to(dog, copy))
+    if (copy >= 0 && watch_for_input(dog, copy))
         add_locked(dog, copy, deadline, true);
     else if (copy >= 0)
         close(copy);
     pthread_mutex_unlock(&dog->lock);
 }
 
-static void discard(struct watchdog *dog, int fd)
+/* Throws away what has arrived on a lingering socket. Closes the socket if the client has closed
+ * it, or if its deadline has passed. */
+static void discard_input(struct watchdog *dog, int fd)
 {
     ssize_t size = recv(fd, dog->discarded, DISCARD_BYTES, MSG_DONTWAIT | MSG_TRUNC);
     bool more = size > 0 || (size < 0 && errno == EAGAIN);
@@ -111,7 +116,8 @@ static void discard(struct watchdog *dog, int fd)
     close(fd);
 }
 
-static void sweep(struct watchdog *dog)
+/* On a tick of the timer, shuts down every socket that is past its deadline. */
+static void shut_down_overdue(struct watchdog *dog)
 {
     double now = clock_now();
     uint64_t ticks;
@@ -127,6 +133,7 @@ static void sweep(struct watchdog *dog)
     pthread_mutex_unlock(&dog->lock);
 }
 
+/* The watchdog's thread. It serves the timer and the lingering sockets until watchdog_stop. */
 static void *keep_watch(void *context)
 {
     struct watchdog *dog = context;
@@ -136,9 +143,9 @@ static void *keep_watch(void *context)
         if (epoll_wait(dog->epoll, &event, 1, -1) != 1)
             continue;
         if (event.data.fd == dog->timer)
-            sweep(dog);
+            shut_down_overdue(dog);
         else
-            discard(dog, event.data.fd);
+            discard_input(dog, event.data.fd);
     }
     return NULL;
 }
@@ -163,7 +170,8 @@ struct watchdog *watchdog_start(size_t max_files, size_t max_lingering)
     dog->epoll = epoll_create1(EPOLL_CLOEXEC);
     dog->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
     pthread_mutex_init(&dog->lock, NULL);
-    if (listen_to(dog, dog->timer) && pthread_create(&dog->thread, NULL, keep_watch, dog) == 0)
+    if (watch_for_input(dog, dog->timer) &&
+        pthread_create(&dog->thread, NULL, keep_watch, dog) == 0)
         return dog;
     destroy(dog);
     return NULL;

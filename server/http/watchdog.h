@@ -1,9 +1,8 @@
 /* watchdog.h - deadlines for sockets.
  *
- * libmicrohttpd only knows inactivity, which a client that trickles bytes never shows. The
- * watchdog's thread shuts down any socket that is past its deadline, and sleeps when there are no
- * sockets. Any thread may call.
- */
+ * libmicrohttpd can only time out a connection that is silent, and a client that trickles bytes is
+ * never silent. The watchdog's thread shuts down any socket that is past its deadline, and sleeps
+ * when there are no sockets. Any thread may call these functions. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,22 +10,24 @@
 
 struct watchdog;
 
-/* Sockets are numbered below max_files. NULL on failure. */
+/* Starts the thread. Every socket's descriptor must be below max_files, and at most max_lingering
+ * sockets may linger at once. Returns NULL on failure. */
 struct watchdog *watchdog_start(size_t max_files, size_t max_lingering);
 void watchdog_stop(struct watchdog *watchdog);
 
-/* A socket starts with no deadline. */
+/* Starts watching a socket, which has no deadline yet. */
 void watchdog_add(struct watchdog *watchdog, int fd);
 
-/* deadline is a time by clock_now, or INFINITY. */
+/* Replaces a socket's deadline, which is a time by clock_now, or INFINITY. */
 void watchdog_set(struct watchdog *watchdog, int fd, double deadline);
 
 /* Whether the watchdog has shut the socket down. */
 bool watchdog_expired(struct watchdog *watchdog, int fd);
 
-/* Closing a socket on a client that is still sending resets the connection, and the client never
- * sees its reply. After this call, what it sends is discarded until it closes, or the deadline. */
+/* Keeps a copy of a socket open, and discards what the client sends, until the client closes it or
+ * the deadline passes. Closing a socket while the client is still sending would reset the
+ * connection, and the client would never see its reply. */
 void watchdog_linger(struct watchdog *watchdog, int fd, double deadline);
 
-/* Call it before closing the socket. */
+/* Stops watching a socket. Call this before closing it. */
 void watchdog_remove(struct watchdog *watchdog, int fd);

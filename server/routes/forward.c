@@ -7,11 +7,12 @@
 
 #include "server/routes/routes.h"
 
-/* Up to here, a body takes less time to decode or encode than a few thread switches do. */
+/* A body up to this size takes less time to decode or encode than handing it to a worker does. */
 enum { SMALL_BODY = 128 << 10 };
 
 #define CALL_OF(pointer, member) ((struct call *)((char *)(pointer)-offsetof(struct call, member)))
 
+/* Writes the request's results as the call's reply, with a Server-Timing header. */
 static enum status encode(struct call *call, struct error *err)
 {
     struct reply *reply = &call->reply;
@@ -29,7 +30,8 @@ static void encode_on_worker(struct worker_task *task)
     call_resume(call, encode(call, &call->error), NULL);
 }
 
-static void explain(struct call *call, enum status status)
+/* Writes the message for a job that the batcher ended with this status. */
+static void explain_failure(struct call *call, enum status status)
 {
     struct shape tokens = call->request.inputs[INPUT_TOKENS].shape;
 
@@ -43,12 +45,14 @@ static void explain(struct call *call, enum status status)
         error_set(&call->error, "the server shut down before this request could run");
 }
 
-static void computed(struct job *job, enum status status)
+/* The batcher calls this when a call's job ends. It hands the call to a worker if the reply is
+ * large, and otherwise back to its HTTP thread. */
+static void on_job_done(struct job *job, enum status status)
 {
     struct call *call = CALL_OF(job, job);
 
     if (status != OK)
-        explain(call, status);
+        explain_failure(call, status);
     if (status != OK || call->reply.buffer.capacity <= SMALL_BODY) {
         call_resume(call, status, encode);
         return;
@@ -62,6 +66,7 @@ static bool abandoned(struct job *job)
     return call_abandoned(CALL_OF(job, job));
 }
 
+/* Turns the body into a validated request, frees the body, and reserves memory for the reply. */
 static enum status decode(struct call *call, struct error *err)
 {
     struct request *request = &call->request;
@@ -77,6 +82,8 @@ static enum status decode(struct call *call, struct error *err)
                        body_reply_bytes(call->format_out, request), err);
 }
 
+/* Decodes a suspended call, and queues its job. If that fails, or if there are no tokens to run, it
+ * resumes the call at once. */
 static void decode_and_submit(struct worker_task *task)
 {
     struct call *call = CALL_OF(task, task);
@@ -84,7 +91,7 @@ static void decode_and_submit(struct worker_task *task)
     const struct moed_span *span = &call->request.span;
 
     if (status == OK && span->tokens > 0) {
-        call->job = (struct job){call->layer, *span, abandoned, .done = computed};
+        call->job = (struct job){call->layer, *span, abandoned, .done = on_job_done};
         status = batcher_submit(call->service->batcher, &call->job, &call->error);
         if (status == OK)
             return;
@@ -123,7 +130,7 @@ enum status forward(struct call *call, struct error *err)
 
 /* The routes under /v1. */
 
-/* A .npy body has no other place for it. */
+/* Makes the text of ?top_k the request's top_k input. A .npy body has no other place for it. */
 static enum status read_top_k(struct request *request, const char *text, struct error *err)
 {
     struct array_view *input;

@@ -9,8 +9,9 @@
 
 #include "server/http/call.h"
 
-/* Ends a handler that has call->layer, and has set call->format_in and call->format_out. It may
- * also have set operation, f32_outputs, notes and inputs in call->request. */
+/* Suspends a call, and sends it along that path. A handler ends with this once it has set
+ * call->format_in and call->format_out. Beforehand it may set the operation, f32_outputs, notes and
+ * inputs of call->request. The route's path must name a layer. */
 MUST_CHECK enum status forward(struct call *call, struct error *err);
 
 /* Sets what ?dtype and ?top_k ask for in call->request. */

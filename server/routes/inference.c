@@ -8,6 +8,7 @@
 #include "server/routes/forward.h"
 #include "server/routes/routes.h"
 
+/* Checks the header that gives the length of the body's JSON, and notes it for the decoder. */
 static enum status note_json_length(struct call *call, const char *text, struct error *err)
 {
     char *end;
@@ -76,8 +77,9 @@ enum status handle_repository_index(struct call *call, struct error *err)
     return reply_json(&call->reply, call->service->budget, list, err);
 }
 
-/* The metadata and the configuration each spell the same tensors in their own way. The optional
- * inputs are left out of both, or perf_analyzer would fill them with noise. */
+/* Describes one tensor of a layer. A model's metadata and its configuration list the same tensors,
+ * in different spellings. Both leave out the optional inputs, or perf_analyzer would fill them with
+ * noise. */
 typedef json_t *tensor_describer(const char *name, enum dtype dtype, size_t width);
 
 static json_t *in_metadata(const char *name, enum dtype dtype, size_t width)

@@ -7,6 +7,7 @@
 #include "base/version.h"
 #include "server/routes/routes.h"
 
+/* Writes the HELP and TYPE lines that introduce a metric. */
 static void declare(FILE *out, const char *name, const char *type, const char *help)
 {
     fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
@@ -33,6 +34,7 @@ static void write_histogram(FILE *out, const char *name, const struct histogram 
     fprintf(out, "%s_sum %.15g\n%s_count %" PRIu64 "\n", name, reading.sum, name, reading.count);
 }
 
+/* Writes before, and then ="value" with the value escaped. */
 static void write_label(FILE *out, const char *before, const char *value)
 {
     fprintf(out, "%s=\"", before);
@@ -71,18 +73,20 @@ static void write_responses(FILE *out, const struct stats *stats)
 
 static void write_tokens(FILE *out, const struct stats *stats)
 {
-    declare(out, "moed_tokens_total", "counter", "Tokens in answered forward requests.");
+    declare(out, "moed_tokens_total", "counter",
+            "Tokens in answered forward and experts requests.");
     for (size_t i = 0; i < stats->model->layer_count; i++)
         fprintf(out, "moed_tokens_total{layer=\"%u\"} %" PRIu64 "\n", stats->model->layers[i].index,
                 (uint64_t)stats->layers[i].tokens);
 }
 
-/* These lines are nearly all of the text, so only their ends are written anew. */
+/* Writes a line for each expert of each layer. These lines are nearly all of the text, so their
+ * common start is formatted only once for a layer. */
 static void write_expert_tokens(FILE *out, const struct stats *stats)
 {
     char line[64 + 2 * DECIMAL_COUNT_ROOM];
 
-    declare(out, "moed_expert_tokens_total", "counter", "Those tokens, by routed expert.");
+    declare(out, "moed_expert_tokens_total", "counter", "Tokens sent to each routed expert.");
     for (size_t i = 0; i < stats->model->layer_count; i++) {
         const struct moed_layer_info *layer = &stats->model->layers[i];
         int shared = sprintf(line, "moed_expert_tokens_total{layer=\"%u\",expert=\"", layer->index);
@@ -108,10 +112,11 @@ static void write_gauges(FILE *out, const struct service *service)
     write_gauge(out, "moed_buffer_bytes", budget_used(service->budget),
                 "Memory that bodies and replies hold.");
     write_gauge(out, "moed_buffer_limit_bytes", service->limits.buffer_bytes,
-                "The most that they may hold.");
+                "The most memory that bodies and replies may hold.");
     write_gauge(out, "process_resident_memory_bytes", resident_bytes(), "Resident memory.");
 }
 
+/* Writes every metric but the series for each expert. */
 static void write_summary(FILE *out, const void *context)
 {
     const struct service *service = context;
@@ -125,7 +130,7 @@ static void write_summary(FILE *out, const void *context)
     write_histogram(out, "moed_request_duration_seconds", &stats->latency_seconds,
                     "Time from an answered forward request's headers until its reply is ready.");
     write_histogram(out, "moed_queue_duration_seconds", &stats->queue_seconds,
-                    "The part of that time spent waiting to run.");
+                    "Time that an answered forward request spent waiting to run.");
     write_histogram(out, "moed_batch_tokens", &stats->batch_tokens, "Tokens in a batch.");
     write_histogram(out, "moed_batch_duration_seconds", &stats->batch_seconds,
                     "Time to compute a batch.");

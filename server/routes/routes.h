@@ -6,7 +6,8 @@
 /* Ends with a row of zeros. */
 extern const struct route routes[];
 
-/* Sets service->description, for the caller to free. The model must be loaded. */
+/* Sets service->description to the reply to /v1/model, for the caller to free. The model must be
+ * loaded. */
 MUST_CHECK enum status describe_model(struct service *service, struct error *err);
 
 /* As ?projection and the description of a layer spell them. */

@@ -1,10 +1,12 @@
-/* stats.c - /v1/stats. It is all numbers, thousands of them, so it is printed without a tree. */
+/* stats.c - /v1/stats. It holds thousands of numbers, so it is printed directly, without
+ * jansson. */
 #include <inttypes.h>
 
 #include "base/clock.h"
 #include "base/decimal.h"
 #include "server/routes/routes.h"
 
+/* Writes the text before, and then a number in the precision of f32. */
 static void write_real(FILE *out, const char *before, double value)
 {
     char text[DECIMAL_ROOM];
@@ -13,7 +15,7 @@ static void write_real(FILE *out, const char *before, double value)
     fwrite(text, 1, (size_t)(decimal_print(text, (float)value) - text), out);
 }
 
-/* Interpolated inside its bucket. */
+/* The value below which that share of the counted values lie, interpolated inside its bucket. */
 static double quantile(const struct histogram *histogram, const struct histogram_reading *reading,
                        double share)
 {
@@ -62,6 +64,7 @@ static void write_responses(FILE *out, const struct stats *stats)
     fputs("},", out);
 }
 
+/* Writes counts with commas between them. */
 static void write_counts(FILE *out, const _Atomic uint64_t *counts, size_t length)
 {
     char text[4096];

@@ -11,19 +11,22 @@
 
 #include "base/clock.h"
 
-/* Asking after a client costs a system call, so a job that runs at once is spared it. */
+/* Checking whether a client has left costs a system call, so the check is made only for a job that
+ * has waited this many seconds. */
 static const double long_wait = 0.005;
 
-enum state { EMPTY, EMPTY_WITH_SLEEPERS, STIRRED };
+enum state { EMPTY, EMPTY_WITH_SLEEPERS, READY };
 
 struct batcher {
     size_t max_queued, max_batch_tokens;
 
     pthread_mutex_t lock;
     struct job *head, **tail;
-    atomic_size_t queued; /* written under the lock */
-    atomic_bool closed;   /* likewise */
-    atomic_int state;     /* a futex: woken threads would queue for a condition's mutex */
+    atomic_size_t queued; /* the work that is waiting; written under the lock */
+    atomic_bool closed;   /* also written under the lock */
+    /* An enum state, used as a futex. With a condition variable, the woken threads would queue for
+     * its mutex. READY means that a job waits or that the batcher has closed. */
+    atomic_int state;
 
     /* The compute thread's batch, with room for max_batch_tokens of each. */
     size_t count;
@@ -60,11 +63,13 @@ void batcher_destroy(struct batcher *b)
     free(b);
 }
 
+/* The work in a job's tokens that no batch has taken yet. */
 static size_t work_left(const struct job *job)
 {
     return work_of(job->layer, &job->span, job->span.tokens - job->finished);
 }
 
+/* What a job with this much work counts as in the queue: at most 3/4 of the queue's limit. */
 static size_t charge(const struct batcher *b, size_t work)
 {
     return min_size(work, b->max_queued - b->max_queued / 4);
@@ -92,17 +97,18 @@ static void append(struct batcher *b, struct job *job)
     b->tail = &job->next;
 }
 
-static void stir(struct batcher *b)
+/* Makes every thread in batcher_await return. */
+static void wake_waiters(struct batcher *b)
 {
-    if (atomic_exchange(&b->state, STIRRED) == EMPTY_WITH_SLEEPERS)
+    if (atomic_exchange(&b->state, READY) == EMPTY_WITH_SLEEPERS)
         syscall(SYS_futex, &b->state, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
 void batcher_await(struct batcher *b, double awake_seconds)
 {
-    for (double end = clock_now() + awake_seconds; b->state != STIRRED && clock_now() < end;)
+    for (double end = clock_now() + awake_seconds; b->state != READY && clock_now() < end;)
         sched_yield();
-    for (int state; (state = b->state) != STIRRED;)
+    for (int state; (state = b->state) != READY;)
         if (atomic_compare_exchange_weak(&b->state, &state, EMPTY_WITH_SLEEPERS))
             syscall(SYS_futex, &b->state, FUTEX_WAIT_PRIVATE, EMPTY_WITH_SLEEPERS, NULL);
 }
@@ -128,10 +134,11 @@ enum status batcher_submit(struct batcher *b, struct job *job, struct error *err
     }
     pthread_mutex_unlock(&b->lock);
     if (status == OK)
-        stir(b);
+        wake_waiters(b);
     return status;
 }
 
+/* Records how long a job waited, and hands it back to its owner, who may free it. */
 static void finish(struct job *job, enum status status)
 {
     job->queue_seconds = clock_now() - job->submitted - job->compute_seconds;
@@ -145,7 +152,7 @@ void batcher_close(struct batcher *b)
     b->head = NULL;
     b->closed = true;
     pthread_mutex_unlock(&b->lock);
-    stir(b);
+    wake_waiters(b);
 
     for (struct job *next; job; job = next) {
         next = job->next;
@@ -161,8 +168,11 @@ static size_t tokens_within(const struct job *job, size_t work)
     return job->span.operation == MOED_PROJECT ? tokens : min_size(tokens, work);
 }
 
-/* Moves a batch out of the queue, and returns how many jobs are in it. A slice may only start a
- * batch or fill one that is half full, so a short job never waits on a slice beside it. */
+/* Moves the oldest job, and later jobs for the same layer, out of the queue into b->jobs and
+ * b->spans. Returns how many it moved. The caller holds the lock.
+ *
+ * A job that does not fit is cut, but its slice may only start a batch or top up one that is at
+ * least half full. So a short job is never held up by a long slice that joined its batch. */
 static size_t gather(struct batcher *b)
 {
     const struct moed_layer_info *layer = b->head->layer;
@@ -188,11 +198,13 @@ static size_t gather(struct batcher *b)
 
         b->queued -= charge(b, work_left(job));
         job->finished += tokens;
-        b->queued += charge(b, work_left(job)); /* the rest keeps its claim on the queue */
+        b->queued += charge(b, work_left(job)); /* the job's remaining tokens still count */
     }
     return count;
 }
 
+/* Gathers a batch, if any job waits, and returns the number of jobs in it. If no work is left after
+ * that, batcher_await will block again. */
 static size_t next_batch(struct batcher *b)
 {
     pthread_mutex_lock(&b->lock);
@@ -203,7 +215,7 @@ static size_t next_batch(struct batcher *b)
     return count;
 }
 
-/* Ends a job that may have tokens left. */
+/* Ends a job early, and takes its remaining tokens off the count of queued work. */
 static void drop(struct batcher *b, struct job *job, enum status status)
 {
     pthread_mutex_lock(&b->lock);
@@ -212,6 +224,7 @@ static void drop(struct batcher *b, struct job *job, enum status status)
     finish(job, status);
 }
 
+/* Drops each of the batch's count jobs whose client has left. Returns how many jobs remain. */
 static size_t drop_abandoned(struct batcher *b, size_t count)
 {
     double now = clock_now();
@@ -229,6 +242,7 @@ static size_t drop_abandoned(struct batcher *b, size_t count)
     return kept;
 }
 
+/* Puts a job that has tokens left at the back of the queue, or fails it if the batcher closed. */
 static void requeue(struct batcher *b, struct job *job)
 {
     pthread_mutex_lock(&b->lock);
@@ -240,6 +254,8 @@ static void requeue(struct batcher *b, struct job *job)
         finish(job, ERR_BUSY);
 }
 
+/* After a slice of a job has run, fails the job if the slice overflowed, requeues it if it has
+ * tokens left, and otherwise ends it with OK. */
 static void settle(struct batcher *b, struct job *job, const struct moed_span *slice)
 {
     if (slice->overflow < slice->tokens) {

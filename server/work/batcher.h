@@ -13,16 +13,18 @@ struct job {
     const struct moed_layer_info *layer;
     struct moed_span span; /* at least one token; comes back with overflow set */
 
-    /* Asked on the compute thread before a slice, if the job has had to wait. */
+    /* Whether the job's client has left. The compute thread calls this before each slice of a job
+     * that has had to wait, and drops the job if so. */
     bool (*abandoned)(struct job *job);
-    /* OK, ERR_OVERFLOW, ERR_CANCELLED if abandoned, or ERR_BUSY if the batcher closed. */
+    /* Called when the job ends: with OK, with ERR_OVERFLOW, with ERR_CANCELLED if it was abandoned,
+     * or with ERR_BUSY if the batcher closed. */
     void (*done)(struct job *job, enum status status);
 
-    double queue_seconds, compute_seconds; /* out */
+    double queue_seconds, compute_seconds; /* set before done is called */
 
-    /* The batcher's own. */
+    /* Private to the batcher. */
     struct job *next;
-    size_t finished; /* tokens */
+    size_t finished; /* the tokens that batches have taken so far */
     double submitted;
 };
 
@@ -41,8 +43,8 @@ static inline size_t work_of(const struct moed_layer_info *layer, const struct m
 
 struct batcher;
 
-/* NULL on failure. A job counts as at most three quarters of max_queue_tokens, so that the longest
- * neither shuts out short ones nor is shut out by them. */
+/* Returns NULL if memory runs out. A job counts as at most 3/4 of max_queue_tokens, so the longest
+ * job leaves room for short ones, and can get in while a few short ones wait. */
 struct batcher *batcher_create(size_t max_queue_tokens, size_t max_batch_tokens);
 void batcher_destroy(struct batcher *batcher);
 
@@ -50,7 +52,7 @@ void batcher_destroy(struct batcher *batcher);
  * ERR_BUSY: the queue is full or closed. Nothing was kept, and job->done never runs. */
 MUST_CHECK enum status batcher_submit(struct batcher *batcher, struct job *job, struct error *err);
 
-/* What batcher_submit would say now to this much work. */
+/* Fails with ERR_BUSY if the queue has no room now for a job of this much work. */
 MUST_CHECK enum status batcher_check_room(struct batcher *batcher, size_t work, struct error *err);
 
 /* The work that is waiting, as counted against max_queue_tokens. */
@@ -60,14 +62,16 @@ size_t batcher_queued(struct batcher *batcher);
 typedef void batch_runner(void *context, const struct moed_layer_info *layer,
                           struct moed_span *spans, size_t span_count);
 
-/* Runs one batch, if any job waits. Only the compute thread calls these two, and in turn. */
+/* Takes one batch from the queue and runs it, if any job waits. Only the compute thread calls
+ * batcher_run and batcher_settle, and it alternates between the two. */
 void batcher_run(struct batcher *batcher, batch_runner *run, void *context);
 
-/* Ends that batch's jobs, and puts back those that have tokens left. Others may await meanwhile. */
+/* Ends the jobs that the last batch finished, and requeues the jobs that have tokens left. Other
+ * threads may be in batcher_await meanwhile. */
 void batcher_settle(struct batcher *batcher);
 
-/* Returns once a job waits or the batcher has closed. Many threads may wait at once. They stay
- * awake for that long, giving way to any other thread that wants their CPU, and then sleep. */
+/* Returns once a job waits or the batcher has closed. Many threads may wait at once. Each polls for
+ * awake_seconds, yielding to any other thread that wants its CPU, and then sleeps. */
 void batcher_await(struct batcher *batcher, double awake_seconds);
 
 bool batcher_closed(struct batcher *batcher);

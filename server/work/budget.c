@@ -10,9 +10,10 @@
 #include "base/text.h"
 
 enum {
-    LARGE = 32 << 10, /* from here up, buffers are mapped, so that freeing one frees the memory */
+    /* From this size up, buffers are mmapped, so freeing one returns the memory. */
+    LARGE = 32 << 10,
     MAX_SPARES = 256,
-    SPARE_SHARE = 16, /* the spares have this fraction of the budget to themselves */
+    SPARE_SHARE = 16, /* 1/16 of the budget is set aside for spares */
 };
 
 /* How many times its own size a buffer must leave free. budget.h gives the reasons. */
@@ -58,7 +59,8 @@ size_t budget_used(struct budget *budget)
     return budget->used;
 }
 
-/* Four sizes in each doubling: few enough for spares to match, and at most a quarter wasted. */
+/* Rounds a size up to its size class. Above LARGE there are four classes in each doubling: few
+ * enough for a spare to fit the next request, and at most a quarter is wasted. */
 static size_t capacity_for(size_t size)
 {
     size_t unit = LARGE / 4;
@@ -104,8 +106,8 @@ static struct buffer remove_spare(struct budget *budget, size_t i)
     return spare;
 }
 
-/* Takes the largest spare whose capacity is from least to most, or returns an empty buffer.
- * Whatever it has beyond charge bytes is on loan. */
+/* Takes the largest spare whose capacity is from least to most, or returns an empty buffer if there
+ * is none. The spare's bytes beyond the first charge are recorded as on loan. */
 static struct buffer take_spare(struct budget *budget, size_t charge, size_t least, size_t most)
 {
     struct buffer spare = {0};
@@ -130,7 +132,8 @@ static struct buffer take_spare(struct budget *budget, size_t charge, size_t lea
     return spare;
 }
 
-/* Frees the oldest spares to make room. Returns false if loans leave too little of the share. */
+/* Keeps released memory as a spare, and frees the oldest spares if that makes room. Returns false,
+ * and keeps nothing, if it cannot fit in the spares' share beside the bytes on loan. */
 static bool keep_spare(struct budget *budget, char *bytes, size_t capacity)
 {
     const size_t share = budget->total / SPARE_SHARE;
@@ -153,8 +156,8 @@ static bool keep_spare(struct budget *budget, char *bytes, size_t capacity)
     return kept;
 }
 
-/* Returns a buffer of capacity charge, or a spare that take_spare finds. Its bytes are NULL on
- * failure. */
+/* Returns a spare whose capacity is from least to most, or else new memory of charge bytes. The
+ * buffer's bytes are NULL on failure. The caller has counted charge in budget->used already. */
 static struct buffer allocate(struct budget *budget, size_t charge, size_t least, size_t most)
 {
     struct buffer spare = take_spare(budget, charge, least, most);
@@ -188,9 +191,12 @@ static size_t charge_of(const struct buffer *buffer)
     return buffer->capacity - buffer->on_loan;
 }
 
-/* Raises an upload's charge, or else releases its buffer. Uploads on several threads may run out of
- * room at the same moment, when it is enough for one of them to give way. So each tries once more
- * under a lock, and by then finds the memory of those that gave way before it. */
+/* Raises what an upload counts as in the budget to charge bytes, provided that final_charge would
+ * fit too. Otherwise it releases the upload's buffer, and returns false.
+ *
+ * Uploads on several threads may run out of room at the same moment, when it is enough for one of
+ * them to give way. So each tries once more under a lock, and by then finds the memory of the
+ * uploads that gave way before it. */
 static bool charge_or_give_way(struct buffer *buffer, struct budget *budget, size_t charge,
                                size_t final_charge)
 {
@@ -207,10 +213,12 @@ static bool charge_or_give_way(struct buffer *buffer, struct budget *budget, siz
     return granted;
 }
 
-/* Moves an upload out of a buffer that is small or empty. If it can, it borrows a spare that holds
- * its final size, or the largest if that is unknown, and then needs no page fault. The part of the
- * spare that is not filled yet stays in the spares' share of the budget, where no other request
- * misses it. */
+/* Moves an upload from a buffer that is small or empty to one of at least charge bytes. Returns
+ * false if memory runs out.
+ *
+ * If it can, it borrows a spare of the upload's final size, or the largest spare if that size is
+ * unknown, and so avoids page faults. The unfilled end of that spare still counts in the spares'
+ * share of the budget, so the loan takes nothing from other requests. */
 static bool move_upload(struct buffer *buffer, struct budget *budget, size_t charge,
                         size_t final_size)
 {
@@ -226,8 +234,8 @@ static bool move_upload(struct buffer *buffer, struct budget *budget, size_t cha
     return true;
 }
 
-/* Gives a large upload its new charge out of what it has on loan, and beyond that out of new pages.
- */
+/* Extends a large upload to charge bytes: first out of the bytes that it has on loan, and then with
+ * new pages. Returns false if memory runs out. */
 static bool extend_upload(struct buffer *buffer, size_t charge)
 {
     if (charge > buffer->capacity) {

@@ -1,12 +1,12 @@
 /* budget.h - the one memory budget, for bodies, decoded tensors and unsent replies.
  *
- * Memory is counted before it is allocated. Large buffers are kept for reuse as spares, inside the
- * same budget, so that a steady load causes no page faults. Any thread may call.
+ * Memory is counted before it is allocated. Large buffers that are released are kept for reuse as
+ * "spares", inside the same budget, so that a steady load causes no page faults. Any thread may
+ * call.
  *
- * A buffer is only granted if it leaves as much again free, up to an eighth of the budget, so large
- * requests cannot shut out small ones. An upload leaves three times that, so that uploads cannot
- * take the memory needed to decode them.
- */
+ * A buffer is granted only if it leaves its own size free, or an eighth of the budget if that is
+ * less. So large requests cannot shut out small ones. An upload must leave three times as much, so
+ * that uploads cannot take the memory that is needed to decode them. */
 #pragma once
 
 #include "base/error.h"
@@ -18,10 +18,13 @@ struct buffer {
     char *bytes; /* aligned for any type; not zeroed */
     size_t capacity;
     struct budget *budget;
-    size_t on_loan; /* of an upload's capacity, the bytes that still count as spare */
+    /* If an upload has borrowed a spare, the bytes of it that the upload has not reached yet. They
+     * count as spare, and not as used. */
+    size_t on_loan;
 };
 
-/* An unused budget always grants an upload of BODY_EIGHTHS, and work of REQUEST_EIGHTHS in all. */
+/* An idle budget always grants one request an upload of 2/8 of the budget, and other buffers that
+ * add up to 5/8 of it. */
 enum { BODY_EIGHTHS = 2, REQUEST_EIGHTHS = 5 };
 
 struct budget *budget_create(size_t bytes); /* NULL on failure */
@@ -30,7 +33,8 @@ void budget_destroy(struct budget *budget);
 /* The bytes that buffers hold now. */
 size_t budget_used(struct budget *budget);
 
-/* Fills an empty buffer, or fails with ERR_BUSY or ERR_MEMORY. */
+/* Gives an empty buffer at least size bytes. Fails with ERR_BUSY if the budget has no room for
+ * them, or with ERR_MEMORY. */
 MUST_CHECK enum status buffer_take(struct buffer *buffer, struct budget *budget, size_t size,
                                    struct error *err);
 
@@ -48,5 +52,5 @@ MUST_CHECK enum status buffer_grow(struct buffer *buffer, struct budget *budget,
 /* For any allocation that fails while a request is served. */
 #define out_of_memory(err) fail(err, ERR_MEMORY, "out of memory; try again")
 
-/* Leaves the buffer empty. */
+/* Returns a buffer's memory to its budget, and leaves the buffer empty. It may be empty already. */
 void buffer_release(struct buffer *buffer);

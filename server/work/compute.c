@@ -34,6 +34,7 @@
 
 static const double yield_seconds = 0.001;
 
+/* Runs a batch in the engine, and counts it in the stats. */
 static void run_batch(void *context, const struct moed_layer_info *layer, struct moed_span *spans,
                       size_t count)
 {
@@ -48,7 +49,9 @@ static void run_batch(void *context, const struct moed_layer_info *layer, struct
     stats_count_batch(compute->stats, spans, count, clock_now() - start);
 }
 
-/* If work is queued already, there is nothing to wait for, and thread 0 runs the region alone. That
+/* Hands back the last batch's jobs, and then keeps the team waiting until there is more work.
+ *
+ * If work is queued already, there is nothing to wait for, and thread 0 runs the region alone. That
  * work may be the rest of a long job, which batcher_settle puts back into the queue. */
 static void settle_and_wait(struct batcher *batcher, unsigned threads)
 {

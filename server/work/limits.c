@@ -15,8 +15,8 @@ static size_t clamp(size_t value, size_t least, size_t most)
     return min_size(max_size(value, least), most);
 }
 
-/* What the options leave open shrinks with the spare memory: buffers get at most half of it, and
- * connections a quarter. */
+/* Sets the limits on buffers, bodies and connections. A limit that the options do not give shrinks
+ * with the spare bytes of memory: buffers get at most half of them, and connections a quarter. */
 static struct limits share_out(const struct options *options, size_t spare)
 {
     const size_t bodies = 8 / BODY_EIGHTHS;
@@ -34,13 +34,17 @@ static struct limits share_out(const struct options *options, size_t spare)
     return (struct limits){.buffer_bytes = buffers, .body_bytes = body, .connections = connections};
 }
 
+/* The most memory that buffers and connections can take under these limits. */
 static size_t serving_bytes(struct limits limits)
 {
     return limits.buffer_bytes + limits.connections * CONNECTION_BYTES;
 }
 
-/* Until an expert has about 64 tokens, a longer batch is faster, as it reads the weights no more
- * often. But it takes more scratch, and keeps a short request waiting longer. */
+/* The default for --max-batch-tokens: the smallest of 512, 1,024 and 2,048 at which an expert gets
+ * 64 tokens on average in every layer, or else 2,048.
+ *
+ * Up to about 64 tokens for each expert, a longer batch is faster, since it reads the weights only
+ * once. But it takes more scratch memory, and keeps a short request waiting longer. */
 static size_t batch_tokens(const struct moed_layer_info *layers, size_t count)
 {
     size_t tokens = 512;
@@ -67,7 +71,8 @@ size_t memory_needed(const struct options *options, struct moed_memory engine)
     return engine.total_bytes + program_bytes + serving_bytes(share_out(options, 0));
 }
 
-/* For the model's first layers in that format; SIZE_MAX if it cannot be worked out. */
+/* The memory needed to serve the model's first layer_count layers with weights in the given format;
+ * SIZE_MAX if that cannot be estimated. */
 static size_t needed_with(const struct options *options, const struct moed_model *model,
                           enum moed_weights weights, size_t layer_count)
 {
@@ -81,7 +86,8 @@ static size_t needed_with(const struct options *options, const struct moed_model
     return memory_needed(options, engine);
 }
 
-/* Adds each --weights, and the longest --layers, that would fit. */
+/* Appends advice to err: each --weights, and the largest number of --layers, with which the model
+ * would fit in that much memory. */
 static void suggest(const struct options *options, const struct moed_model *model, size_t memory,
                     struct error *err)
 {

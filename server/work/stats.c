@@ -6,7 +6,8 @@
 #include "base/compiler.h"
 
 // clang-format off
-/* Close enough together that a percentile read from them is worth showing. */
+/* These bounds are close enough together for a percentile interpolated between them to be
+ * useful. */
 static const double second_bounds[] = {
     1e-5, 1.5e-5, 2e-5, 3e-5, 5e-5, 7e-5,
     1e-4, 1.5e-4, 2e-4, 3e-4, 5e-4, 7e-4,

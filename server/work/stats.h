@@ -12,9 +12,10 @@
 enum { MAX_BOUNDS = 48, STATUS_CODES = 600 };
 
 struct histogram {
-    const double *bounds; /* rising; a bucket includes its bound */
+    const double *bounds; /* each bucket's upper bound, inclusive, in rising order */
     size_t bound_count;
-    _Atomic uint64_t counts[MAX_BOUNDS + 1]; /* the last in use has no bound */
+    /* Counts[bound_count] is for values above every bound. */
+    _Atomic uint64_t counts[MAX_BOUNDS + 1];
     _Atomic double sum;
 };
 
@@ -28,10 +29,10 @@ struct histogram_reading histogram_read(const struct histogram *histogram);
 
 enum call_kind { CALL_FORWARD, CALL_ROUTE, CALL_OTHER, CALL_KINDS };
 
-/* Of answered forward requests. */
+/* One layer's counts, over the /forward and /experts requests that were answered with 200. */
 struct layer_stats {
     _Atomic uint64_t tokens;
-    _Atomic uint64_t *expert_tokens; /* [rule.experts] */
+    _Atomic uint64_t *expert_tokens; /* [the layer's experts] */
 };
 
 struct stats {
@@ -39,7 +40,7 @@ struct stats {
     double started; /* by clock_now */
 
     _Atomic uint64_t responses[CALL_KINDS][STATUS_CODES];
-    struct histogram latency_seconds, queue_seconds; /* of answered forward requests */
+    struct histogram latency_seconds, queue_seconds; /* of the requests that layer_stats counts */
     struct histogram batch_tokens, batch_seconds;
     struct layer_stats layers[]; /* one for each of the model's */
 };
@@ -47,9 +48,11 @@ struct stats {
 struct stats *stats_create(const struct moed_model_info *model); /* NULL on failure */
 void stats_destroy(struct stats *stats);
 
-/* For a forward request that is answered with 200. */
+/* Counts the tokens, chosen experts and times of a /forward or /experts request that was answered
+ * with 200. */
 void stats_count_forward(struct stats *stats, const struct moed_layer_info *layer,
                          const struct moed_span *span, double seconds, double queue_seconds);
 
+/* Counts the size and the duration of one batch. */
 void stats_count_batch(struct stats *stats, const struct moed_span *spans, size_t span_count,
                        double seconds);

@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <sched.h>
 
+/* Confines the calling thread to the CPUs of OpenMP's places first to end - 1. */
 static void run_on_places(int first, int end)
 {
     int ids[CPU_SETSIZE];
@@ -14,7 +15,7 @@ static void run_on_places(int first, int end)
         for (int i = 0; i < omp_get_place_num_procs(place); i++)
             CPU_SET(ids[i], &cpus);
     }
-    sched_setaffinity(0, sizeof cpus, &cpus); /* only speed depends on it */
+    sched_setaffinity(0, sizeof cpus, &cpus); /* a failure only costs speed */
 }
 
 void team_unbind(void)
@@ -23,6 +24,7 @@ void team_unbind(void)
         run_on_places(0, omp_get_num_places());
 }
 
+/* Confines the calling thread to the nth CPU of a set, counting from 0. */
 static void run_on_nth(cpu_set_t cpus, int nth)
 {
     for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)

@@ -1,11 +1,11 @@
 /* team.h - which CPUs the compute threads, and the others, run on. Call from the main thread. */
 #pragma once
 
-/* With OMP_PROC_BIND set, the main thread starts on one CPU, and so would every thread that it
- * makes. This gives it all of OpenMP's CPUs again, until team_bind. */
+/* Lets the main thread run on all of OpenMP's CPUs, until team_bind. With OMP_PROC_BIND set, the
+ * main thread starts bound to one CPU, and every thread that it made would inherit that CPU. */
 void team_unbind(void);
 
-/* Binds the team as OMP_PROC_BIND says. Without that, a team with a thread for every CPU gets one
- * CPU each: the kernel would now and then put two on the same, and a barrier would then cost one
- * of them its whole time slice. */
+/* Binds the OpenMP team to CPUs as OMP_PROC_BIND says. If that is unset and the team has a thread
+ * for every CPU, each thread is bound to a CPU of its own. Otherwise the kernel would now and then
+ * put two threads on one CPU, and a barrier would then take a whole time slice. */
 void team_bind(unsigned threads);

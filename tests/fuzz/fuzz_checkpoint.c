@@ -20,7 +20,7 @@ static uint8_t filler[DATA_BYTES];
 static char folder[] = "/tmp/moed-fuzz-XXXXXX";
 
 /* Where each tensor of the safetensors file lies, counted from the end of its header. */
-static struct extent {
+static struct tensor_range {
     char name[128];
     size_t begin, end;
 } extents[MAX_TENSORS];
@@ -58,7 +58,7 @@ static void append(const char *file, const void *bytes, size_t size)
  * where the next tensor begins. */
 static size_t add_tensor(json_t *header, const char *line, size_t begin)
 {
-    struct extent *extent = &extents[extent_count];
+    struct tensor_range *extent = &extents[extent_count];
     json_auto_t *shape = json_array();
     char dtype[16], *end;
     int used;
@@ -112,7 +112,7 @@ static void write_folder(const uint8_t *data, size_t size)
 static void check_view(const struct view *view, size_t rows, size_t cols)
 {
     const struct storage_type *type = &storage_types[view->type];
-    const struct extent *extent = extents;
+    const struct tensor_range *extent = extents;
 
     if (!view->name || !rows)
         return;
