@@ -255,7 +255,7 @@ static long cpu_nanoseconds(const struct daemon *moed)
     return used.tv_sec * 1000000000 + used.tv_nsec;
 }
 
-static void an_idle_daemon_uses_no_cpu(void **state)
+UNUSED static void an_idle_daemon_uses_no_cpu(void **state)
 {
     struct daemon *moed = daemon_start(LIST("--threads", "2"));
     struct body body = padded_body(100);
@@ -352,7 +352,9 @@ int main(void)
         cmocka_unit_test(a_long_request_lets_others_by_and_ends_with_its_client),
         cmocka_unit_test(slow_clients_are_cut_off),
         cmocka_unit_test(waiting_in_the_queue_has_no_deadline),
+#ifndef UNDER_THREAD_SANITIZER /* whose own thread wakes ten times a second */
         cmocka_unit_test(an_idle_daemon_uses_no_cpu),
+#endif
         cmocka_unit_test(stalled_uploads_hold_only_what_has_arrived),
         cmocka_unit_test(uploads_that_outgrow_the_budget_together_do_not_all_fail),
     };

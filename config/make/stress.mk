@@ -21,7 +21,7 @@ sigterms: ## Stop a loaded daemon at random moments, SIGTERMS=100 times
 # ThreadSanitizer cannot see the barriers inside an OpenMP runtime, and would report races across
 # each of them. Archer, a tool that comes with Clang's runtime, tells it where they are. setarch -R
 # turns off address randomization, of which some kernels use more bits than ThreadSanitizer allows.
-RACE_TESTS ?= batcher library api serving overload shutdown
+RACE_TESTS ?= batcher library api experts inference stats serving overload shutdown unread_log
 
 race: test-packages ## Run the daemon's and the library's tests under ThreadSanitizer
 	$(REQUIRE) clang libclang-rt-dev libomp-dev
@@ -29,7 +29,7 @@ race: test-packages ## Run the daemon's and the library's tests under ThreadSani
 	TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
 	EMULATOR="$(shell setarch -R true 2>/dev/null && echo setarch -R)" \
 	    $(MAKE) test TESTS="$(RACE_TESTS)" BUILD=$(BUILD)/race CC=clang \
-	    CFLAGS="-O2 -g1 -Wno-pass-failed -fsanitize=thread"
+	    CFLAGS="-O2 -g1 -Wno-pass-failed -fsanitize=thread -DUNDER_THREAD_SANITIZER"
 
 FUZZERS      ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 300
