@@ -12,8 +12,6 @@
 
 enum { EXIT_USAGE = 2, LOAD = 1, DAY = 86400 };
 
-const char *const wire_names[WIRE_COUNT] = {"safetensors", "json", "npy"};
-
 #define AT(member) offsetof(struct load_options, member)
 
 // clang-format off

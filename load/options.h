@@ -8,7 +8,7 @@
 enum wire { WIRE_SAFETENSORS, WIRE_JSON, WIRE_NPY, WIRE_COUNT };
 
 /* The name that --format takes for each format of body. */
-extern const char *const wire_names[WIRE_COUNT];
+static const char *const wire_names[WIRE_COUNT] = {"safetensors", "json", "npy"};
 
 struct load_options {
     struct endpoint endpoint;

@@ -220,7 +220,8 @@ static int start_watching(UNUSED void **state)
 static int stop_watching(UNUSED void **state)
 {
     is_watched = false;
-    return counters->countdown = 0;
+    counters->countdown = 0;
+    return 0;
 }
 
 /* Without this, a count of zero would prove nothing. */
