@@ -26,7 +26,7 @@ enum status adapter_refuse_alone(const char *path, struct error *err)
                 path);
 }
 
-/* verb says how sure it is that the adapter changes what. */
+/* Fails with a message that begins "this adapter VERB WHAT", and names both ways out. */
 static enum status refuse(const char *config_path, const char *verb, const char *what,
                           struct error *err)
 {
@@ -37,6 +37,7 @@ static enum status refuse(const char *config_path, const char *verb, const char 
                 config_path, verb, what);
 }
 
+/* Fails if the adapter has a tensor in the feed-forward block of a chosen layer. */
 static enum status check_tensors(struct catalog *adapter, const char *config_path,
                                  const struct model_config *config,
                                  const bool chosen[MOED_MAX_LAYERS], struct error *err)
@@ -49,15 +50,17 @@ static enum status check_tensors(struct catalog *adapter, const char *config_pat
     return OK;
 }
 
-/* A target is the end of a module's path, such as "q_proj" or "self_attn.q_proj". */
+/* Whether an adapter's target is known to lie outside the feed-forward block. A target is the end
+ * of a module's path, such as "q_proj" or "self_attn.q_proj". */
 static bool is_other_module(const char *target)
 {
     const char *dot = strrchr(target, '.');
     return is_among(dot ? dot + 1 : target, OTHER_MODULES);
 }
 
-/* A string in place of a list is a regular expression or "all-linear", and with no targets PEFT
- * chooses them. Either could reach a feed-forward block. */
+/* Fails unless the adapter's settings list only targets outside the feed-forward block. A string in
+ * place of a list is a regular expression or "all-linear", and with no targets PEFT chooses them.
+ * Either could reach a feed-forward block, so both fail. */
 static enum status check_targets(const char *config_path, const json_t *settings, struct error *err)
 {
     static const char *const keys[] = {"target_modules", "target_parameters", "modules_to_save"};
@@ -76,6 +79,7 @@ static enum status check_targets(const char *config_path, const json_t *settings
     return OK;
 }
 
+/* Lists the tensors of an adapter's safetensors file. False if the file is absent or unreadable. */
 static bool read_tensors(struct catalog *adapter, const char *folder, const char *file)
 {
     struct error ignored;
@@ -94,14 +98,14 @@ enum status adapter_check(struct arena *arena, const char *folder,
 
     if (!config_path)
         return no_memory_to_open(err);
-    if (!path_exists(config_path)) /* transformers looks for nothing else */
+    if (!path_exists(config_path)) /* transformers knows an adapter by this file alone */
         return OK;
     TRY(file_parse(config_path, file_parse_json, &settings, NULL, err));
     if (json_array_size(json_object_get(settings, "layer_replication")))
         return refuse(config_path, "renumbers the layers through its", "layer_replication", err);
 
-    /* The tensors say exactly what changes. If they are in a pickle, or were not downloaded, the
-     * settings say what could. */
+    /* The tensors' names say exactly what the adapter changes. If the tensors are in a pickle, or
+     * were not downloaded, the settings say what it could change. */
     struct catalog adapter = {.arena = arena};
     bool has_tensors = read_tensors(
         &adapter, folder, json_object_get(settings, "peft_type") ? PEFT_WEIGHTS : MLX_WEIGHTS);

@@ -1,4 +1,5 @@
-/* adapter.h - a LoRA or other PEFT adapter in a model's folder. moed applies none. */
+/* adapter.h - notices a LoRA or other PEFT adapter in a model's folder. moed applies no adapter, so
+ * it refuses a model that an adapter would change. */
 #pragma once
 
 #include "experts/checkpoint/listing.h"
@@ -9,11 +10,12 @@
 /* Whether a file has one of the names under which PEFT or MLX saves an adapter. */
 bool is_adapter_file(const char *file);
 
-/* The error for an adapter that was given in place of a model. */
+/* Always fails, with the message for an adapter that the user named in place of a model. */
 MUST_CHECK enum status adapter_refuse_alone(const char *path, struct error *err);
 
-/* Fails if the folder has an adapter that changes the block of a chosen layer. Some trainers save
- * the base weights beside an adapter and others the merged ones, and no file says which. */
+/* Fails if the folder has an adapter that changes the feed-forward block of a chosen layer. Some
+ * trainers save the base weights beside an adapter and others the merged weights. No file says
+ * which, so serving them could be wrong either way. */
 MUST_CHECK enum status adapter_check(struct arena *arena, const char *folder,
                                      const struct model_config *config,
                                      const bool chosen[MOED_MAX_LAYERS], struct error *err);

@@ -5,19 +5,21 @@
 #include "base/text.h"
 #include "experts/checkpoint/locate.h"
 
-/* How to read every expert of one kind in one layer. */
+/* How one layer stores its experts of one kind (routed, shared or dense). */
 struct expert_layout {
     const struct scope *scope;
     const struct model_config *config;
     const struct spelling *spelling;
     struct moed_activation activation;
     size_t width;
-    size_t stack;        /* the experts in one tensor, or 0 */
+    size_t stack;        /* the number of experts that share a tensor; 0 if each has its own */
     bool biased, scaled; /* whether each matrix must have a bias, and a scale */
     bool transposed, interleaved;
     struct error *err;
 };
 
+/* Locates one expert's matrix of rows x cols, whose name follows pattern, with its bias and its
+ * scale where the layout has them. */
 static enum status read_projection(const struct expert_layout *layout, const char *pattern,
                                    unsigned expert, size_t rows, size_t cols,
                                    struct stored_projection *p)
@@ -26,8 +28,8 @@ static enum status read_projection(const struct expert_layout *layout, const cha
     const unsigned traits = layout->config->traits;
     const struct name name = scope_name(layout->scope, pattern, expert);
     const struct name bias = bias_name(name.text), scale = scale_name(name.text);
-    struct wanted w = {name.text,         rows, cols, layout->stack, layout->stack ? expert : 0,
-                       layout->transposed};
+    const size_t at = layout->stack ? expert : 0;
+    struct wanted w = {name.text, rows, cols, layout->stack, at, layout->transposed};
 
     TRY(locate_matrix(c, layout->config, &w, &p->matrix, layout->err));
     w = (struct wanted){bias.text, 1, rows, w.stack, w.at, false};
@@ -39,6 +41,7 @@ static enum status read_projection(const struct expert_layout *layout, const cha
     return OK;
 }
 
+/* Narrows the bias of a fused gate and up to the gate's values (half 0) or the up's (half 1). */
 static void take_half_of_bias(struct stored *bias, unsigned half, bool interleaved)
 {
     size_t cell = storage_types[bias->values.type].block_bytes;
@@ -48,6 +51,7 @@ static void take_half_of_bias(struct stored *bias, unsigned half, bool interleav
     bias->values.cell_stride = interleaved ? 2 * cell : 0;
 }
 
+/* Locates an expert's gate and up, which share one tensor of twice the expert's width. */
 static enum status read_fused(const struct expert_layout *layout, unsigned index,
                               struct stored_expert *e)
 {
@@ -64,6 +68,7 @@ static enum status read_fused(const struct expert_layout *layout, unsigned index
     return OK;
 }
 
+/* Locates the gate (if there is one), up and down of the expert with this index. */
 static enum status read_expert(const struct expert_layout *layout, unsigned index,
                                struct stored_expert *e)
 {
@@ -81,7 +86,8 @@ static enum status read_expert(const struct expert_layout *layout, unsigned inde
     return read_projection(layout, names->down, index, d_model, layout->width, &e->down);
 }
 
-/* The length of the last axis, along which a matrix that is not transposed has its inputs. */
+/* Gives the length of the last axis of the tensor that pattern names. Unless the matrix is stored
+ * transposed, that is its number of inputs. */
 static enum status last_length(const struct expert_layout *layout, const char *pattern,
                                size_t *length)
 {
@@ -97,7 +103,8 @@ static enum status last_length(const struct expert_layout *layout, const char *p
     return OK;
 }
 
-/* One of the two tensors may be square, but never both. */
+/* Sets layout->transposed if the shapes show that the stacked gate_up and down are stored as
+ * [expert][input][output]. A square matrix cannot show it, but the two are never both square. */
 static enum status detect_transposed(struct expert_layout *layout)
 {
     size_t up, down;
@@ -108,8 +115,8 @@ static enum status detect_transposed(struct expert_layout *layout)
     return OK;
 }
 
-/* Whether a block has scales in some layer. If so, and a part of a split GGUF is missing, a scale
- * that is not found may well be in that part. */
+/* Whether any layer's feed-forward block has a .scale tensor. If so, and a part of a split GGUF is
+ * missing, a scale that is not found may be in that part, so it must not be taken as absent. */
 static bool has_scales(const struct catalog *c)
 {
     for (const struct tensor *t = c->tensors.items; t < c->tensors.items + c->tensors.count; t++)
@@ -118,6 +125,8 @@ static bool has_scales(const struct catalog *c)
     return false;
 }
 
+/* Works out how a layer stores its experts of one kind, from the config and from the tensor names
+ * that the layer turns out to use. */
 static enum status find_layout(const struct scope *scope, const struct model_config *config,
                                unsigned layer, enum expert_kind kind, struct expert_layout *layout,
                                struct error *err)
@@ -163,6 +172,8 @@ enum status assemble_experts(const struct scope *scope, const struct model_confi
     return OK;
 }
 
+/* Locates the router, and whichever of these the family has: the router's bias, the selection bias
+ * and the shared expert's gate. */
 static enum status read_routing(const struct scope *scope, const struct model_config *config,
                                 struct stored_layer *layer, struct error *err)
 {

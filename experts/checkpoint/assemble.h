@@ -1,4 +1,5 @@
-/* assemble.h - one layer of a model config, made of a catalog's tensors or of random numbers. */
+/* assemble.h - finds, among a catalog's tensors, the weights of one layer that a model config
+ * describes. It checks their shapes and records where they lie, but reads no weights. */
 #pragma once
 
 #include "experts/checkpoint/catalog.h"
@@ -6,13 +7,15 @@
 #include "experts/checkpoint/model_config.h"
 #include "experts/checkpoint/names.h"
 
-/* Reads a layer's experts of one kind: b->rule.experts of them if they are routed, or else one. */
+/* Fills experts with a layer's experts of one kind: config->rule.experts of them if the kind is
+ * EXPERT_ROUTED, and otherwise one. */
 MUST_CHECK enum status assemble_experts(const struct scope *scope,
                                         const struct model_config *config, unsigned layer,
                                         enum expert_kind kind, struct stored_expert *experts,
                                         struct error *err);
 
-/* Both take a layer that has its index and its zeroed experts. Every tensor of the block must be
- * accounted for: one that is left over would have changed the result. */
+/* Fills in a layer's router, routed experts and shared expert. The layer must have its index and a
+ * zeroed array of experts. Fails if the block has a tensor that the config does not account for,
+ * since ignoring that tensor could change the result. */
 MUST_CHECK enum status assemble_layer(struct catalog *c, const struct model_config *config,
                                       struct stored_layer *layer, struct error *err);

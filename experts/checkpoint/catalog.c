@@ -10,7 +10,7 @@
 #include "experts/checkpoint/wrappers.h"
 #include "wire/safetensors.h"
 
-/* One file's header, on its way into a list. */
+/* Where the tensors go while one file's header is parsed. */
 struct reading {
     struct arena *arena;
     struct catalog_file *file;
@@ -18,6 +18,7 @@ struct reading {
     json_t *metadata; /* NULL for safetensors */
 };
 
+/* Gives the tensor its key, and adds it to the list. A NULL name means that memory ran out. */
 static enum status append(struct arena *arena, struct tensor_list *list, struct tensor tensor,
                           struct error *err)
 {
@@ -36,7 +37,7 @@ static enum status append(struct arena *arena, struct tensor_list *list, struct 
     return OK;
 }
 
-/* Keeps a tensor whose name lasts only as long as its visit. */
+/* Adds a tensor that a header's parser has visited. Its name is copied, as the parser reuses it. */
 static enum status add_tensor(const struct reading *r, struct tensor tensor, const uint64_t *shape,
                               struct error *err)
 {
@@ -90,7 +91,7 @@ static int by_place(const void *left, const void *right)
     return (a->bytes > b->bytes) - (a->bytes < b->bytes);
 }
 
-/* Most lists come in order. */
+/* qsort, but skipped if the tensors are in order already, as they are in most files. */
 static void sort(struct tensor *tensors, size_t count, int (*compare)(const void *, const void *))
 {
     for (size_t i = 1; i < count; i++) {
@@ -101,6 +102,7 @@ static void sort(struct tensor *tensors, size_t count, int (*compare)(const void
     }
 }
 
+/* Fails if two tensors of one file share bytes. It leaves them sorted by offset. */
 static enum status check_places(struct tensor *tensors, size_t count, struct error *err)
 {
     sort(tensors, count, by_place);
@@ -110,6 +112,7 @@ static enum status check_places(struct tensor *tensors, size_t count, struct err
     return OK;
 }
 
+/* A file_parser that adds the tensors of a GGUF or safetensors file to a struct reading. */
 static enum status parse_header(const void *bytes, size_t size, void *context, struct error *err)
 {
     struct reading *r = context;
@@ -135,6 +138,7 @@ struct catalog_file *catalog_add_unread_file(struct catalog *c, const char *path
     return file;
 }
 
+/* Passes a file's bytes to parse, and records its status. A NULL file means that memory ran out. */
 static enum status parse_file(struct catalog_file *file, file_parser *parse, void *context,
                               struct error *err)
 {
@@ -168,7 +172,7 @@ enum status catalog_sort(struct catalog *c, struct error *err)
     for (const struct tensor *next = t + 1, *end = t + c->tensors.count; next < end; next++) {
         if (by_key(t, next) != 0)
             *++t = *next;
-        else if (t->type_name || t->file != next->file) /* an index may repeat itself */
+        else if (t->type_name || t->file != next->file) /* an index may list a tensor twice */
             return fail(err, ERR_INVALID, "%s: tensor %s is also in %s; keep only one copy",
                         next->file->path, next->name, t->file->path);
     }
@@ -208,17 +212,21 @@ size_t catalog_open_files(const struct catalog *c)
     return count;
 }
 
+/* Tensor i, if there is one and its key starts with prefix; otherwise NULL. */
 static struct tensor *if_prefixed(const struct catalog *c, size_t i, const char *prefix)
 {
     bool found = i < c->tensors.count && starts_with(c->tensors.items[i].key, prefix);
     return found ? &c->tensors.items[i] : NULL;
 }
 
+/* Whether there is a tensor i, and its key sorts before this key. */
 static bool comes_before(const struct catalog *c, size_t i, const char *key)
 {
     return i < c->tensors.count && strcmp(c->tensors.items[i].key, key) < 0;
 }
 
+/* A galloping search: it widens a range around the last result in doubling strides, and then
+ * bisects that range. */
 struct tensor *catalog_first(struct catalog *c, const char *prefix)
 {
     size_t low = c->last_found, high = low;
@@ -247,6 +255,7 @@ struct tensor *catalog_next(const struct catalog *c, const char *prefix, struct 
     return if_prefixed(c, (size_t)(tensor - c->tensors.items) + 1, prefix);
 }
 
+/* The tensor, if it has exactly this key; otherwise NULL. tensor may be NULL. */
 static struct tensor *if_keyed(struct tensor *tensor, const char *key)
 {
     return tensor && strcmp(tensor->key, key) == 0 ? tensor : NULL;
@@ -262,7 +271,8 @@ bool catalog_has(struct catalog *c, const char *key)
     return find(c, key) != NULL;
 }
 
-/* Fills in the tensors that the index places in this shard. */
+/* Reads a file's header, and fills in the type, shape and offset of the tensors that the index
+ * places in that file. */
 static enum status read_indexed_file(struct catalog *c, struct catalog_file *file,
                                      struct error *err)
 {
@@ -281,7 +291,8 @@ static enum status read_indexed_file(struct catalog *c, struct catalog_file *fil
 
 enum status catalog_lacks(struct catalog *c, const char *key, struct error *err)
 {
-    /* The message spells the name as the file would, with the wrappers that begin a neighbour's. */
+    /* The message should spell the name as the file would. So it borrows the wrapper words, such as
+     * "model.", from a tensor whose key has the same first word. */
     char first_word[32];
     snprintf(first_word, sizeof first_word, "%.*s.", (int)strcspn(key, "."), key);
     const struct tensor *neighbour = catalog_first(c, first_word);
@@ -295,7 +306,8 @@ enum status catalog_lacks(struct catalog *c, const char *key, struct error *err)
                 c->path, wrappers, name, key);
 }
 
-/* Reads the header of the shard in which the index places a tensor. */
+/* Fills in a tensor that only the index has named, by reading its file's header. If the file or the
+ * tensor is absent, the message tells a stale index from a missing download. */
 static enum status complete_indexed_tensor(struct catalog *c, const struct tensor *t,
                                            struct error *err)
 {
@@ -311,7 +323,7 @@ static enum status complete_indexed_tensor(struct catalog *c, const struct tenso
     if (status == OK && !t->type_name)
         return fail(err, ERR_INVALID,
                     "%s: tensor %s is missing, though the index places it here; download both "
-                    "again, or remove the index if it is left from an earlier sharding",
+                    "again, or remove the index if it is left from an earlier save",
                     t->file->path, t->name);
     return status;
 }

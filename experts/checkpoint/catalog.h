@@ -1,6 +1,7 @@
-/* catalog.h - a checkpoint's tensors by name, whichever files and container hold them.
+/* catalog.h - a checkpoint's tensors by name, whichever safetensors or GGUF files hold them.
  *
- * Tensors are looked up by key, which is the name without its wrappers (wrappers.h).
+ * Tensors are looked up by key. A key is the tensor's name without words such as "model.", which
+ * only wrap the network (see wrappers.h).
  */
 #pragma once
 
@@ -16,9 +17,10 @@
 
 enum { MAX_TENSOR_RANK = 4 };
 
+/* A file that the checkpoint depends on: a weights file, an index or a config. */
 struct catalog_file {
-    const char *path, *base_name; /* file is the path's last part */
-    bool is_read;                 /* its header has been read, and seen is set */
+    const char *path, *base_name; /* base_name is the end of path */
+    bool is_read; /* its header has been parsed, and seen is its status at that time */
     struct stat seen;
     int fd; /* -1 until one of its tensors is used */
     struct catalog_file *next;
@@ -27,10 +29,10 @@ struct catalog_file {
 struct tensor {
     const char *name, *key;
     struct catalog_file *file;
-    const char *type_name; /* as its container spells it; NULL while only an index has named it */
-    enum storage storage;  /* STORAGE_COUNT unless the type alone says what the values are */
+    const char *type_name; /* such as "BF16"; NULL while only an index has named the tensor */
+    enum storage storage;  /* STORAGE_COUNT unless the type alone says how to decode it */
     bool used;
-    size_t rank, shape[MAX_TENSOR_RANK]; /* a greater rank keeps its first lengths */
+    size_t rank, shape[MAX_TENSOR_RANK]; /* of a higher rank, only the first lengths */
     size_t offset, bytes;
 };
 
@@ -40,53 +42,64 @@ struct tensor_list {
 };
 
 struct catalog {
-    struct arena *arena;    /* borrowed; it holds the shards and every string */
+    struct arena *arena;    /* borrowed; it holds the files and every string */
     const char *path;       /* the file that lists the tensors, or their folder */
     const char *part_error; /* NULL, or why a part of a split GGUF could not be read */
     const char *unindexed;  /* NULL, or the first of a complete set of files that the index omits */
     struct catalog_file *files;
     struct tensor_list tensors; /* sorted by key */
-    size_t last_found; /* where the last search ended, since the next is mostly for a name nearby */
+    size_t last_found; /* the next search starts here, since it is mostly for a nearby name */
 };
 
-/* A catalog starts zeroed but for its arena. It is given files, or an index's promises of what
- * files hold, and then sorted. Paths are kept, and one that is NULL means that memory ran out. */
+/* To build a catalog: zero it, set its arena, add files or an index's entries, and call
+ * catalog_sort. The catalog keeps the paths that it is given. A NULL path is reported as a lack of
+ * memory, so that callers need not check the result of path_join. */
 
-/* Reads a header now: a GGUF's if there is an object for its metadata, else a safetensors one. */
+/* Reads a file's header now, and adds its tensors. If metadata is NULL, the file is safetensors.
+ * Otherwise it is a GGUF, and the object metadata receives its keys. */
 MUST_CHECK enum status catalog_add_file(struct catalog *c, const char *path, json_t *metadata,
                                         struct error *err);
 
-/* Reads a file that holds no weights, such as a config, and notes it for catalog_check_unchanged.
- */
+/* Passes the bytes of a file that holds no weights, such as a config, to parse. The catalog
+ * remembers the file, so that catalog_check_unchanged covers it. */
 MUST_CHECK enum status catalog_parse(struct catalog *c, const char *path, file_parser *parse,
                                      void *context, struct error *err);
 
-/* A safetensors file that is not opened until a tensor promised in it is used. */
+/* Adds a safetensors file without opening it. Its header is read when one of its tensors is first
+ * used, so the file need not exist until then. NULL if memory ran out. */
 struct catalog_file *catalog_add_unread_file(struct catalog *c, const char *path);
+
+/* Adds a tensor of which only the name is known, because an index says that the file holds it. */
 MUST_CHECK enum status catalog_add_indexed_tensor(struct catalog *c, struct catalog_file *file,
                                                   const char *name, struct error *err);
 
+/* Makes the catalog ready for lookups. Fails if it has no tensors, or has one name twice. */
 MUST_CHECK enum status catalog_sort(struct catalog *c, struct error *err);
+
+/* Closes the files and frees the list of tensors. The rest goes with the arena. */
 void catalog_close(struct catalog *c);
 
 /* Fails if a file has changed since the catalog read it. */
 MUST_CHECK enum status catalog_check_unchanged(const struct catalog *c, struct error *err);
 
+/* The number of file descriptors that the catalog holds. */
 size_t catalog_open_files(const struct catalog *c);
 
-/* The first tensor whose key starts with prefix, or NULL; then the next such. */
+/* The first tensor whose key starts with prefix, or NULL. */
 struct tensor *catalog_first(struct catalog *c, const char *prefix);
+
+/* The tensor after this one, if its key starts with prefix too; otherwise NULL. */
 struct tensor *catalog_next(const struct catalog *c, const char *prefix, struct tensor *tensor);
 
 bool catalog_has(struct catalog *c, const char *key);
 
-/* Marks a tensor as used, and makes sure that its file is open and its fields are filled. Two
- * tensors with this key are an error. */
+/* Finds the tensor with this key, marks it as used, and makes sure that its file is open and its
+ * shape and offset are known. Fails if no tensor has the key, or if two have. */
 MUST_CHECK enum status catalog_use(struct catalog *c, const char *key, const struct tensor **tensor,
                                    struct error *err);
 
 /* Marks every tensor as unused again, for another attempt at reading the model. */
 void catalog_forget_uses(struct catalog *c);
 
-/* The error for a tensor that should be there. */
+/* Always fails, with the message for a tensor that is needed but absent. */
 MUST_CHECK enum status catalog_lacks(struct catalog *c, const char *key, struct error *err);

@@ -26,19 +26,21 @@
 /* In all the chosen layers together. The largest released models have about 30,000. */
 enum { MAX_TOTAL_EXPERTS = 1 << 18 };
 
+/* A checkpoint, with all that it was made from. */
 struct open_checkpoint {
-    struct checkpoint checkpoint; /* first, so that each pointer is the other */
+    struct checkpoint checkpoint; /* first, so that a pointer to it can be cast to the whole */
     struct arena arena;
     struct catalog catalog;
     const char *folder; /* of the safetensors files, or NULL if none are read */
-    json_t *json;       /* or a GGUF's metadata */
-    bool is_gguf_model; /* the source is a GGUF, whose header is sound and is a model's */
+    json_t *json;       /* the config.json, or a GGUF's metadata */
+    bool is_gguf_model; /* the source is a GGUF with a sound header, and holds a model */
     struct model_config config;
     enum storage random_type;
     unsigned servable[MOED_MAX_LAYERS];
 };
 
-/* A file's name can be any bytes, but the model's goes into JSON and logs. */
+/* Names the model after the first length bytes of text. Unprintable bytes are replaced, because a
+ * file's name can be any bytes but the model's name goes into JSON and logs. */
 static enum status set_name(struct open_checkpoint *o, const char *text, size_t length,
                             struct error *err)
 {
@@ -50,7 +52,8 @@ static enum status set_name(struct open_checkpoint *o, const char *text, size_t 
     return OK;
 }
 
-/* The hub's cache keeps OWNER/NAME in models--OWNER--NAME/snapshots/COMMIT. */
+/* Names the model after its folder. A folder in the hub's cache,
+ * models--OWNER--NAME/snapshots/COMMIT, gives the name OWNER/NAME. */
 static enum status name_after_folder(struct open_checkpoint *o, const char *folder,
                                      struct error *err)
 {
@@ -73,6 +76,7 @@ static enum status name_after_folder(struct open_checkpoint *o, const char *fold
     return set_name(o, name, strlen(name), err);
 }
 
+/* Reads a built-in config, whose weights are random. An unknown name lists all the presets. */
 static enum status open_preset(struct open_checkpoint *o, const char *name, struct error *err)
 {
     const struct preset *preset = presets;
@@ -91,6 +95,7 @@ static enum status open_preset(struct open_checkpoint *o, const char *name, stru
     return model_config_from_json(preset->name, o->json, false, &o->config, err);
 }
 
+/* Lists the tensors of a GGUF and of its other parts, and reads the config from its metadata. */
 static enum status open_gguf(struct open_checkpoint *o, const char *path, struct error *err)
 {
     const char *file = basename(path);
@@ -108,7 +113,7 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
     return model_config_from_gguf(o->catalog.path, o->json, &o->config, err);
 }
 
-/* The weights are in the same folder. */
+/* Reads a config file and, unless the weights are random, lists the safetensors beside it. */
 static enum status open_config(struct open_checkpoint *o, const char *path, struct error *err)
 {
     bool with_weights = !o->checkpoint.random_weights;
@@ -130,7 +135,7 @@ static enum status open_config(struct open_checkpoint *o, const char *path, stru
     return set_name(o, file, strlen(file) - (ends_with(file, ".json") ? strlen(".json") : 0), err);
 }
 
-/* Whether a config asks for weights of its own, whatever else its folder holds. */
+/* Whether the config file at path names a weights file in transformers_weights. */
 static bool names_its_weights(const char *path)
 {
     json_auto_t *config = NULL;
@@ -140,7 +145,8 @@ static bool names_its_weights(const char *path)
            json_is_string(json_object_get(config, "transformers_weights"));
 }
 
-/* Safetensors come first. A config.json does not tell, since GGUF repositories may have one too. */
+/* Opens the safetensors model in a folder or, failing that, its one GGUF model. A config.json alone
+ * does not decide, since GGUF repositories may have one too. */
 static enum status open_folder(struct open_checkpoint *o, const char *path, struct error *err)
 {
     const char *config = path_join(&o->arena, path, "config.json"), *gguf = NULL;
@@ -167,7 +173,8 @@ static enum status open_folder(struct open_checkpoint *o, const char *path, stru
                 path);
 }
 
-/* Some tools store GGUF files under their hashes, so a name does not tell. */
+/* A file_parser that sets *is_gguf if the file begins as a GGUF does, and fails if it begins as
+ * safetensors do. Some tools store GGUF files under their hashes, so the name is not enough. */
 static enum status sniff_gguf(const void *bytes, size_t size, void *is_gguf, struct error *err)
 {
     const char *start = bytes;
@@ -178,6 +185,7 @@ static enum status sniff_gguf(const void *bytes, size_t size, void *is_gguf, str
     return OK;
 }
 
+/* Fills o's config and catalog from what the user named: a preset, folder, GGUF or config file. */
 static enum status open_source(struct open_checkpoint *o, const char *model, struct error *err)
 {
     struct stat file;
@@ -201,6 +209,7 @@ static enum status open_source(struct open_checkpoint *o, const char *model, str
     return is_gguf ? open_gguf(o, model, err) : open_config(o, model, err);
 }
 
+/* Describes the layer with this index, from the catalog's tensors or with random weights. */
 static enum status make_layer(struct open_checkpoint *o, unsigned index, struct stored_layer *layer,
                               struct error *err)
 {
@@ -220,6 +229,8 @@ static enum status make_layer(struct open_checkpoint *o, unsigned index, struct 
     return OK;
 }
 
+/* Describes each layer that asked (the text of --layers) chooses. If asked is NULL, that is every
+ * layer, or only the first if the weights are random. */
 static enum status make_layers(struct open_checkpoint *o, const char *asked, struct error *err)
 {
     struct checkpoint *c = &o->checkpoint;
@@ -248,7 +259,7 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
     return OK;
 }
 
-/* Makes the checkpoint that the model config describes. */
+/* Fills in the checkpoint and its chosen layers, as o->config describes them. */
 static enum status follow_config(struct open_checkpoint *o, const char *model, const char *layers,
                                  struct error *err)
 {
@@ -264,7 +275,8 @@ static enum status follow_config(struct open_checkpoint *o, const char *model, c
     return make_layers(o, layers, err);
 }
 
-/* A refusal begins with the path of a file, which is no business of the daemon's clients. */
+/* The message without its leading "PATH: ", if PATH is one of the model's files. The reason why a
+ * model is experts-only goes to the daemon's clients, who should not learn its paths. */
 static const char *without_path(const struct catalog *c, const char *message)
 {
     for (const struct catalog_file *file = c->files; file; file = file->next)
@@ -273,6 +285,8 @@ static const char *without_path(const struct catalog *c, const char *message)
     return message;
 }
 
+/* The sentence that tells users why only the experts are served. refusal is the error that opening
+ * the whole block gave. NULL if memory ran out. */
 static char *explain_experts_only(struct open_checkpoint *o, const char *refusal)
 {
     const struct model_config *config = &o->config;
@@ -285,7 +299,8 @@ static char *explain_experts_only(struct open_checkpoint *o, const char *refusal
                         config->model_type, without_path(&o->catalog, refusal));
 }
 
-/* The second attempt at a GGUF with expert tensors. err holds the first attempt's refusal. */
+/* Opens a GGUF again, for its routed experts alone, after its whole block was refused. On entry,
+ * err holds that refusal. */
 static enum status open_experts_only(struct open_checkpoint *o, const char *layers,
                                      struct error *err)
 {
@@ -299,6 +314,8 @@ static enum status open_experts_only(struct open_checkpoint *o, const char *laye
     return follow_config(o, o->catalog.path, layers, err);
 }
 
+/* Opens the model with its whole blocks. If that refuses a GGUF that has expert tensors, opens it
+ * as experts-only instead. */
 static enum status fill(struct open_checkpoint *o, const struct checkpoint_options *options,
                         struct error *err)
 {
@@ -315,7 +332,8 @@ static enum status fill(struct open_checkpoint *o, const struct checkpoint_optio
     if (has_config)
         status = follow_config(o, model, options->layers, err);
 
-    /* Where only a part of a split GGUF is missing, the refusal already says what to download. */
+    /* If the config was understood and a part of a split GGUF is missing, keep the first refusal:
+     * it says which part to download. */
     if (status != ERR_INVALID || !o->is_gguf_model || (has_config && o->catalog.part_error))
         return status;
     if (!o->catalog.part_error && !gguf_has_experts(&o->catalog))

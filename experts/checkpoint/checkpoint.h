@@ -1,6 +1,8 @@
-/* checkpoint.h - what a model's files hold, found without reading any weights.
+/* checkpoint.h - where a model's files hold each matrix, found from their headers alone.
  *
- * Whatever the family and the container, the result has this one shape, which mirrors layer.h.
+ * Every family and file format is described by these same structs. They mirror those of
+ * experts/run/layer.h, which hold the weights once they are loaded. Whatever a layer lacks, such as
+ * a gate or a bias, has 0 rows.
  */
 #pragma once
 
@@ -22,7 +24,7 @@ struct stored_expert {
 struct stored_layer {
     unsigned index;
     struct routing_rule rule;
-    bool top_k_unknown; /* an experts-only file does not give it, and rule.top_k is 1 */
+    bool top_k_unknown; /* the GGUF does not give top_k, so rule.top_k is 1 */
     struct stored_projection router;
     struct stored selection_bias;
     bool weights_scale_input;
@@ -33,7 +35,7 @@ struct stored_layer {
 
 struct checkpoint {
     const char *name, *model_type; /* valid UTF-8 */
-    const char *experts_only;      /* NULL, or why the routing and the activation are not known */
+    const char *experts_only;      /* NULL, or why only the routed experts are served */
     size_t d_model;                /* the model's; experts-only layers may work at another width */
     bool random_weights;
     struct stored_layer *layers; /* those asked for, by ascending index; at least one */
@@ -41,7 +43,7 @@ struct checkpoint {
     unsigned *servable; /* the indexes of all the layers that could have been asked for */
     size_t servable_count;
     const char *config_path, *index_path; /* files that any choice of layers needs, or NULL */
-    size_t open_files;                    /* descriptors that the checkpoint holds */
+    size_t open_files;                    /* the file descriptors that the checkpoint holds */
 };
 
 struct checkpoint_options {
@@ -50,12 +52,13 @@ struct checkpoint_options {
     bool random_weights;
 };
 
-/* The checkpoint keeps its files open, and owns every string and array reached from it. */
+/* Reads and checks the config and the headers, but no weights. The checkpoint keeps its weights
+ * files open, and owns every string and array that can be reached from it. */
 MUST_CHECK enum status checkpoint_open(const struct checkpoint_options *options,
                                        struct checkpoint **checkpoint, struct error *err);
 void checkpoint_close(struct checkpoint *checkpoint);
 
-/* Fails, naming the file, if one has changed in size or times since checkpoint_open read it. Call
- * it after loading: weights from a file that was being written may be a mixture of two models. */
+/* Fails, naming the file, if any file has changed in size or times since checkpoint_open read it.
+ * Call it after loading: weights from a file that was being written may mix two models. */
 MUST_CHECK enum status checkpoint_check_unchanged(const struct checkpoint *checkpoint,
                                                   struct error *err);

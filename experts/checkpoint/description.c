@@ -1,4 +1,5 @@
-/* description.c - a hand-written config.json, which describes any block of the gated family. */
+/* description.c - reads a hand-written config.json, which describes a block directly instead of
+ * naming a family. docs/blocks.md lists its keys. */
 #include <string.h>
 
 #include "base/text.h"
@@ -23,7 +24,8 @@ const char *moed_activation_name(enum moed_function function, bool gated)
     return (unsigned)function < MOED_FUNCTION_COUNT ? names[function][gated] : NULL;
 }
 
-/* People type these files, and a misspelt key must not pass for a default. */
+/* People type these files, so an unknown key is refused: a misspelt key must not silently leave the
+ * default in force. */
 static void refuse_unknown_keys(struct reader *r)
 {
     for (void *at = json_object_iter(r->json); at; at = json_object_iter_next(r->json, at))
@@ -32,6 +34,8 @@ static void refuse_unknown_keys(struct reader *r)
                           json_object_iter_key(at));
 }
 
+/* Reads the activation's name, such as "swiglu" or "relu", which gives both the function and
+ * whether the block has a gate. */
 static void read_variant(struct reader *r, struct model_config *config)
 {
     const char *name = reader_text(r, "activation", "swiglu");
@@ -55,7 +59,8 @@ static void read_variant(struct reader *r, struct model_config *config)
         name);
 }
 
-/* A gated block has three matrices for an ungated one's two, so it is two thirds as wide. */
+/* Reads d_model, d_hidden and d_shared. d_hidden defaults to 4 * d_model. A gated block has three
+ * matrices instead of two, so its default is two thirds of that, for the same parameter count. */
 static void read_widths(struct reader *r, struct model_config *config)
 {
     config->d_model = reader_count(r, (struct setting){"d_model", 0}, 1, MOED_MAX_WIDTH / 8);

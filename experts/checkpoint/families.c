@@ -1,8 +1,9 @@
-/* families.c - the families of Hugging Face folders.
+/* families.c - one row for each family of Hugging Face models. family.h explains the fields.
  *
  * Keys and defaults are those of transformers 5, with the keys that only vLLM or llama.cpp read.
- * Where a setting has two spellings, the winner is first. A routing or activation key that a row
- * does not read must agree with the row, or known_keys.c refuses the model.
+ * Where a setting has two spellings, the one that takes precedence is first. A routing or
+ * activation key that a row does not read must agree with the row, or known_keys.c refuses the
+ * model.
  */
 #include <string.h>
 
@@ -10,6 +11,7 @@
 #include "experts/checkpoint/family.h"
 #include "experts/checkpoint/function_names.h"
 
+/* With topk_method "greedy", DeepSeek-V2 ignores its groups of experts. */
 static void amend_deepseek_v2(struct reader *r, struct model_config *config)
 {
     const char *method = reader_text(r, "topk_method", "greedy");
@@ -21,6 +23,7 @@ static void amend_deepseek_v2(struct reader *r, struct model_config *config)
                       method);
 }
 
+/* Jamba has experts in one layer of every expert_layer_period, starting at expert_layer_offset. */
 static void amend_jamba(struct reader *r, struct model_config *config)
 {
     unsigned period =
@@ -32,6 +35,8 @@ static void amend_jamba(struct reader *r, struct model_config *config)
         config->servable[i] = i % period == offset;
 }
 
+/* ERNIE's layers have no experts after moe_layer_end_index. moe_norm_min is a floor on the sum that
+ * normalizes the routing weights; moed has no such floor, so it takes only a negligible one. */
 static void amend_ernie(struct reader *r, struct model_config *config)
 {
     double last = reader_real(r, (struct setting){"moe_layer_end_index", -1});
@@ -42,14 +47,15 @@ static void amend_ernie(struct reader *r, struct model_config *config)
         config->servable[i] &= last < 0 || i <= last;
 }
 
-/* Gemma 1 was published with "gelu", but trained with the tanh form. */
+/* Makes "gelu" mean the tanh form. Gemma 1 was published with that name, but trained with tanh. */
 static void amend_gemma(struct reader *r, struct model_config *config)
 {
     if (strcmp(reader_text(r, "hidden_act", ""), "gelu") == 0)
         config->activation.function = MOED_GELU_TANH;
 }
 
-/* feed_forward_proj is such as "relu" or "gated-gelu", which means the tanh form. */
+/* Reads T5's activation and gating, and adds its decoder's layers. feed_forward_proj is a name such
+ * as "relu" or "gated-gelu"; the latter means the tanh form of GELU. */
 static void amend_t5(struct reader *r, struct model_config *config)
 {
     const char *kind = reader_text(r, "feed_forward_proj", "relu");
@@ -126,7 +132,8 @@ const struct family config_families[] = {
     {"qwen3_5_moe qwen3_5_moe_text",
      EXPERTS("num_experts", 256, 8), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true), QWEN_SHARED(512)},
     {"qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text",
-     EXPERTS("num_experts", 512, 10), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true), QWEN_SHARED(512)},
+     EXPERTS("num_experts", 512, 10), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true),
+     QWEN_SHARED(512)},
     {"mellum",
      EXPERTS(UNPREFIXED, 64, 8), MOE_WIDTH(896), HIDDEN_ACT, NORMALIZE(true), LAYER_KINDS},
 

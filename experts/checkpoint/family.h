@@ -1,4 +1,4 @@
-/* family.h - a model family as data: which keys hold its figures, and their defaults. */
+/* family.h - a model family as data: which config keys hold its settings, and their defaults. */
 #pragma once
 
 #include "experts/checkpoint/model_config.h"
@@ -10,46 +10,53 @@ struct family {
 
     struct setting experts, top_k; /* without experts, the family is dense */
     struct setting d_hidden;       /* if left out, WIDTH_AS_STORED */
-    struct setting d_shared;       /* the shared expert's width, */
-    struct setting shared_count;   /* or that as a multiple of d_hidden */
+    struct setting d_shared;       /* the shared expert's width */
+    struct setting shared_count;   /* if not 0, replaces d_shared with this many d_hidden */
 
+    /* The routing rule, as in router.h. */
     const char *score_key;
-    enum score score; /* the default */
+    enum score score; /* if score_key is absent */
     unsigned group_best;
     float epsilon;
     struct setting normalize, scale, jitter, groups, top_groups;
 
-    const char *activation_key, *activation; /* the default; SiLU if left out */
+    const char *activation_key, *activation; /* the key, and its default; SiLU if left out */
     struct setting beta, limit; /* the limit may be a list, with a number for each layer */
     float up_offset;
 
-    /* If the flag is true, these traits are added. */
+    /* If the config's value for flag is true, flag_traits are added to traits. */
     struct setting flag;
     unsigned flag_traits;
 
-    /* Which layers have experts: as kind_list says of each, or else the indexes in moe_list, or
-     * else those on the beat that are neither before first_moe nor in dense_list. A moe_step of 3
-     * beats on layers 2, 5, 8 and so on, and a moe_period of 3 on layers 0, 3, 6. */
+    /* Which layers have experts. The first of these that applies decides:
+     *
+     *     kind_list   a key whose value has an entry for each layer, such as "sparse" or "dense"
+     *     moe_list    a key that lists the indexes of the layers with experts
+     *     otherwise   every layer from first_moe on that is not in dense_list, thinned out by
+     *                 moe_step (3 keeps layers 2, 5, 8, ...) or moe_period (3 keeps 0, 3, 6, ...)
+     */
     const char *kind_list, *moe_list, *dense_list;
     struct setting first_moe, moe_step, moe_period;
 
-    /* Keys of known_keys.c that another key of this family can switch off, so that they may
-     * rightly disagree with the block. */
+    /* Keys that known_keys.c must not check, because another key of this family can switch them
+     * off. They may then rightly disagree with the block. */
     const char *overridden;
 
-    /* For the rare rule that the fields above cannot say. */
+    /* NULL, or a function that adjusts the config last, for a rule that no field can express. */
     void (*amend)(struct reader *r, struct model_config *config);
 };
 
-/* Each ends with a row that has no types. Where two rows have the same type, the second is for its
- * models without experts. */
+/* The families of config.json files, and of GGUF files. Each table ends with a row that has no
+ * types. Where two rows have the same type, the second is for that type's dense models. */
 extern const struct family config_families[], gguf_families[];
 
-/* Sets b's activation function from the name, as transformers spells it, that key holds. */
+/* Sets config's activation function from the name that key holds, or from fallback if the key is
+ * absent. Names are spelled as in transformers, and an unknown one is refused. */
 void read_activation_name(struct reader *r, const char *key, const char *fallback,
                           struct model_config *config);
 
-/* Numbers a decoder's layers after b's, as many as count_key says, or else equally many. */
+/* Makes config's layers the encoder's, and adds a decoder's layers after them: as many as count_key
+ * says, or as many as the encoder has. */
 void add_decoder(struct reader *r, const char *count_key, struct model_config *config);
 
 /* Reads the hand-written description of docs/blocks.md. */

@@ -14,11 +14,12 @@
 #define SINGLE_FILE    "model" WEIGHTS_ENDING
 #define INDEX_FILE     "model" INDEX_ENDING
 
-/* An index on its way into a catalog. It can list 200,000 tensors, so no tree is made of it. */
+/* The state of reading model.safetensors.index.json into a catalog. An index can list 200,000
+ * tensors, so it is read as a stream, and no JSON tree is built. */
 struct index {
     struct catalog *catalog;
     const char *folder;
-    void *files; /* a search tree of those named so far */
+    void *files; /* a tsearch tree of the files that the index has named so far */
     bool has_map;
 };
 
@@ -28,10 +29,13 @@ static int by_base_name(const void *a, const void *b)
                   ((const struct catalog_file *)b)->base_name);
 }
 
+/* For tdestroy: the tree's entries belong to the arena, so nothing is freed. */
 static void leave_to_arena(UNUSED void *file)
 {
 }
 
+/* The catalog's entry for the file with this name, added if the index has not named it before. NULL
+ * if memory ran out. */
 static struct catalog_file *file_named(struct index *index, const char *name)
 {
     struct catalog *c = index->catalog;
@@ -45,6 +49,7 @@ static struct catalog_file *file_named(struct index *index, const char *name)
     return file && tsearch(file, &index->files, by_base_name) ? file : NULL;
 }
 
+/* Reads one member of weight_map, "tensor": "file", into the catalog. */
 static enum status read_placement(void *context, const char *tensor, struct json_cursor *cursor,
                                   struct error *err)
 {
@@ -57,6 +62,7 @@ static enum status read_placement(void *context, const char *tensor, struct json
     return catalog_add_indexed_tensor(index->catalog, file_named(index, file), tensor, err);
 }
 
+/* Reads the index's weight_map, and skips any other member. */
 static enum status read_index_member(void *context, const char *key, struct json_cursor *cursor,
                                      struct error *err)
 {
@@ -69,6 +75,7 @@ static enum status read_index_member(void *context, const char *key, struct json
     return cursor_skip(cursor, (size_t)MAX_JSON_MIB << 20, err);
 }
 
+/* A file_parser for an index. context is a struct index. */
 static enum status parse_index(const void *bytes, size_t size, void *context, struct error *err)
 {
     struct json_cursor cursor = cursor_over(bytes, size);
@@ -79,7 +86,7 @@ static enum status parse_index(const void *bytes, size_t size, void *context, st
     return index->has_map ? OK : fail(err, ERR_INVALID, "it has no weight_map; download it again");
 }
 
-/* Whether file is NAME-00001-of-0000N.safetensors, and the folder has all N. */
+/* Whether file is named NAME-00001-of-0000N.safetensors, and the folder has all N such files. */
 static bool begins_complete_set(const struct listing *folder, const char *file)
 {
     const char *number = strstr(file, "-00001-of-");
@@ -96,7 +103,8 @@ static bool begins_complete_set(const struct listing *folder, const char *file)
     return true;
 }
 
-/* Tools that shard a model anew may copy its old index along. */
+/* The first file of a complete numbered set that is in the folder but not in the index, or NULL.
+ * Such a set shows that the index is stale: a tool that saves a model may copy its old index. */
 static const char *find_unindexed_set(const struct index *index)
 {
     struct listing folder;
@@ -113,6 +121,7 @@ static const char *find_unindexed_set(const struct index *index)
     return NULL;
 }
 
+/* Adds the tensors that the index at c->path lists, without opening their files. */
 static enum status add_index(struct catalog *c, const char *folder, struct error *err)
 {
     struct index index = {.catalog = c, .folder = folder};
@@ -136,6 +145,7 @@ bool folder_has_safetensors(const struct listing *folder)
     return false;
 }
 
+/* Whether file is named as PyTorch weights are, and is no adapter and no trainer's state. */
 static bool is_pickled_model(const char *file)
 {
     return (ends_with(file, ".bin") || ends_with(file, ".pt") || ends_with(file, ".pth")) &&
@@ -143,7 +153,7 @@ static bool is_pickled_model(const char *file)
            !is_among(file, "training_args.bin optimizer.pt scheduler.pt rng_state.pth");
 }
 
-/* Says what the folder has in place of safetensors files. */
+/* Always fails, saying what the folder has in place of safetensors files. */
 static enum status refuse_folder(const struct listing *folder, struct error *err)
 {
     for (size_t i = 0; i < folder->count; i++) {
@@ -165,6 +175,7 @@ static enum status refuse_folder(const struct listing *folder, struct error *err
         folder->folder);
 }
 
+/* Adds every safetensors file in the folder, except an adapter's. Fails if there is none. */
 static enum status add_every_file(struct catalog *c, const char *path, struct error *err)
 {
     struct listing folder;
@@ -192,7 +203,8 @@ static enum status add_named_file(struct catalog *c, const char *folder, const c
                                          : catalog_add_file(c, c->path, NULL, err);
 }
 
-/* In transformers' order of preference. */
+/* Adds model.safetensors, or else the index, or else every safetensors file. The first two are in
+ * transformers' order of preference. */
 static enum status add_usual_files(struct catalog *c, const char *folder, struct error *err)
 {
     enum status status = add_named_file(c, folder, SINGLE_FILE, err);
@@ -202,12 +214,14 @@ static enum status add_usual_files(struct catalog *c, const char *folder, struct
     return status == ERR_NOT_FOUND ? add_every_file(c, folder, err) : status;
 }
 
+/* Whether a path is absolute or has a "..", so that it could lead out of the model's folder. */
 static bool leaves_folder(const char *file)
 {
     return file[0] == '/' || starts_with(file, "../") || strstr(file, "/../");
 }
 
-/* file is the value of the config's transformers_weights, or NULL if that is not a string. */
+/* Adds the weights file or index that the config names. file is the value of transformers_weights,
+ * or NULL if that value is not a string. */
 static enum status add_configured_file(struct catalog *c, const char *folder, const char *file,
                                        struct error *err)
 {

@@ -7,8 +7,10 @@
 /* A GGUF's expert_gating_func. The last is a softmax over the chosen experts alone. */
 enum gating { GATING_UNSTATED, GATING_SOFTMAX, GATING_SIGMOID, GATING_SOFTMAX_OF_CHOSEN };
 
-/* Sets the function and its beta. Returns false, and changes nothing, if the name is unknown. */
+/* Sets the function and its beta from transformers' name for it, such as "silu". Returns false, and
+ * changes nothing, if the name is unknown. */
 bool activation_by_name(const char *name, struct moed_activation *activation);
 
-/* Returns false, and changes nothing, if the name is unknown. */
+/* Sets the router's scoring function from a name such as "sigmoid". Returns false, and changes
+ * nothing, if the name is unknown. */
 bool score_by_name(const char *name, enum score *score);

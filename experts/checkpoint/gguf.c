@@ -7,7 +7,8 @@
 
 enum { MAX_STRING = 256, MAX_KEYS = 65536, MAX_NESTING = 8, DEFAULT_ALIGNMENT = 32 };
 
-/* Arrays of numbers are kept for their per-layer settings, up to these lengths. */
+/* Arrays of numbers are kept, because they may hold a setting for each layer. These limit the
+ * length of one array, and of all arrays together. */
 enum { MAX_ARRAY = 1024, MAX_NUMBERS_IN_ARRAYS = 65536 };
 
 enum value_type {
@@ -29,7 +30,7 @@ enum value_type {
 
 static const unsigned value_bytes[VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-/* After a fault, every read gives zeros, so that callers check once. */
+/* A position in the header. After a fault every read gives zeros, so callers check only once. */
 struct cursor {
     const char *bytes;
     size_t at, size;
@@ -37,12 +38,15 @@ struct cursor {
     size_t numbers_kept; /* in all arrays so far */
 };
 
+/* Records what is wrong with the header, unless an earlier fault is recorded. */
 static void set_fault(struct cursor *c, const char *fault)
 {
     if (!c->fault)
         c->fault = fault;
 }
 
+/* Moves the cursor past count items of size bytes, and returns where they begin. If the file ends
+ * first, that is a fault. NULL after any fault. */
 static const char *take(struct cursor *c, uint64_t count, size_t size)
 {
     if (count > (c->size - c->at) / size)
@@ -53,6 +57,7 @@ static const char *take(struct cursor *c, uint64_t count, size_t size)
     return c->bytes + (c->at - count * size);
 }
 
+/* Reads a little-endian unsigned integer of size bytes. */
 static uint64_t take_uint(struct cursor *c, size_t size)
 {
     const char *bytes = take(c, size, 1);
@@ -63,7 +68,7 @@ static uint64_t take_uint(struct cursor *c, size_t size)
     return value;
 }
 
-/* A longer string is cut short. */
+/* Reads a string, which is a 64-bit length and that many bytes. text gets at most 255 of them. */
 static void take_string(struct cursor *c, char text[MAX_STRING])
 {
     uint64_t length = take_uint(c, 8);
@@ -75,6 +80,7 @@ static void take_string(struct cursor *c, char text[MAX_STRING])
     text[length] = '\0';
 }
 
+/* Reads the 32-bit type of a metadata value. An unknown type is a fault. */
 static enum value_type take_type(struct cursor *c)
 {
     uint64_t type = take_uint(c, 4);
@@ -85,6 +91,8 @@ static enum value_type take_type(struct cursor *c)
     return U8;
 }
 
+/* Moves the cursor past an array: its items' type, their count and the items. depth is the number
+ * of arrays around this one. */
 static void skip_array(struct cursor *c, unsigned depth)
 {
     enum value_type type = take_type(c);
@@ -104,6 +112,7 @@ static void skip_array(struct cursor *c, unsigned depth)
     }
 }
 
+/* The number that the low bytes of bits stand for in this type. */
 static double to_number(enum value_type type, uint64_t bits)
 {
     double wide;
@@ -127,6 +136,7 @@ static double to_number(enum value_type type, uint64_t bits)
     }
 }
 
+/* Reads a string, boolean or number as JSON. NULL if JSON cannot hold the value. */
 static json_t *take_scalar(struct cursor *c, enum value_type type)
 {
     char text[MAX_STRING];
@@ -139,7 +149,8 @@ static json_t *take_scalar(struct cursor *c, enum value_type type)
     return type == BOOL ? json_boolean(bits) : json_real(to_number(type, bits));
 }
 
-/* NULL unless the array is a short one of finite numbers. The cursor passes it either way. */
+/* Reads an array of finite numbers as JSON, or returns NULL if the array is too long or holds
+ * anything else. Either way, the cursor moves past the array. */
 static json_t *take_array(struct cursor *c)
 {
     struct cursor items = *c;
@@ -162,7 +173,8 @@ static json_t *take_array(struct cursor *c)
     return array;
 }
 
-/* What is not kept, or JSON cannot hold, becomes {}, which no reader of a setting accepts. */
+/* Reads a metadata value with its type. A value that is not kept, or that JSON cannot hold, becomes
+ * {}, so that a setting with such a value is refused and not taken as absent. */
 static json_t *take_value(struct cursor *c)
 {
     enum value_type type = take_type(c);
@@ -171,6 +183,7 @@ static json_t *take_value(struct cursor *c)
     return value ? value : json_object();
 }
 
+/* Reads count pairs of key and value into the object metadata. */
 static void take_metadata(struct cursor *c, uint64_t count, json_t *metadata)
 {
     char key[MAX_STRING];
@@ -185,7 +198,8 @@ static void take_metadata(struct cursor *c, uint64_t count, json_t *metadata)
     }
 }
 
-/* Its offset still counts from the data, and it has no length yet. */
+/* Reads one tensor's record, and puts its name in name. The offset still counts from the start of
+ * the data section, and bytes is not set: place_tensor does both. */
 static struct gguf_tensor take_tensor(struct cursor *c, char name[MAX_STRING])
 {
     struct gguf_tensor t = {.name = name, .type_name = "an unknown type", .storage = STORAGE_COUNT};
@@ -206,6 +220,8 @@ static struct gguf_tensor take_tensor(struct cursor *c, char name[MAX_STRING])
     return t;
 }
 
+/* Makes a tensor's offset count from the file's start, and computes its length. data is the offset
+ * of the data section. Fails unless the tensor lies within the file's size bytes. */
 static enum status place_tensor(struct gguf_tensor *t, size_t data, size_t size, struct error *err)
 {
     bool overflow = __builtin_add_overflow(t->offset, data, &t->offset);
@@ -230,6 +246,7 @@ static enum status place_tensor(struct gguf_tensor *t, size_t data, size_t size,
     return OK;
 }
 
+/* Reads the magic and the version, and fails unless they are a GGUF's of version 2 or 3. */
 static enum status take_version(struct cursor *c, struct error *err)
 {
     const char *magic = take(c, 4, 1);
@@ -254,7 +271,7 @@ enum status gguf_parse(const void *bytes, size_t size, json_t *metadata, gguf_vi
     uint64_t tensors = take_uint(&c, 8);
     take_metadata(&c, take_uint(&c, 8), metadata);
 
-    struct cursor records = c; /* the data begins after them, so they are read twice */
+    struct cursor records = c; /* read twice, since the data's offset depends on their end */
     for (uint64_t i = 0; i < tensors && !c.fault; i++)
         take_tensor(&c, name);
     if (c.fault)

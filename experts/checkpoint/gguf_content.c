@@ -4,8 +4,8 @@
 
 #include "experts/checkpoint/reader.h"
 
-/* llama.cpp's tools keep more than models in GGUF files, and repositories list them side by side.
- */
+/* Refuses the GGUF files that are not models. llama.cpp's tools write several such kinds, and
+ * repositories list them beside the models. */
 static void refuse_other_content(struct reader *r, const char *architecture)
 {
     const char *type = reader_text(r, "general.type", "model");

@@ -13,7 +13,7 @@
 
 static const char *const projections[] = {GATE, UP, GATE_UP, DOWN};
 
-/* What a known family says of its experts stays true when its routing is not understood. */
+/* The traits of a known family that stay true of its experts when its routing is refused. */
 enum { KEPT_TRAITS = TRAIT_EXPERT_BIAS | TRAIT_NEVER_FUSED | TRAIT_SCALES_INPUT };
 
 /* A tensor of [count][rows][cols]. */
@@ -21,6 +21,7 @@ struct stack_shape {
     size_t count, rows, cols;
 };
 
+/* The scope in which "@" stands for "blk.N.ffn_". */
 static struct scope layer_scope(struct catalog *c, unsigned layer)
 {
     struct scope scope = {.catalog = c, .block = "ffn_"};
@@ -29,13 +30,15 @@ static struct scope layer_scope(struct catalog *c, unsigned layer)
     return scope;
 }
 
+/* The first tensor whose name starts with what pattern stands for, or NULL. */
 static const struct tensor *first_of(const struct scope *scope, const char *pattern)
 {
     return catalog_first(scope->catalog, scope_name(scope, pattern, 0).text);
 }
 
-/* Only matrices count. A model that runs its layers several times may list scales under the numbers
- * of the later passes, which have no weights of their own. */
+/* Whether the layer has any matrix of stacked experts. Scales do not count: a model that runs its
+ * layers several times may list scales under the numbers of the later passes, which have no
+ * weights. */
 static bool layer_has_experts(struct catalog *c, unsigned layer)
 {
     const struct scope scope = layer_scope(c, layer);
@@ -54,7 +57,8 @@ bool gguf_has_experts(struct catalog *c)
     return false;
 }
 
-/* ggml drops leading axes of length 1, so a stack of one expert may be a plain matrix. */
+/* A tensor's shape as a stack of matrices, or zeros if its rank is not 2 or 3. ggml drops leading
+ * axes of length 1, so a stack of one expert may be a plain matrix. */
 static struct stack_shape shape_of(const struct tensor *t)
 {
     if (t->rank == 2)
@@ -94,6 +98,7 @@ enum status gguf_experts_survey(struct catalog *c, json_t *metadata, struct mode
     return r.status;
 }
 
+/* Gives the shape of the tensor that pattern names. Fails if it is absent or past moed's limits. */
 static enum status read_shape(const struct scope *scope, const char *pattern,
                               struct stack_shape *shape, struct error *err)
 {
@@ -110,7 +115,9 @@ static enum status read_shape(const struct scope *scope, const char *pattern,
     return OK;
 }
 
-/* If the tensor is there, it must have so many rows for each input of the down matrices. */
+/* Fails if the gate or up tensor that pattern names is there but does not fit the down tensor. It
+ * must have as many experts, down's outputs as its inputs, and rows_per_input rows (2 if it is
+ * fused) for each of down's inputs. */
 static enum status check_against_down(const struct scope *scope, const char *pattern,
                                       size_t rows_per_input, struct stack_shape down,
                                       struct error *err)
@@ -129,8 +136,9 @@ static enum status check_against_down(const struct scope *scope, const char *pat
                 wanted.cols);
 }
 
-/* expert_used_count is one number, or a list with a number for each layer. Callers choose the
- * experts themselves, so a count that is absent or impossible is only marked as unknown. */
+/* Sets the layer's top_k from expert_used_count, which is one number or a list with a number for
+ * each layer. Callers choose the experts themselves, so a count that is absent or impossible is
+ * only marked as unknown. */
 static void read_top_k(const struct reader *r, struct stored_layer *layer)
 {
     const json_t *stated = reader_get(r, "expert_used_count");
@@ -141,7 +149,8 @@ static void read_top_k(const struct reader *r, struct stored_layer *layer)
     layer->rule.top_k = layer->top_k_unknown ? 1 : (unsigned)top_k;
 }
 
-/* An input_scale only tells a GPU how to round activations; llama.cpp's CPU code never reads it. */
+/* Fails if a tensor whose key starts with prefix has not been used. An input_scale is exempt: it
+ * only tells a GPU how to quantize activations, and llama.cpp's CPU code never reads it. */
 static enum status refuse_unread(struct catalog *c, const char *prefix, struct error *err)
 {
     for (struct tensor *t = catalog_first(c, prefix); t; t = catalog_next(c, prefix, t))
@@ -153,8 +162,9 @@ static enum status refuse_unread(struct catalog *c, const char *prefix, struct e
     return OK;
 }
 
-/* The block's other tensors act before or after an expert, and so are the caller's business. The
- * exception is BitNet's sub_norm, which lies between the activation and the down matrix. */
+/* Fails if a tensor that acts inside the experts has not been used. That is any tensor named after
+ * their matrices, and BitNet's sub_norm, which lies between the activation and the down matrix. The
+ * block's other tensors act before or after the experts, so the caller applies them. */
 static enum status refuse_leftovers(const struct scope *scope, struct error *err)
 {
     for (size_t i = 0; i < COUNT_OF(projections); i++)

@@ -1,7 +1,8 @@
-/* gguf_experts.h - the routed experts of a GGUF, known by their standard names and shapes alone.
+/* gguf_experts.h - finds the routed experts of a GGUF by their standard names and shapes alone.
  *
- * This serves a file whose architecture, routing or block moed does not understand. Its layers
- * have no router, no shared expert and no activation: the caller brings those.
+ * This serves a file whose architecture, routing or block moed does not understand. Such a model is
+ * "experts-only": its layers have no router, no shared expert and no activation, and whoever calls
+ * them supplies those.
  */
 #pragma once
 
@@ -12,12 +13,14 @@
 /* Whether any layer has a tensor such as blk.0.ffn_up_exps.weight. */
 bool gguf_has_experts(struct catalog *c);
 
-/* Rewrites b, as model_config_from_gguf left it, so that the layers with expert tensors are
- * servable, prediction layers included. rule.experts becomes the most that any layer has. */
+/* Turns config, as model_config_from_gguf left it, into that of an experts-only model. Exactly the
+ * layers with expert tensors become servable, including those for multi-token prediction.
+ * rule.experts becomes the most experts that any layer has. */
 MUST_CHECK enum status gguf_experts_survey(struct catalog *c, json_t *metadata,
                                            struct model_config *config, struct error *err);
 
-/* Fills a layer that has only its index, given the surveyed model config. */
+/* Fills in a layer that has only its index, taking its number of experts and its widths from its
+ * tensors. config has been through gguf_experts_survey. */
 MUST_CHECK enum status gguf_experts_layer(struct catalog *c, json_t *metadata,
                                           const struct model_config *config,
                                           struct stored_layer *layer, struct error *err);

@@ -1,8 +1,13 @@
-/* gguf_families.c - the architectures of GGUF files. Keys follow the architecture's name and a dot.
- * Where llama.cpp routes otherwise than the original model does, the rows follow the original. */
+/* gguf_families.c - one row for each GGUF architecture whose whole block moed knows.
+ *
+ * In the file, each key has the architecture's name and a dot before it. Where llama.cpp routes
+ * differently from the original model, the rows follow the original.
+ */
 #include "experts/checkpoint/family.h"
 #include "experts/checkpoint/function_names.h"
 
+/* Sets the scoring function from expert_gating_func, or from fallback if that key is absent.
+ * Sigmoid means DeepSeek-V3's router, with a selection bias, and groups ranked by two experts. */
 static void read_gating(struct reader *r, unsigned fallback, struct model_config *config)
 {
     struct setting gating = {"expert_gating_func", fallback};
@@ -18,7 +23,8 @@ static void amend_sigmoid_by_default(struct reader *r, struct model_config *conf
     read_gating(r, GATING_SIGMOID, config);
 }
 
-/* Early conversions leave out keys that decide the routing, so the model is known by its shape. */
+/* Reads deepseek2's scoring function and groups. Early conversions leave out those keys, so
+ * GLM-4.7-Flash is recognized by its vocabulary's size, and DeepSeek-V2 and V3 by their shapes. */
 static void amend_deepseek(struct reader *r, struct model_config *config)
 {
     enum { GLM_FLASH_VOCABULARY = 154880 };
@@ -38,6 +44,7 @@ static void amend_deepseek(struct reader *r, struct model_config *config)
     }
 }
 
+/* Adds the decoder's layers after the encoder's. */
 static void amend_t5(struct reader *r, struct model_config *config)
 {
     add_decoder(r, "decoder_block_count", config);

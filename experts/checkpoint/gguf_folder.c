@@ -13,9 +13,9 @@ enum { MAX_LISTED_BYTES = 600 }; /* of names in a message, which holds 1,024 */
 struct model_search {
     struct arena *arena;
     const char *folder;
-    const char *model, *accessory; /* the path of the last that was found, or NULL */
+    const char *model, *accessory; /* the path of the last of each kind that was found, or NULL */
     size_t models;
-    struct error names; /* of the models, from the folder down */
+    struct error names; /* the models' paths within the folder, for a message */
 };
 
 static enum status skip_tensor(UNUSED void *context, UNUSED const struct gguf_tensor *tensor,
@@ -24,20 +24,22 @@ static enum status skip_tensor(UNUSED void *context, UNUSED const struct gguf_te
     return OK;
 }
 
+/* A file_parser that reads a GGUF's metadata into a JSON object, and ignores its tensors. */
 static enum status parse_metadata(const void *bytes, size_t size, void *metadata, struct error *err)
 {
     return gguf_parse(bytes, size, metadata, skip_tensor, NULL, err);
 }
 
+/* Whether the key's value is one of values, which are separated by spaces. */
 static bool says(const json_t *metadata, const char *key, const char *values)
 {
     const char *value = json_string_value(json_object_get(metadata, key));
     return value && is_among(value, values);
 }
 
-/* Vision projectors and importance matrices are published beside models, and change no block. A
- * damaged file counts as a model unless its name says otherwise, so that no other model is served
- * in its place. */
+/* Whether a GGUF is a vision projector or an importance matrix. These are published beside models,
+ * and change no block. A damaged file counts as a model unless its name has "mmproj", so that no
+ * other model is served in its place. */
 static bool is_accessory(const char *path)
 {
     json_auto_t *metadata = json_object();
@@ -49,7 +51,8 @@ static bool is_accessory(const char *path)
            says(metadata, "general.architecture", "clip");
 }
 
-/* A model's parts, or a joined file and its pieces, are neighbours in a listing. */
+/* Whether path is another part, or another piece, of the model in the file earlier. A model's files
+ * are neighbours in a listing, so only the latest model need be compared. */
 static bool is_same_model(const char *earlier, const char *path)
 {
     size_t joined = gguf_joined_length(path);
@@ -59,6 +62,7 @@ static bool is_same_model(const char *earlier, const char *path)
     return gguf_are_parts_of_one(earlier, path);
 }
 
+/* Adds the GGUF models and accessories in one folder to the search, counting each model once. */
 static enum status search_files(struct model_search *s, const struct listing *listing,
                                 struct error *err)
 {
@@ -90,7 +94,8 @@ static enum status search_files(struct model_search *s, const struct listing *li
     return OK;
 }
 
-/* Publishers give each quantization of a large model a subfolder, such as Q4_K_M/. */
+/* Searches each readable subfolder, one level down. Publishers give each quantization of a large
+ * model its own subfolder, such as Q4_K_M/. */
 static enum status search_subfolders(struct model_search *s, const struct listing *folder,
                                      struct error *err)
 {
@@ -120,6 +125,8 @@ enum status gguf_folder_choose(struct arena *arena, const struct listing *folder
     if (s.models > 1)
         return fail(err, ERR_INVALID, "%s: it holds %zu GGUF models; name one of them: %s",
                     s.folder, s.models, s.names.message);
-    *path = s.model ? s.model : s.accessory; /* opening an accessory says what it is */
+
+    /* If there is only an accessory, opening it fails with a message that says what it is. */
+    *path = s.model ? s.model : s.accessory;
     return OK;
 }

@@ -1,9 +1,10 @@
-/* gguf_folder.h - the GGUF model in a folder. */
+/* gguf_folder.h - finds the one GGUF model in a folder. */
 #pragma once
 
 #include "experts/checkpoint/listing.h"
 
-/* Sets *path to a file of the one model in the folder or, if it has none, in its subfolders. With
- * no GGUF file in either, *path is NULL. Several models are an error that lists them. */
+/* Sets *path to a file of the one model in the folder or, if the folder has none, in its
+ * subfolders. If there is no GGUF file in either, *path is NULL. Several models are an error that
+ * lists them. */
 MUST_CHECK enum status gguf_folder_choose(struct arena *arena, const struct listing *folder,
                                           const char **path, struct error *err);

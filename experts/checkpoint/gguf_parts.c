@@ -9,7 +9,7 @@
 
 enum { PART_SUFFIX = sizeof "-00001-of-00002.gguf" - 1 };
 
-/* The number of parts that a path's ending announces, or 0. */
+/* The N of a path that ends in "-0000K-of-0000N.gguf", or 0 if it has no such ending. */
 static unsigned count_parts(const char *path)
 {
     size_t length = strlen(path);
@@ -35,7 +35,8 @@ bool gguf_are_parts_of_one(const char *a, const char *b)
            strncmp(a, b, gguf_stem_length(a)) == 0;
 }
 
-/* A part that is absent or damaged only matters once a tensor is missed. */
+/* Adds the tensors of a part after the first. If the part is absent or damaged, this records why in
+ * c->part_error and succeeds, because the chosen layers may not need that part. */
 static enum status add_later_part(struct catalog *c, const char *path, struct error *err)
 {
     size_t count = c->tensors.count;
@@ -54,6 +55,7 @@ static enum status add_later_part(struct catalog *c, const char *path, struct er
     return c->part_error ? OK : no_memory_to_open(err);
 }
 
+/* The path of the part with this number, given the path of any part. NULL if memory ran out. */
 static const char *part_path(struct catalog *c, const char *path, unsigned part)
 {
     return arena_printf(c->arena, "%.*s-%05u-of-%05u.gguf", (int)gguf_stem_length(path), path, part,

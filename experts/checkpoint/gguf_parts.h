@@ -3,7 +3,9 @@
 
 #include "experts/checkpoint/catalog.h"
 
-/* Fills an empty catalog. path may be any part, and metadata receives the keys of the first. */
+/* Fills an empty catalog with the tensors of all the model's parts. path may be any part. metadata
+ * receives the keys of the first part. A later part that is absent or damaged is no error yet: it
+ * is recorded in c->part_error, and reported if a tensor is missed. */
 MUST_CHECK enum status gguf_list(struct catalog *c, const char *path, json_t *metadata,
                                  struct error *err);
 

@@ -8,7 +8,7 @@
 
 #define PIECE_ENDING ".gguf[-._]?(part|split)?([-._])@(+([0-9])?(?(-)of?(-)+([0-9]))|[a-z]|a[a-z])"
 
-enum { MAX_SHOWN = 4 }; /* pieces in the command, before an ellipsis */
+enum { MAX_SHOWN = 4 }; /* pieces that the message lists, before an ellipsis */
 
 size_t gguf_joined_length(const char *path)
 {

@@ -1,4 +1,4 @@
-/* gguf_pieces.h - a GGUF file that was cut by bytes, to pass a limit on the size of uploads.
+/* gguf_pieces.h - recognizes a GGUF file that was cut by bytes, to fit a limit on uploads.
  *
  * Unlike the parts of a split GGUF, the pieces are not GGUF files, and `cat` must join them. They
  * have names such as NAME.gguf.part1of2, NAME.gguf-split-a, NAME.gguf.001 and NAME.gguf.aa.
@@ -7,9 +7,10 @@
 
 #include "experts/checkpoint/listing.h"
 
-/* If path is named like a piece, the length of its start up to the end of ".gguf". Otherwise 0. */
+/* If path is named like a piece, the length of the joined file's path, which is the start of path
+ * up to the end of ".gguf". Otherwise 0. */
 size_t gguf_joined_length(const char *path);
 
-/* Fails, with the command that joins them, if there are pieces of the file that path is named
- * after. path is one of the pieces, or the file that they would make. */
+/* Fails, giving the command that joins them, if path's folder has pieces of one file. path is one
+ * of those pieces, or the file that they would make. Succeeds if there are no such pieces. */
 MUST_CHECK enum status gguf_refuse_pieces(struct arena *arena, const char *path, struct error *err);

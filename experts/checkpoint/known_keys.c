@@ -5,10 +5,11 @@
 #include "base/text.h"
 #include "experts/checkpoint/function_names.h"
 
-/* Whether a key's value, which is not null, describes the block that b describes. */
+/* Whether a key's value, which is not null, agrees with the block that config describes. Each same_
+ * function below is one of these, for the keys that the tables at the end give it. */
 typedef bool agreement(const json_t *value, const struct model_config *config);
 
-/* Python counts false as 0 and true as 1, and configs use them so. */
+/* Whether value equals number. false counts as 0 and true as 1, as they do in Python. */
 static bool is_number(const json_t *value, float number)
 {
     if (json_is_boolean(value))
@@ -16,7 +17,7 @@ static bool is_number(const json_t *value, float number)
     return json_is_number(value) && (float)json_number_value(value) == number;
 }
 
-/* A list stands for one number in each layer. */
+/* Whether value is this number, or a list that has this number for every layer. */
 static bool is_everywhere(const json_t *value, float number)
 {
     for (size_t i = 0; i < json_array_size(value); i++)
@@ -25,7 +26,8 @@ static bool is_everywhere(const json_t *value, float number)
     return json_is_array(value) || is_number(value, number);
 }
 
-/* For counts and factors, where configs write 0 or false for "not used", which equals 1. */
+/* Like is_everywhere, but 0 and false also count as 1. For a count or a factor, configs write those
+ * to mean "not used". */
 static bool is_factor(const json_t *value, float number)
 {
     return is_everywhere(value, number) || (number == 1 && is_everywhere(value, 0));
@@ -36,6 +38,7 @@ static const char *text_of(const json_t *value)
     return json_is_string(value) ? json_string_value(value) : "";
 }
 
+/* Whether the router keeps a token out of some groups of experts. */
 static bool limits_groups(const struct model_config *config)
 {
     return config->rule.top_groups < config->rule.groups;
@@ -57,6 +60,8 @@ static bool same_use_of_sigmoid(const json_t *value, const struct model_config *
     return is_number(value, config->rule.score == SCORE_SIGMOID);
 }
 
+/* Whether a GGUF's expert_gating_func agrees with the rule. A softmax over the chosen experts
+ * equals a softmax over all experts that is then normalized. */
 static bool same_gating(const json_t *value, const struct model_config *config)
 {
     if (is_number(value, GATING_UNSTATED))
@@ -87,19 +92,20 @@ static bool same_top_groups(const json_t *value, const struct model_config *conf
     return is_factor(value, (float)config->rule.top_groups);
 }
 
-/* With a single group, it makes no difference whether groups are used. */
+/* Whether use_grouped_topk agrees. If the rule limits no groups, either value does. */
 static bool same_use_of_groups(const json_t *value, const struct model_config *config)
 {
     return is_number(value, true) || !limits_groups(config);
 }
 
+/* Whether a flag agrees with the presence of a selection bias. */
 static bool same_use_of_bias(const json_t *value, const struct model_config *config)
 {
     return is_number(value, (config->traits & TRAIT_SELECTION_BIAS) != 0);
 }
 
-/* DeepSeek's names. noaux_tc adds a selection bias; the others have none, and
- * group_limited_greedy ranks a group by its best expert. */
+/* Whether DeepSeek's topk_method agrees. noaux_tc adds a selection bias. greedy and
+ * group_limited_greedy have no bias, and the latter ranks a group by its best expert. */
 static bool same_method(const json_t *value, const struct model_config *config)
 {
     const char *method = text_of(value);
@@ -111,13 +117,14 @@ static bool same_method(const json_t *value, const struct model_config *config)
     return is_among(method, "greedy group_limited_greedy");
 }
 
+/* Whether a flag agrees on the routing weights multiplying the experts' input, not their output. */
 static bool same_weighting(const json_t *value, const struct model_config *config)
 {
     return is_number(value, (config->traits & TRAIT_SCALES_INPUT) != 0);
 }
 
-/* Configs name two functions loosely: gpt-oss's clamped SwiGLU goes by "silu" or "swigluoai", and
- * Gemma's tanh GELU by "gelu". */
+/* Whether an activation's name agrees. Configs name two functions loosely: gpt-oss's clamped SwiGLU
+ * goes by "silu" or "swigluoai", and Gemma's tanh GELU by "gelu". */
 static bool same_function(const json_t *value, const struct model_config *config)
 {
     const char *name = text_of(value);
@@ -141,6 +148,7 @@ static bool same_up_offset(const json_t *value, const struct model_config *confi
     return is_everywhere(value, config->activation.up_offset);
 }
 
+/* Whether a clamp, or a list with a clamp for each layer, agrees in every layer that is served. */
 static bool same_limits(const json_t *value, const struct model_config *config)
 {
     for (unsigned i = 0; i < config->layers; i++) {
@@ -151,12 +159,14 @@ static bool same_limits(const json_t *value, const struct model_config *config)
     return true;
 }
 
+/* For a feature that moed always has: the key must be true. */
 static bool is_on(const json_t *value, const struct model_config *config)
 {
     (void)config;
     return is_number(value, true);
 }
 
+/* For a feature that moed lacks: the key must be 0 or false, in every layer. */
 static bool is_off(const json_t *value, const struct model_config *config)
 {
     (void)config;
@@ -168,7 +178,8 @@ struct known_keys {
     const char *keys;
 };
 
-/* The spellings of transformers, vLLM and llama.cpp's converter, then those of GGUF files. */
+/* Each row lists the spellings of transformers, vLLM and llama.cpp's converter, and then those of
+ * GGUF files. */
 // clang-format off
 static const struct known_keys routing_keys[] = {
     {same_top_k,          "num_experts_per_tok num_experts_per_token top_k_experts moe_topk "
@@ -209,13 +220,14 @@ static const struct known_keys activation_keys[] = {
 };
 // clang-format on
 
-/* What the keys are held against, and where a refusal goes. */
+/* The config that the keys are compared with, and the reader that takes a refusal. */
 struct audit {
     struct reader *reader;
     const struct model_config *config;
     const char *overridden;
 };
 
+/* Refuses the model, showing the key and its value. place is "", or where the key is nested. */
 static void refuse_key(const struct audit *a, const char *key, const json_t *value,
                        const char *place)
 {
@@ -232,6 +244,8 @@ static void refuse_key(const struct audit *a, const char *key, const json_t *val
                   key, place, shown, a->config->model_type);
 }
 
+/* Compares each key of the table known that the object settings has, and refuses any that
+ * disagrees. */
 static void check_keys(const struct audit *a, json_t *settings, const char *place,
                        const struct known_keys *known)
 {
@@ -248,7 +262,8 @@ static void check_keys(const struct audit *a, json_t *settings, const char *plac
     }
 }
 
-/* A dense model may keep the routing keys of a mixture that shares its config class. */
+/* Checks the routing and activation keys of one JSON object. A dense model's routing keys are
+ * skipped: it may keep those of a mixture that shares its config class. */
 static void check_settings(const struct audit *a, json_t *settings, const char *place)
 {
     if (!(a->config->traits & TRAIT_DENSE))

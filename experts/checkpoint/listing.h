@@ -1,4 +1,4 @@
-/* listing.h - the names in a folder. */
+/* listing.h - the names of the files in a folder, and helpers for paths. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,21 +8,22 @@
 
 struct listing {
     const char *folder;
-    const char **files; /* without hidden ones; sorted, with part2 before part10 */
+    const char **files; /* but not hidden files; sorted so that part2 is before part10 */
     size_t count;
 };
 
-/* The listing borrows folder, and the rest of it is in the arena. */
+/* Lists a folder. The listing borrows the string folder, and its names are in the arena. */
 MUST_CHECK enum status listing_read(struct arena *arena, const char *folder,
                                     struct listing *listing, struct error *err);
 
 bool listing_has(const struct listing *listing, const char *file);
 
-/* folder/file, or NULL for want of memory. */
+/* The path folder/file, in the arena. NULL if memory ran out. */
 const char *path_join(struct arena *arena, const char *folder, const char *file);
 
-/* The folder that holds path, or NULL for want of memory. */
+/* The folder that holds path, in the arena. NULL if memory ran out. */
 const char *path_folder(struct arena *arena, const char *path);
 
-/* True also of a link that leads nowhere, so that opening it can say what is wrong. */
+/* Whether anything is at path. A link that leads nowhere counts, so that the caller goes on to open
+ * it, and the error then says what is wrong. */
 bool path_exists(const char *path);

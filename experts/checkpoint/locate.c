@@ -7,7 +7,8 @@
 
 enum { MXFP4_BLOCK = 32, NIBBLES_IN_WORD = 8 };
 
-/* The search for one matrix. */
+/* The search for one matrix. Its "companions" are the tensors whose names are the wanted name plus
+ * a suffix, such as "_scale". */
 struct matrix_search {
     struct catalog *catalog;
     const struct model_config *config;
@@ -15,7 +16,8 @@ struct matrix_search {
     struct error *err;
 };
 
-/* The shape of a tensor that has such a grid for each matrix. */
+/* The shape of a tensor that has rows x cols entries for each matrix, stacked and transposed as the
+ * wanted matrix is. */
 static struct shape grid_shape(const struct wanted *w, size_t rows, size_t cols)
 {
     struct shape shape = {0};
@@ -27,7 +29,8 @@ static struct shape grid_shape(const struct wanted *w, size_t rows, size_t cols)
     return shape;
 }
 
-/* Axes of length 1 may be absent or added: writers differ on whether a vector is [n] or [1, n]. */
+/* Whether a tensor has this shape. If the ranks differ, axes of length 1 are ignored, because
+ * writers differ on whether a vector is [n] or [1, n]. */
 static bool has_shape(const struct tensor *t, struct shape shape)
 {
     size_t i = 0, j = 0;
@@ -48,6 +51,7 @@ static bool has_shape(const struct tensor *t, struct shape shape)
     }
 }
 
+/* Fails, showing both shapes, unless the tensor has this shape. */
 static enum status expect_shape(const struct tensor *t, struct shape shape, struct error *err)
 {
     struct shape found = {min_size(t->rank, MAX_TENSOR_RANK), {0}};
@@ -72,6 +76,7 @@ static bool is_float(const struct tensor *t)
     return t->storage == STORAGE_F32 || t->storage == STORAGE_F16 || t->storage == STORAGE_BF16;
 }
 
+/* Always fails, saying that moed does not read the tensor's type, and what to use instead. */
 static enum status refuse_type(const struct tensor *t, struct error *err)
 {
     if (has_type(t, "U32"))
@@ -85,8 +90,8 @@ static enum status refuse_type(const struct tensor *t, struct error *err)
                 t->file->path, t->name, t->type_name);
 }
 
-/* The wanted matrix's part of a tensor whose shape has been checked. Rows are divided evenly, so
- * whatever padding they have is skipped. */
+/* The view of the wanted matrix within a tensor whose shape has been checked. The matrix has this
+ * many rows of this type. Its bytes are divided evenly among the rows, which skips padding. */
 static struct view view_of(const struct tensor *t, const struct wanted *w, enum storage type,
                            size_t rows)
 {
@@ -108,19 +113,22 @@ static bool has_companion(const struct matrix_search *s, const char *suffix)
     return catalog_has(s->catalog, name_join(s->wanted.name, suffix).text);
 }
 
+/* Finds the tensor whose name is the wanted name plus suffix, and marks it as used. */
 static enum status use_companion(const struct matrix_search *s, const char *suffix,
                                  const struct tensor **t)
 {
     return catalog_use(s->catalog, name_join(s->wanted.name, suffix).text, t, s->err);
 }
 
+/* The shape of a tensor that has one value for each scale block of the wanted matrix. */
 static struct shape scales_shape(const struct wanted *w, struct scale_block block)
 {
     return grid_shape(w, divide_up(w->rows, block.rows), divide_up(w->cols, block.cols));
 }
 
-/* Edge tiles may be partial, so the number of scales cannot tell a tile's size; it can only tell
- * which of the candidates is meant. */
+/* Gives m its scales, from the companion with this suffix, and the size of its scale blocks. The
+ * size is the first that fits the companion's shape: the whole matrix, one row, or one of the
+ * candidates. It cannot be computed from the shape, because blocks at the edges may be partial. */
 static enum status add_scales(const struct matrix_search *s, const char *suffix,
                               const struct scale_block *candidates, size_t candidate_count,
                               struct stored *m)
@@ -147,13 +155,14 @@ static enum status add_scales(const struct matrix_search *s, const char *suffix,
     return OK;
 }
 
+/* add_scales, with the scale blocks that the config names as the candidates. */
 static enum status add_stated_scales(const struct matrix_search *s, const char *suffix,
                                      struct stored *m)
 {
     return add_scales(s, suffix, s->config->scale_blocks, s->config->scale_block_count, m);
 }
 
-/* Floats, GGUF's blocks, or FP8. */
+/* Locates a matrix stored under its own name: floats, GGUF blocks, or FP8 with its scales. */
 static enum status locate_plain(const struct matrix_search *s, struct stored *m)
 {
     const struct wanted *w = &s->wanted;
@@ -172,7 +181,9 @@ static enum status locate_plain(const struct matrix_search *s, struct stored *m)
     return OK;
 }
 
-/* Two codes in a byte. gpt-oss gives each block an axis; compressed-tensors does not. */
+/* Locates an MXFP4 matrix and its scales. t holds two 4-bit codes in each byte. With block_axis,
+ * each block of 32 codes has an axis of its own, as in gpt-oss; compressed-tensors has no such
+ * axis. */
 static enum status locate_mxfp4(const struct matrix_search *s, const struct tensor *t,
                                 bool block_axis, struct stored *m)
 {
@@ -190,7 +201,8 @@ static enum status locate_mxfp4(const struct matrix_search *s, const struct tens
                       1, m);
 }
 
-/* compressed-tensors packs codes along the inputs, and zero points along the outputs. */
+/* Locates a compressed-tensors int4 matrix, with its scales and any zero points. t packs 8 codes of
+ * a row into each 32-bit word. A word of zero points covers 8 rows instead. */
 static enum status locate_int4(const struct matrix_search *s, const struct tensor *t,
                                struct stored *m)
 {
@@ -227,7 +239,7 @@ enum status locate_matrix(struct catalog *c, const struct model_config *config,
     const struct tensor *t;
 
     *matrix = (struct stored){.rows = w->rows, .cols = w->cols};
-    if (ends_with(w->name, "_proj.weight")) /* a linear layer's, even where MLX has stacked them */
+    if (ends_with(w->name, "_proj.weight")) /* a Linear is never transposed, even if stacked */
         s.wanted.transposed = false;
     if (!blocks && !has_companion(&s, "_packed"))
         return locate_plain(&s, matrix);
@@ -251,6 +263,7 @@ enum status locate_vector(struct catalog *c, const struct wanted *w, struct stor
     return OK;
 }
 
+/* Narrows a view to every other row, starting at row first. */
 static void take_alternate_rows(struct view *view, unsigned first)
 {
     view->offset += first * view->row_stride;

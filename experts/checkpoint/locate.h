@@ -1,23 +1,27 @@
-/* locate.h - finds one matrix among the tensors, with whatever scales it is stored. */
+/* locate.h - finds where one matrix lies among the tensors, with the scales of its quantization. */
 #pragma once
 
 #include "experts/checkpoint/names.h"
 
+/* The matrix or vector to look for. */
 struct wanted {
-    const char *name;  /* of the unquantized tensor; its companions' names follow from that */
+    const char *name;  /* as if unquantized; scales and zero points add suffixes to it */
     size_t rows, cols; /* outputs and inputs; a vector is one row */
-    size_t stack, at; /* unless stack is 0, the tensor holds so many matrices, and this one is at */
-    bool transposed;  /* the file has [cols][rows] */
+    size_t stack, at;  /* the tensor holds stack matrices (0: just one), and this is number at */
+    bool transposed;   /* the file has [cols][rows] */
 };
 
+/* Finds the wanted matrix, as floats, GGUF blocks, FP8, MXFP4 or int4, and marks its tensors as
+ * used. Fails if a tensor is missing, has another shape, or has a type that moed does not read. */
 MUST_CHECK enum status locate_matrix(struct catalog *c, const struct model_config *config,
                                      const struct wanted *w, struct stored *matrix,
                                      struct error *err);
 
-/* A bias or the like, which is never quantized. */
+/* The same for a vector of w->cols floats, such as a bias. Vectors are never quantized. */
 MUST_CHECK enum status locate_vector(struct catalog *c, const struct wanted *w,
                                      struct stored *vector, struct error *err);
 
-/* Every other row from first, or else the first (0) or second (1) half of the rows. */
+/* Narrows a fused matrix to its gate rows (half 0) or its up rows (half 1). If interleaved is set,
+ * the two alternate row by row. Otherwise all the gate's rows come first. */
 MUST_CHECK enum status take_half(struct stored *matrix, unsigned half, bool interleaved,
                                  struct error *err);

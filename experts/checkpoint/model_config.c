@@ -20,6 +20,7 @@ void read_activation_name(struct reader *r, const char *key, const char *fallbac
                       key, name);
 }
 
+/* Reads the activation's function, its beta and up offset, and each layer's clamp. */
 static void read_activation(struct reader *r, const struct family *f, struct model_config *config)
 {
     read_activation_name(r, f->activation_key, f->activation ? f->activation : "silu", config);
@@ -27,7 +28,8 @@ static void read_activation(struct reader *r, const struct family *f, struct mod
         config->activation.beta = reader_real(r, f->beta);
     config->activation.up_offset = f->up_offset;
 
-    /* A family that always clamps would take a limit of 0 literally, and output nothing. */
+    /* A limit of 0 usually means no clamp. But a family that always clamps would take 0 literally
+     * and output nothing, so there it is refused. */
     bool always_clamps = f->limit.fallback != 0;
     for (unsigned i = 0; i < config->layers; i++) {
         config->limits[i] = reader_layer_real(r, f->limit, i);
@@ -45,13 +47,14 @@ struct moed_activation model_config_activation(const struct model_config *config
     return activation;
 }
 
-/* For figures where both nothing and 0 mean one. */
+/* Reads a count of up to most, for which an absent key and 0 both mean 1. */
 static unsigned count_or_one(struct reader *r, struct setting setting, unsigned most)
 {
     unsigned count = reader_count(r, setting, 0, most);
     return count ? count : 1;
 }
 
+/* Reads the routing rule. A dense family gets the rule of one expert that every token chooses. */
 static void read_rule(struct reader *r, const struct family *f, struct routing_rule *rule)
 {
     bool dense = !f->experts.keys;
@@ -74,6 +77,7 @@ static void read_rule(struct reader *r, const struct family *f, struct routing_r
         reader_refuse(r, "%s is out of range", rule->jitter < 0 ? f->jitter.keys : f->scale.keys);
 }
 
+/* Refuses a rule whose groups do not divide the experts, or leave fewer than top_k eligible. */
 static void check_rule(struct reader *r, const struct routing_rule *rule)
 {
     unsigned group = rule->experts / rule->groups;
@@ -89,6 +93,7 @@ static void check_rule(struct reader *r, const struct routing_rule *rule)
                       rule->top_k, group * rule->top_groups);
 }
 
+/* Reads d_hidden and d_shared. Several shared experts count as one, of their total width. */
 static void read_widths(struct reader *r, const struct family *f, struct model_config *config)
 {
     size_t shared_count = reader_count(r, f->shared_count, 0, MAX_EXPERTS);
@@ -103,6 +108,7 @@ static void read_widths(struct reader *r, const struct family *f, struct model_c
                       MOED_MAX_WIDTH);
 }
 
+/* The list of layer numbers that key holds, or NULL if it is absent. Anything else is refused. */
 static const json_t *read_indexes(struct reader *r, const char *key)
 {
     const json_t *list = reader_get(r, key);
@@ -115,6 +121,7 @@ static const json_t *read_indexes(struct reader *r, const char *key)
     return list;
 }
 
+/* Whether the JSON list, which may be NULL, contains this layer's number. */
 static bool lists_index(const json_t *list, unsigned layer)
 {
     for (size_t i = 0; i < json_array_size(list); i++)
@@ -123,7 +130,8 @@ static bool lists_index(const json_t *list, unsigned layer)
     return false;
 }
 
-/* kinds has a letter, a word or a flag for each layer. */
+/* Whether kinds says that this layer has experts. kinds has one entry for each layer: a letter of a
+ * string ('E' means experts), a word ("sparse" or "moe" does), or a number (any but 0 does). */
 static bool kind_is_moe(const json_t *kinds, unsigned layer)
 {
     if (json_is_string(kinds))
@@ -134,6 +142,7 @@ static bool kind_is_moe(const json_t *kinds, unsigned layer)
     return json_number_value(kind) != 0;
 }
 
+/* Marks the layers that have experts as servable, by the rules in family.h. */
 static void read_schedule(struct reader *r, const struct family *f, struct model_config *config)
 {
     const json_t *kinds = reader_get(r, f->kind_list), *moe = read_indexes(r, f->moe_list);
@@ -146,10 +155,10 @@ static void read_schedule(struct reader *r, const struct family *f, struct model
         reader_refuse(r, "%s must have an entry for each of the %u layers", f->kind_list,
                       config->layers);
     for (unsigned i = 0; i < config->layers; i++) {
-        bool on_beat = (i + 1) % step == 0 && i % period == 0;
+        bool in_period = (i + 1) % step == 0 && i % period == 0;
         config->servable[i] = kinds ? kind_is_moe(kinds, i)
                               : moe ? lists_index(moe, i)
-                                    : i >= first && on_beat && !lists_index(dense, i);
+                                    : i >= first && in_period && !lists_index(dense, i);
     }
 }
 
@@ -162,7 +171,8 @@ void add_decoder(struct reader *r, const char *count_key, struct model_config *c
         config->servable[i] = true;
 }
 
-/* b already has its width and its number of layers. */
+/* Reads all that a family's row describes, and then checks the rule and the known keys. config must
+ * already have its d_model and its number of layers. */
 static void read_family(struct reader *r, const struct family *f, struct model_config *config)
 {
     config->traits = f->traits | (f->experts.keys ? 0 : TRAIT_DENSE);
@@ -178,7 +188,8 @@ static void read_family(struct reader *r, const struct family *f, struct model_c
     refuse_unapplied_keys(r, config, f->overridden);
 }
 
-/* The type's first row, unless the model has no experts and there is a second. */
+/* The row of table f for this model type, or NULL. Where a type has two rows, the second is chosen
+ * if the config gives no experts. */
 static const struct family *find_family(const struct family *f, const char *type, struct reader *r)
 {
     const struct family *found = NULL;
@@ -193,7 +204,8 @@ static const struct family *find_family(const struct family *f, const char *type
     return found;
 }
 
-/* A multimodal model keeps its language model's settings under text_config. */
+/* Reads a config.json that names a family in model_type. A multimodal model keeps its language
+ * model's settings under text_config, so r is moved there. */
 static void read_known_config(struct reader *r, struct model_config *config)
 {
     json_t *text_config = reader_get(r, "text_config");

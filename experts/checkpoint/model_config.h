@@ -1,4 +1,4 @@
-/* model_config.h - what a model's configuration says of its feed-forward blocks. */
+/* model_config.h - what a config.json, or a GGUF's metadata, says of the feed-forward blocks. */
 #pragma once
 
 #include "experts/checkpoint/reader.h"
@@ -7,9 +7,10 @@
 
 enum { MAX_SCALE_BLOCKS = 8 };
 
-/* A width that only the tensors can tell. */
+/* Stands for a width that the config does not give, and that is taken from the tensors. */
 #define WIDTH_AS_STORED SIZE_MAX
 
+/* The ways in which families' blocks differ, as bits of model_config.traits. */
 enum trait {
     TRAIT_DENSE = 1 << 0, /* one expert, and no router */
     TRAIT_UNGATED = 1 << 1,
@@ -18,16 +19,17 @@ enum trait {
     TRAIT_EXPERT_BIAS = 1 << 4,
     TRAIT_SHARED_BIAS = 1 << 5,
     TRAIT_BIAS_AS_STORED = 1 << 6, /* experts have biases if the tensors are there */
-    TRAIT_SHARED_GATE = 1 << 7,
-    TRAIT_SCALES_INPUT = 1 << 8,
+    TRAIT_SHARED_GATE = 1 << 7,    /* a sigmoid gate weights the shared expert's output */
+    TRAIT_SCALES_INPUT = 1 << 8,   /* routing weights multiply an expert's input */
 
-    /* How experts lie that are stacked in one tensor. Their names and shapes cannot tell. */
+    /* How experts are stored when they are stacked in one tensor. Names and shapes cannot tell. */
     TRAIT_TRANSPOSED = 1 << 9,        /* [expert][input][output] */
-    TRAIT_MAYBE_TRANSPOSED = 1 << 10, /* either way, so the shapes must tell */
+    TRAIT_MAYBE_TRANSPOSED = 1 << 10, /* transposed or not, as the shapes show */
     TRAIT_INTERLEAVED = 1 << 11,      /* gate and up alternate, rather than gate coming first */
-    TRAIT_NEVER_FUSED = 1 << 12, /* gate and up in one tensor are in a layout that moed lacks */
+    TRAIT_NEVER_FUSED = 1 << 12,      /* a fused gate and up is in a layout that moed refuses */
 
-    /* A GGUF names no scoring function, so it is softmax, unless a selection bias belies that. */
+    /* The GGUF names no scoring function, so softmax is assumed. A selection bias would show that
+     * assumption to be wrong, and is refused. */
     TRAIT_SCORE_ASSUMED = 1 << 13,
 
     TRAIT_SCALE_AS_STORED = 1 << 14, /* a GGUF's NAME.scale multiplies the product of NAME.weight */
@@ -35,7 +37,7 @@ enum trait {
     TRAIT_EXPERTS_ONLY = 1 << 16,    /* see gguf_experts.h */
 };
 
-/* The weights that share a scale. */
+/* The size of a rectangle of quantized weights that share one scale. */
 struct scale_block {
     size_t rows, cols;
 };
@@ -48,24 +50,23 @@ struct model_config {
     struct moed_activation activation; /* without its limit: see model_config_activation */
 
     unsigned layers;
-    unsigned encoder_layers; /* if not 0, the decoder's layers are numbered after these */
-    bool servable[MOED_MAX_LAYERS];
-    float limits[MOED_MAX_LAYERS]; /* each layer's clamp, or 0 for none */
+    unsigned encoder_layers;        /* if not 0, the decoder's layers are numbered after these */
+    bool servable[MOED_MAX_LAYERS]; /* the layers with experts; all, in a dense model */
+    float limits[MOED_MAX_LAYERS];  /* each layer's clamp, or 0 for none */
 
-    struct scale_block
-        scale_blocks[MAX_SCALE_BLOCKS]; /* those that the quantization settings name */
+    struct scale_block scale_blocks[MAX_SCALE_BLOCKS]; /* the sizes that the config names */
     size_t scale_block_count;
 };
 
-/* The activation of a layer's experts, routed and shared. */
+/* The activation of a layer's routed and shared experts, with that layer's clamp. */
 struct moed_activation model_config_activation(const struct model_config *config, unsigned layer);
 
-/* Reads a config.json, of a known family or hand-written. Unless the weights will be read, how
- * they are quantized is of no concern. */
+/* Fills config from a parsed config.json, of a known family or hand-written. path is for messages.
+ * The quantization settings are read and checked only if with_weights is set. */
 MUST_CHECK enum status model_config_from_json(const char *path, json_t *json, bool with_weights,
                                               struct model_config *config, struct error *err);
 
-/* Reads the metadata of a GGUF that has passed that check. After a failure, b still has the model
- * type and its family's traits, or else TRAIT_UNKNOWN. */
+/* Fills config from the metadata of a GGUF that has passed gguf_check_content. Even after a
+ * failure, config has its model_type, and its family's traits or else TRAIT_UNKNOWN. */
 MUST_CHECK enum status model_config_from_gguf(const char *path, json_t *metadata,
                                               struct model_config *config, struct error *err);

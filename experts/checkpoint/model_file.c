@@ -14,7 +14,7 @@
 #define PAGE   "it is a web page; download the file itself"
 #define UTF_16 "it is UTF-16 text; save it as UTF-8"
 
-/* What people end up with in place of the file that they meant. */
+/* The first bytes of files that people often have in place of the file that they meant. */
 static const struct {
     const char *start, *explanation;
 } impostors[] = {
@@ -33,6 +33,8 @@ static bool bytes_start_with(const char *bytes, size_t size, const char *prefix)
     return size >= strlen(prefix) && memcmp(bytes, prefix, strlen(prefix)) == 0;
 }
 
+/* Maps the file and passes it to parse; *file gets its status. If parse finds it invalid and it
+ * begins like one of the impostors, the message says what the file really is. */
 static enum status parse_open_file(int fd, file_parser *parse, void *context, struct stat *file,
                                    struct error *err)
 {
@@ -53,6 +55,7 @@ static enum status parse_open_file(int fd, file_parser *parse, void *context, st
     return status;
 }
 
+/* Always fails: with ERR_INVALID if path is a link that leads nowhere, else with ERR_NOT_FOUND. */
 static enum status explain_absence(const char *path, struct error *err)
 {
     char target[PATH_MAX];
@@ -69,7 +72,7 @@ static enum status explain_absence(const char *path, struct error *err)
 
 enum status file_open(const char *path, int *fd, struct error *err)
 {
-    *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang us */
+    *fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* so that opening a FIFO cannot hang */
 
     if (*fd >= 0)
         return OK;
@@ -104,8 +107,8 @@ static bool is_same_time(struct timespec a, struct timespec b)
     return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
 }
 
-/* A writer can put the modification time back, as `rsync -t` does, but not the change time. That
- * also tells a file that was renamed into this one's place. */
+/* A writer can put the modification time back, as `rsync -t` does, but not the change time. The
+ * change time also reveals another file that was renamed into this one's place. */
 enum status file_check_unchanged(const char *path, const struct stat *seen, struct error *err)
 {
     struct stat now;
@@ -119,7 +122,8 @@ enum status file_check_unchanged(const char *path, const struct stat *seen, stru
                 path);
 }
 
-/* Overwrites the words that Python writes for numbers that JSON lacks, as transformers 5 does. */
+/* Overwrites each unquoted Infinity, -Infinity and NaN with {} and spaces. Python writes these
+ * words, so transformers' configs may have them, but they are not JSON. */
 static void blank_non_finite(char *text, size_t size)
 {
     static const char *const words[] = {"-Infinity", "Infinity", "NaN"};

@@ -1,4 +1,4 @@
-/* model_file.h - opening a model's files, and saying what is wrong with them. */
+/* model_file.h - opens a model's files, and says what is wrong with them. */
 #pragma once
 
 #include <jansson.h>
@@ -14,17 +14,18 @@ typedef enum status file_parser(const void *bytes, size_t size, void *context, s
  * link that leads nowhere is ERR_INVALID. */
 MUST_CHECK enum status file_open(const char *path, int *fd, struct error *err);
 
-/* Shows a regular file's bytes to parse; only the pages that it touches are read. Errors are as
- * for file_open. Unless seen is NULL, a success sets it to the file's status before the reading. */
+/* Maps a regular file, and passes its bytes to parse. Only the pages that parse touches are read.
+ * Errors are as for file_open. On success, *seen gets the file's status from before the parsing,
+ * unless seen is NULL. */
 MUST_CHECK enum status file_parse(const char *path, file_parser *parse, void *context,
                                   struct stat *seen, struct error *err);
 
-/* Fails if the file is gone, or if its size or times are no longer those seen. */
+/* Fails if the file is gone, or if its size or times differ from those in seen. */
 MUST_CHECK enum status file_check_unchanged(const char *path, const struct stat *seen,
                                             struct error *err);
 
-/* A file_parser for a JSON object as Python and text editors save one. context is a json_t **.
- * Every number becomes a real, and a bare Infinity or NaN becomes {}. */
+/* A file_parser for a JSON object, as Python and text editors save one. context is a json_t **,
+ * which receives the object. Every number becomes a real, and a bare Infinity or NaN becomes {}. */
 MUST_CHECK enum status file_parse_json(const void *bytes, size_t size, void *context,
                                        struct error *err);
 

@@ -6,7 +6,7 @@
 #include "base/decimal.h"
 #include "base/text.h"
 
-/* What stands before and after a layer's number. */
+/* A stack of layers, known by the text before and after a layer's number in its tensors' names. */
 struct stack {
     const char *before, *after;
 };
@@ -23,12 +23,13 @@ static const struct stack stacks[] = {
 static const struct stack decoder_stacks[] = {
     {"decoder.block.", ".layer.2."}, {"dec.blk.", "."}, {0}};
 
+/* What families call the feed-forward block: the text that @ may stand for. */
 static const char *const blocks[] = {
     "block_sparse_moe.", "mlp.",        "feed_forward.", "mixer.",
     "DenseReluDense.",   "shared_mlp.", "ffn_",
 };
 
-/* Parts of the block that are not named after it. */
+/* The prefixes of all of a block's tensors. The last two lie outside the block's own name. */
 static const char *const block_patterns[] = {"@", "shared_mlp.", "exp_probs_b."};
 
 /* What PEFT and MLX put in the names of a module that has an adapter. */
@@ -47,7 +48,7 @@ static const char *const harmless[] = {
 #define FUSED(in)                 THREE(in, "gate_up_proj", "gate_up_proj", "down_proj")
 #define LINEARS(in)               THREE(in, "input_linear", "input_linear", "output_linear")
 
-/* Routed experts with no number in their names are stacked in one tensor. */
+/* The spellings of each kind of expert. Routed experts with no # are stacked in one tensor. */
 static const struct spelling *const spellings[] = {
     [EXPERT_ROUTED] = (const struct spelling[]){
         PROJECTIONS("@experts.#."),
@@ -99,6 +100,7 @@ static const struct {
 };
 // clang-format on
 
+/* Appends length bytes of text to the name, or as many as fit. */
 static void append_bytes(struct name *name, const char *text, size_t length)
 {
     size_t used = strlen(name->text);
@@ -142,7 +144,8 @@ struct name scope_name(const struct scope *scope, const char *pattern, unsigned 
     return name;
 }
 
-/* "up.weight" gives "up.bias", and "up_proj" gives "up_proj_bias". */
+/* The name of a tensor that goes with a matrix. With the word "bias", "up.weight" gives "up.bias",
+ * and "up_proj" gives "up_proj_bias". */
 static struct name sibling_name(const char *matrix, const char *word)
 {
     struct name name = {""};
@@ -164,13 +167,15 @@ struct name scale_name(const char *matrix)
     return sibling_name(matrix, "scale");
 }
 
-/* A quantized matrix has no tensor of its own name, but its tensors' names begin with that. */
+/* Whether any tensor's name starts with what pattern stands for. A prefix is enough, because a
+ * quantized matrix may be stored only under longer names, such as NAME_packed. */
 static bool has(const struct scope *scope, const char *pattern)
 {
     return catalog_first(scope->catalog, scope_name(scope, pattern, 0).text) != NULL;
 }
 
-/* Sets the scope, and returns the first tensor of its block. NULL if the layer has no block. */
+/* Sets the scope to the prefixes that the catalog uses for this layer, and returns the first tensor
+ * of the layer's block. NULL if the layer has no block. */
 static const struct tensor *enter_layer(struct catalog *c, const struct model_config *config,
                                         unsigned layer, struct scope *scope)
 {
@@ -199,7 +204,8 @@ const struct tensor *first_in_block(struct catalog *c, const struct model_config
     return enter_layer(c, config, layer, &scope);
 }
 
-/* A tensor that would be in the scope's block, but for words in its name that are no wrappers. */
+/* A tensor whose name has the scope's layer and a block's name, but under other words, such as
+ * "visual.". NULL if there is none. */
 static const struct tensor *find_lookalike(const struct scope *scope)
 {
     const struct tensor_list *all = &scope->catalog->tensors;
@@ -213,6 +219,7 @@ static const struct tensor *find_lookalike(const struct scope *scope)
     return NULL;
 }
 
+/* Always fails, saying that the layer has no block, and showing a lookalike if there is one. */
 static enum status refuse_missing_block(const struct scope *scope, struct error *err)
 {
     struct catalog *c = scope->catalog;
@@ -229,6 +236,7 @@ static enum status refuse_missing_block(const struct scope *scope, struct error 
                 err->message, lookalike->name, scope->layer.text);
 }
 
+/* Fails if a tensor of the block has one of the adapter_marks in its name. */
 static enum status refuse_unmerged_adapter(const struct scope *scope, struct error *err)
 {
     struct catalog *c = scope->catalog;
@@ -293,7 +301,8 @@ static bool is_harmless(const char *name)
     return false;
 }
 
-/* transformers saves a shared expert of no width as tensors with no elements. */
+/* Fails for a tensor that the config does not account for, unless it has no elements. transformers
+ * saves a shared expert of width 0 as such tensors. */
 static enum status refuse_unless_empty(struct catalog *c, const char *key, struct error *err)
 {
     const struct tensor *t;

@@ -1,11 +1,12 @@
-/* names.h - what checkpoints call the parts of a feed-forward block.
+/* names.h - what checkpoints call the tensors of a feed-forward block.
  *
- * A name means the same in every family, so all families share one vocabulary, and each layer is
- * read by the names that it is found to use. That covers both the layout in which a model was
- * published and the one in which transformers holds it.
+ * A name means the same in every family, so all families share one list of names, and each layer is
+ * read by the names that it turns out to use. That covers both the layout in which a model was
+ * published and the layout in which transformers saves it.
  *
- * In a pattern, @ stands for the block's name and # for an expert's number. Names are the
- * catalog's keys, so they lack wrappers such as "model.".
+ * Names are given as patterns. In a pattern, @ stands for the block's name and # for an expert's
+ * number. So in layer 3, "@experts.#.w1.weight" may stand for "layers.3.mlp.experts.7.w1.weight".
+ * That is a key of the catalog, so it lacks wrappers such as "model.".
  */
 #pragma once
 
@@ -15,20 +16,20 @@
 #define MERGE_ADAPTER \
     "merge the adapter into its base model, as PEFT's merge_and_unload does, and serve the result"
 
-enum { MAX_NAME = 160 }; /* of the tensor names that moed looks for */
+enum { MAX_NAME = 160 }; /* bytes in the longest name that moed looks for */
 
 struct name {
     char text[MAX_NAME];
 };
 
-/* Where one layer's tensors are. */
+/* The prefixes that the names of one layer's feed-forward tensors have. */
 struct scope {
     struct catalog *catalog;
     struct name layer; /* such as "layers.3." */
     const char *block; /* such as "mlp." */
 };
 
-/* The patterns of one expert's matrices. If gate and up are equal, one tensor holds both. */
+/* The patterns of one expert's three matrices. If gate and up are equal, one tensor holds both. */
 struct spelling {
     const char *gate, *up, *down;
 };
@@ -36,28 +37,34 @@ struct spelling {
 enum expert_kind { EXPERT_ROUTED, EXPERT_SHARED, EXPERT_DENSE };
 enum block_role { ROLE_ROUTER, ROLE_SELECTION_BIAS, ROLE_SHARED_GATE };
 
+/* Finds the prefixes of a layer's feed-forward block. Fails if the layer has no such block, or if
+ * the block was saved with an adapter that is not merged. */
 MUST_CHECK enum status scope_find(struct catalog *c, const struct model_config *config,
                                   unsigned layer, struct scope *scope, struct error *err);
 
-/* Any tensor of a layer's feed-forward block, or NULL. */
+/* The first tensor of a layer's feed-forward block, or NULL if the catalog has none. */
 const struct tensor *first_in_block(struct catalog *c, const struct model_config *config,
                                     unsigned layer);
 
-/* The spelling that the scope has most of, so that what is missing gets its proper name. */
+/* The spelling for this kind of expert of which the scope has the most tensors. If a tensor is
+ * missing, the error can then name it as the checkpoint would. */
 const struct spelling *scope_spelling(const struct scope *scope, enum expert_kind kind, bool gated);
 
+/* Sets *name to the scope's tensor with this role. Fails, listing the names tried, if absent. */
 MUST_CHECK enum status scope_role(const struct scope *scope, enum block_role role,
                                   struct name *name, struct error *err);
 
-/* Fails if the block has a tensor that has not been used, and that could matter. */
+/* Fails if the block has a tensor that has not been used, and that could change its result. */
 MUST_CHECK enum status scope_refuse_leftovers(const struct scope *scope, struct error *err);
 
+/* The name that a pattern stands for in this scope, with expert in place of #. */
 struct name scope_name(const struct scope *scope, const char *pattern, unsigned expert);
 
+/* The two strings joined, and cut to fit a name. */
 struct name name_join(const char *first, const char *second);
 
 /* The name of a matrix's bias. */
 struct name bias_name(const char *matrix);
 
-/* The name of the factor on a GGUF matrix's product. */
+/* The name of the GGUF tensor that holds the factor for a matrix's product. */
 struct name scale_name(const char *matrix);

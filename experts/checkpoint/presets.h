@@ -5,5 +5,5 @@ struct preset {
     const char *name, *config;
 };
 
-/* Ends with one that has no name. */
+/* Ends with an entry whose name is NULL. */
 extern const struct preset presets[];

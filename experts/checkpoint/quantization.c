@@ -8,6 +8,7 @@
 
 enum { FP8_BLOCK = 128, MX_BLOCK = 32 };
 
+/* Adds a candidate size for scale blocks, unless it is impossible or the list is full. */
 static void add_scale_block(struct model_config *config, double rows, double cols)
 {
     if (config->scale_block_count < MAX_SCALE_BLOCKS && rows >= 1 && rows <= MOED_MAX_WIDTH &&
@@ -16,14 +17,16 @@ static void add_scale_block(struct model_config *config, double rows, double col
             (struct scale_block){(size_t)rows, (size_t)cols};
 }
 
+/* The same for a JSON list [rows, cols], which may be NULL. */
 static void add_scale_block_pair(struct model_config *config, const json_t *pair)
 {
     add_scale_block(config, json_number_value(json_array_get(pair, 0)),
                     json_number_value(json_array_get(pair, 1)));
 }
 
-/* NVIDIA's ModelOpt has one quant_method for all its formats, and quant_algo tells them apart.
- * Under MIXED_PRECISION, each tensor's type decides whether moed reads it. */
+/* Refuses a format of NVIDIA's ModelOpt that moed does not read. ModelOpt has one quant_method for
+ * all its formats, and quant_algo tells them apart. Under MIXED_PRECISION, each tensor's type
+ * decides later. */
 static void check_modelopt(struct reader *r, const json_t *quantization)
 {
     static const char *const readable[] = {

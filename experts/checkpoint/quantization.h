@@ -3,6 +3,7 @@
 
 #include "experts/checkpoint/model_config.h"
 
-/* Refuses a method that moed does not read, and sets b's tiles: the tensors say how each matrix is
- * stored, but not how many weights share a scale. quantization may be NULL. */
+/* Refuses a quantization method that moed does not read, and sets config's scale_blocks. The
+ * tensors show how each matrix is stored, but not how many weights share a scale. quantization is
+ * the JSON object quantization_config, or NULL. */
 void read_quantization(struct reader *r, json_t *quantization, struct model_config *config);

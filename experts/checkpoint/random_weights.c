@@ -9,6 +9,7 @@ struct random_source {
     struct moed_activation activation;
 };
 
+/* Describes rows x cols normally distributed values, and takes the source's next seed for them. */
 static struct stored random_array(struct random_source *source, size_t rows, size_t cols,
                                   float deviation)
 {
@@ -19,12 +20,14 @@ static struct stored random_array(struct random_source *source, size_t rows, siz
                            .seed = source->seed++};
 }
 
-/* Small, as a larger one would send most tokens to the same few experts. */
+/* A random bias. It is small, as a larger one would send most tokens to the same few experts. */
 static struct stored random_bias(struct random_source *source, size_t length)
 {
     return random_array(source, 1, length, 0.01F);
 }
 
+/* A random matrix, with a bias if biased is set. The deviation of 1/sqrt(cols) makes its outputs
+ * about as large as its inputs. */
 static struct stored_projection random_projection(struct random_source *source, size_t rows,
                                                   size_t cols, bool biased)
 {

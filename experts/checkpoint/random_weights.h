@@ -1,5 +1,4 @@
-/* random_weights.h - layers of seeded random weights, for the demo, presets and --random-weights.
- */
+/* random_weights.h - seeded random layers, for the demo, presets and --random-weights. */
 #pragma once
 
 #include "experts/checkpoint/checkpoint.h"

@@ -27,6 +27,7 @@ void reader_refuse(struct reader *r, const char *format, ...)
     r->status = fail(r->err, ERR_INVALID, "%s: %s", r->path, cause.message);
 }
 
+/* Looks up only the first of the keys, with the reader's prefix before it. */
 static struct entry look_up_first(const struct reader *r, const char *keys)
 {
     struct entry entry;
@@ -39,7 +40,8 @@ static struct entry look_up_first(const struct reader *r, const char *keys)
     return entry;
 }
 
-/* The first key that has a value, or else the very first. */
+/* The entry of the first key that has a value. If none has, the entry of the very first key, so
+ * that a message can name it. */
 static struct entry look_up(const struct reader *r, const char *keys)
 {
     for (const char *key = keys; key; key = next_word(key)) {
@@ -55,7 +57,7 @@ json_t *reader_get(const struct reader *r, const char *keys)
     return look_up(r, keys).value;
 }
 
-/* NaN unless value is a number, or a list that has the same number for every layer. */
+/* The number that value is, or that it repeats for every layer if it is a list. Otherwise NaN. */
 static double number_in(const json_t *value)
 {
     const json_t *first = json_is_array(value) ? json_array_get(value, 0) : value;

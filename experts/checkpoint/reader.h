@@ -1,8 +1,8 @@
-/* reader.h - typed values out of a config.json, or out of a GGUF's metadata.
+/* reader.h - reads typed values out of a config.json, or out of a GGUF's metadata.
  *
- * The first failure is kept, and later calls return harmless values, so callers check once. A null
- * is an absent key. Wherever keys are taken, they are separated by spaces and the first one that is
- * present counts.
+ * The first failure is kept in status, and later calls return harmless values, so callers check
+ * only once. A null value counts as an absent key. Wherever a function takes keys, they are
+ * alternatives separated by spaces, and the first key that is present is used.
  */
 #pragma once
 
@@ -14,31 +14,35 @@
 struct reader {
     const char *path;
     json_t *json;       /* borrowed */
-    const char *prefix; /* of every key, with a dot after it: a GGUF's architecture, or NULL */
+    const char *prefix; /* NULL, or a GGUF's architecture, which begins each key */
     enum status status;
     struct error *err;
 };
 
-/* Where a number comes from. With no keys, it is fixed. */
+/* The keys that may hold a number, and its value if none does. Without keys, it is a constant. */
 struct setting {
     const char *keys;
     double fallback;
 };
 
-/* Fails with the path and this message, unless something already has. */
+/* Records a failure with the path and this message, unless an earlier failure is recorded. */
 PRINTF(2, 3) void reader_refuse(struct reader *r, const char *format, ...);
 
+/* The value of the first key that is present, or NULL. */
 json_t *reader_get(const struct reader *r, const char *keys);
 
-/* A whole number from least to most. A fallback below least makes the key required. */
+/* Reads a whole number from least to most. If the fallback is below least, the key is required. */
 unsigned reader_count(struct reader *r, struct setting setting, unsigned least, unsigned most);
 
-/* A number that is finite as a float. */
+/* Reads a number that is finite as a float. */
 float reader_real(struct reader *r, struct setting setting);
 
-/* The same, but the key may instead hold a list with a number for each layer. */
+/* Like reader_real, but if the key holds a list, this reads the list's entry for the layer. */
 float reader_layer_real(struct reader *r, struct setting setting, unsigned layer);
 
-/* Here a null is false, as it is to Python. */
+/* Reads a boolean, or a number of which only 0 is false. Here a null is not an absent key: it is
+ * false, as it is to Python. */
 bool reader_flag(struct reader *r, struct setting setting);
+
+/* Reads a string, which the JSON owns. fallback if the keys are absent. */
 const char *reader_text(struct reader *r, const char *keys, const char *fallback);

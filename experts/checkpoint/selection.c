@@ -14,7 +14,7 @@ size_t list_layers(const bool flags[MOED_MAX_LAYERS], unsigned indexes[MOED_MAX_
     return count;
 }
 
-/* With the spaces around it. */
+/* Reads a decimal number, and moves *text past it and the spaces around it. False if absent. */
 static bool take_number(const char **text, unsigned long *number)
 {
     char *end;
@@ -27,6 +27,8 @@ static bool take_number(const char **text, unsigned long *number)
     return true;
 }
 
+/* Reads "N" or "N-M", and leaves *text at the comma or the end that must follow. False if the text
+ * is anything else, or the range runs backwards. */
 static bool take_range(const char **text, unsigned long *first, unsigned long *last)
 {
     if (!take_number(text, first))
@@ -40,6 +42,7 @@ static bool take_range(const char **text, unsigned long *first, unsigned long *l
     return *first <= *last && (**text == ',' || **text == '\0');
 }
 
+/* Chooses the servable layers from first to last, inclusive. False if there is none. */
 static bool choose(const struct model_config *config, size_t first, size_t last,
                    bool chosen[MOED_MAX_LAYERS])
 {

@@ -2,20 +2,22 @@
 
 #include "base/text.h"
 
-/* What models, PEFT and TRL call the language model inside them. These only begin a name. */
+/* What models, PEFT and TRL call the language model inside them. These words are dropped only from
+ * the start of a name. */
 static const char *const containers[] = {
     "model.", "language_model.", "backbone.", "base_model.", "pretrained_model.",
 };
 
-/* The length of a name's first word with its dot, or 0 if that word is the last. */
+/* The length of a name's first word with its dot, or 0 if that word is the name's last. */
 static size_t word_length(const char *name)
 {
     const char *dot = strchr(name, '.');
     return dot ? (size_t)(dot + 1 - name) : 0;
 }
 
-/* PyTorch's wrappers can be put around any module. They keep it as `module`, or under a private
- * name such as `_orig_mod` or `_fsdp_wrapped_module`. */
+/* Whether a name's first word comes from a PyTorch wrapper, which can be put around any module. A
+ * wrapper keeps its module as `module`, or under a private name such as `_orig_mod` or
+ * `_fsdp_wrapped_module`. */
 static bool starts_with_wrapper(const char *name)
 {
     const char *last = name[0] == '_' ? memrchr(name, '_', word_length(name)) : NULL;
@@ -37,7 +39,7 @@ const char *unwrap_name(struct arena *arena, const char *name)
 {
     while (starts_with_container(name) || starts_with_wrapper(name))
         name += word_length(name);
-    if (!strstr(name, "mod")) /* as in most names: no wrapper is left, so nothing is copied */
+    if (!strstr(name, "mod")) /* most names have no wrapper left, and need no copy */
         return name;
 
     char *copy = arena_copy(arena, name);

@@ -1,4 +1,4 @@
-/* wrappers.h - a tensor's name without the modules that only wrap the model or a part of it.
+/* wrappers.h - a tensor's name without the modules that only wrap the model or its layers.
  *
  * A tensor is named by the path of PyTorch modules that leads to it, so each wrapper that was in
  * place when the weights were saved adds a word. All of these are layers.0.mlp.gate.weight:
@@ -14,5 +14,6 @@
 
 #include "base/arena.h"
 
-/* The result is the end of name, or a string in the arena. NULL for want of memory. */
+/* The name without its wrappers. The result points into name, or into the arena. NULL if memory ran
+ * out. */
 const char *unwrap_name(struct arena *arena, const char *name);

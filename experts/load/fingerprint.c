@@ -7,6 +7,7 @@
 
 enum { SAMPLE_BYTES = 256 };
 
+/* Continues a 64-bit FNV-1a hash with these bytes. */
 static void fnv1a(uint64_t *hash, const void *data, size_t size)
 {
     const uint8_t *bytes = data;
@@ -23,7 +24,7 @@ enum status fingerprint_add(uint64_t *hash, const struct stored *matrix, struct 
     if (!matrix->rows)
         return OK;
     bytes = min_size(bytes, sizeof sample);
-    if (matrix->deviation != 0) /* it follows from the seed and the width */
+    if (matrix->deviation != 0) /* random weights have no file, so sample their seed and width */
         normal_row(matrix->seed, matrix->cols, COUNT_OF(sample), sample);
     else
         TRY(view_read_bytes(&matrix->values, 0, bytes, sample, err));
@@ -31,6 +32,7 @@ enum status fingerprint_add(uint64_t *hash, const struct stored *matrix, struct 
     return OK;
 }
 
+/* Continues the hash with an expert's gate, up and down. An up in its gate's tensor is left out. */
 static enum status add_expert(uint64_t *hash, const struct stored_expert *expert, struct error *err)
 {
     const char *gate = expert->gate.matrix.values.name, *up = expert->up.matrix.values.name;
@@ -71,6 +73,7 @@ enum status fingerprint_projection(const struct stored_layer *layer, enum moed_p
     return OK;
 }
 
+/* Continues the hash with numbers. They are all doubles, so that no struct's padding is hashed. */
 static void add_numbers(uint64_t *hash, const double *numbers, size_t count)
 {
     fnv1a(hash, numbers, count * sizeof *numbers);

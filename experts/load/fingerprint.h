@@ -6,26 +6,30 @@
 
 #define FINGERPRINT_START 0xcbf29ce484222325U
 
-/* Continues a 64-bit FNV-1a hash with the first 256 stored bytes (or all, if fewer) of a matrix. */
+/* Continues a 64-bit FNV-1a hash with the first 256 stored bytes (or all, if fewer) of a matrix. A
+ * matrix with no rows adds nothing. */
 MUST_CHECK enum status fingerprint_add(uint64_t *hash, const struct stored *matrix,
                                        struct error *err);
 
-/* The same over one projection of every routed expert in turn, as moed_fingerprint computes it. */
+/* Hashes one projection of every routed expert in turn, with fingerprint_add. Matrices, biases and
+ * scales get a hash each, which equals moed_fingerprint of their GGUF tensor, or 0 if they are
+ * absent. */
 MUST_CHECK enum status fingerprint_projection(const struct stored_layer *layer,
                                               enum moed_projection which,
                                               struct moed_fingerprints *fingerprints,
                                               struct error *err);
 
-/* A hash of samples, which a client can also compute, cheaply, from its own copy of the files.
+/* A hash of samples of a whole layer, which a client can compute cheaply from its own files.
  *
- * It is the 64-bit FNV-1a hash of the first 256 stored bytes (or all, if fewer) of: the router;
- * then the gate, up and down of each routed expert, and of the shared one. An up that is in its
- * gate's tensor is left out. The bytes are taken as they lie in the file, from the matrix's first
- * on. */
+ * It is the 64-bit FNV-1a hash of the first 256 stored bytes (or all, if fewer) of the router, and
+ * then of the gate, up and down of each routed expert and of the shared expert. An up that is in
+ * its gate's tensor is left out. The bytes are consecutive in the file, from the matrix's first
+ * byte on. */
 MUST_CHECK enum status fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
                                          struct error *err);
 
 /* A hash of all that decides the layer's results: every stored weight, the routing rule and the
- * activation. placements are the layer's own, and have been loaded. */
+ * activation. placements are the layer's own, and must be loaded, since that computes their
+ * checksums. */
 uint64_t layer_etag(const struct stored_layer *layer, const struct placement *placements,
                     size_t count);

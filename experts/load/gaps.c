@@ -4,11 +4,12 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+/* All are in bytes. */
 enum {
-    LEAST_BROKEN = 64 << 10, /* zeros that begin or end inside a row are a gap from this length, */
-    LEAST_WHOLE_ROWS = 1 << 20, /* and zeros that fill whole rows can be one from this length */
-    NEIGHBOURHOOD = 64 << 10,   /* the weights beside some zeros that show how sparse a matrix is */
-    LEAST_OVERHANG = 4 << 10,   /* zeros beyond a matrix that are more than a file's padding */
+    LEAST_BROKEN = 64 << 10,    /* so many zeros are a gap if they begin or end inside a row */
+    LEAST_WHOLE_ROWS = 1 << 20, /* so many are a gap even in whole rows, unless those were pruned */
+    NEIGHBOURHOOD = 64 << 10,   /* read beside some zeros, to see how sparse the matrix is */
+    LEAST_OVERHANG = 4 << 10,   /* so many zeros beyond a matrix are more than the file's padding */
 };
 
 /* Bytes of a file, from begin up to end. */
@@ -24,14 +25,14 @@ struct extent {
     const struct placement *placement;
 };
 
-/* One file's share of a loaded model. */
+/* The extents of a loaded model that lie in one file. */
 struct file_weights {
     const struct checkpoint *checkpoint;
     const struct layout *layout;
-    const struct extent *first, *end; /* by where they begin */
+    const struct extent *first, *end; /* sorted by offset */
 };
 
-/* Adjacent zero bytes, with a byte that is not zero or an end of the file on each side. */
+/* A whole run of zero bytes: on each side is a byte that is not zero, or an end of the file. */
 struct zeros {
     struct range range;
     bool reach_file_end;
@@ -39,8 +40,8 @@ struct zeros {
 
 /* Reading ------------------------------------------------------------------------------------ */
 
-/* The bytes that could be read. A file that fails now has been read whole before, so a failure
- * only ends the search. */
+/* Reads up to size bytes at offset, and returns their number. An error counts as 0 bytes: the
+ * loader has read the file already, so a failure now only ends the search. */
 static size_t read_at(int fd, uint64_t offset, uint8_t *bytes, size_t size)
 {
     ssize_t got = pread(fd, bytes, size, (off_t)offset);
@@ -48,7 +49,8 @@ static size_t read_at(int fd, uint64_t offset, uint8_t *bytes, size_t size)
     return got > 0 ? (size_t)got : 0;
 }
 
-/* The zeros around this offset: none, if its own byte and the one before it are not zero. */
+/* The run of zeros that touches this offset. It is empty if neither the byte at the offset nor the
+ * byte before it is zero. */
 static struct zeros zeros_around(int fd, uint64_t offset)
 {
     uint8_t bytes[NEIGHBOURHOOD];
@@ -74,7 +76,7 @@ static struct zeros zeros_around(int fd, uint64_t offset)
     }
 }
 
-/* The most zero bytes in a row within a range of at most NEIGHBOURHOOD bytes. */
+/* The length of the longest run of zero bytes in a range of at most NEIGHBOURHOOD bytes. */
 static size_t longest_zeros(int fd, struct range range)
 {
     uint8_t bytes[NEIGHBOURHOOD];
@@ -99,6 +101,7 @@ static bool overlap(struct range a, struct range b)
     return a.begin < b.end && b.begin < a.end;
 }
 
+/* The bytes of the file from the first to the last value of a view of rows x cols. */
 static struct extent extent_of(const struct placement *placement, const struct view *view,
                                size_t rows, size_t cols)
 {
@@ -110,11 +113,12 @@ static struct extent extent_of(const struct placement *placement, const struct v
     return (struct extent){{view->offset, view->offset + bytes}, view, line_bytes, placement};
 }
 
-/* Where zeros begin or end, as seen from one matrix. */
+/* Where a run of zeros begins or ends, relative to one matrix. Later values are more suspect. */
 enum edge { EDGE_OUTSIDE, EDGE_BETWEEN_ROWS, EDGE_INSIDE_A_ROW };
 
-/* Sparse weights often have zeros of their own at the end of a row. So an edge is inside a row
- * only if the zeros take more of that row than any do in the weights beside it. */
+/* Classifies the offset at which a run of zeros begins (or ends, if begins is false). Sparse
+ * weights often have zeros of their own at the end of a row. So the edge counts as inside a row
+ * only if the run takes over twice as much of that row as any run in the weights beside it. */
 static enum edge edge_at(const struct extent *extent, uint64_t offset, bool begins)
 {
     struct range own = extent->range;
@@ -134,13 +138,14 @@ static enum edge edge_at(const struct extent *extent, uint64_t offset, bool begi
                                                                   : EDGE_BETWEEN_ROWS;
 }
 
+/* Whether the placement is the expert's gate, up or down matrix. */
 static bool belongs_to(const struct placement *placement, const struct stored_expert *expert)
 {
     return placement->from == &expert->gate.matrix || placement->from == &expert->up.matrix ||
            placement->from == &expert->down.matrix;
 }
 
-/* The expert that has this matrix, or NULL for a router or a vector. */
+/* The expert whose matrix this placement is, or NULL for a router or a vector. */
 static const struct stored_expert *owner_of(const struct checkpoint *checkpoint,
                                             const struct placement *placement)
 {
@@ -156,8 +161,9 @@ static const struct stored_expert *owner_of(const struct checkpoint *checkpoint,
     return NULL;
 }
 
-/* Pruning a hidden unit leaves zeros in more than one of its expert's matrices. This looks for
- * such zeros in a matrix that the range does not touch. */
+/* Whether the expert that owns the extent has zeros in another matrix too, one that the range does
+ * not touch. Pruning a hidden unit leaves zeros in several of its expert's matrices; a gap does
+ * not. */
 static bool is_pruned(struct file_weights file, const struct extent *extent, struct range range)
 {
     const struct stored_expert *expert = owner_of(file.checkpoint, extent->placement);
@@ -174,7 +180,8 @@ static bool is_pruned(struct file_weights file, const struct extent *extent, str
     return false;
 }
 
-/* The extent that the zeros damage, or NULL if they are the model's own. */
+/* Judges one run of zeros. Returns an extent that it damages if it is a gap, or NULL if the zeros
+ * are the model's own. */
 static const struct extent *find_damage(struct file_weights file, struct zeros zeros)
 {
     const struct extent *touched = NULL;
@@ -198,8 +205,9 @@ static const struct extent *find_damage(struct file_weights file, struct zeros z
             return extent;
     }
 
-    /* The zeros have swallowed whole matrices. A dead expert does that too, but it takes neither
-     * all of a file's weights, nor the tensors on both sides of it. */
+    /* No matrix is cut suspiciously, but the zeros may cover whole matrices. A dead expert does
+     * that too. It is a gap only if it covers all the file's weights up to the file's end, or if it
+     * also runs into the other tensors on both sides. */
     bool overhang_before = range.begin + LEAST_OVERHANG <= weights.begin;
     bool overhang_after = zeros.reach_file_end || range.end >= weights.end + LEAST_OVERHANG;
     if ((covers_all && zeros.reach_file_end) ||
@@ -208,10 +216,11 @@ static const struct extent *find_damage(struct file_weights file, struct zeros z
     return NULL;
 }
 
-/* Tries offsets so close together that zeros of LEAST_BROKEN bytes cannot lie between them. */
+/* Fails if one file has a gap. In each matrix where the loader met zeros, it probes an offset every
+ * LEAST_BROKEN bytes, so that no gap can lie between two probes, and judges the zeros found. */
 static enum status search_file(struct file_weights file, struct error *err)
 {
-    uint64_t judged = 0; /* all zeros before this offset */
+    uint64_t judged = 0; /* every run of zeros before this offset has been judged */
 
     for (const struct extent *extent = file.first; extent < file.end; extent++) {
         const uint64_t last = extent->range.end - 1;
@@ -244,8 +253,9 @@ static int by_file_and_offset(const void *left, const void *right)
     return (a->range.begin > b->range.begin) - (a->range.begin < b->range.begin);
 }
 
-/* extents has room for two of each placement. Returns their number. Biases are left out: they
- * are shorter than any gap, and may well be zero. */
+/* Lists where each matrix's values and scales lie, sorted by file and offset, and returns the
+ * number of extents. extents has room for two for each placement. Biases are left out: they are
+ * shorter than any gap, and may well be zero. */
 static size_t list_extents(const struct layout *layout, struct extent *extents)
 {
     size_t count = 0;

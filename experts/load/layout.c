@@ -2,9 +2,11 @@
 
 #include "experts/formats/bf12.h"
 
-/* A step that spills grows by a third, and under 1% of trained steps do. This allows for 3%. */
+/* A step of 12-bit bf16 that spills grows by a third, and under 1% of trained steps spill. Allowing
+ * for 3% of them takes 1 byte for every 100. */
 enum { PACKED_BYTES_PER_SPILLED = 100 };
 
+/* Adds a placement of this many bytes at the layout's end. */
 static struct placement *append(struct layout *layout, const struct stored *from, size_t bytes)
 {
     struct placement *placement = &layout->placements[layout->count++];

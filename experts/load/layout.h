@@ -9,34 +9,36 @@
 
 #include "experts/storage/scan.h"
 
-/* One matrix or one vector. */
+/* The place in the block of one matrix or one vector. */
 struct placement {
     const struct stored *from;
     struct matrix *matrix; /* the loader points its panels into the block; NULL for a vector */
     const float **vector;  /* the loader points this into the block instead */
     size_t offset;         /* from the block's start */
 
-    /* For a routed expert's projection, the same projection of the layer's first expert. Any other
-     * placement leads itself. */
+    /* For a routed expert's matrix, the placement of the same matrix in the layer's first expert.
+     * For anything else, this placement itself. The leader gathers all the experts' findings. */
     struct placement *leader;
 
     /* The loader fills these in. */
-    float largest_scale; /* only in a leader: the largest that quantizing chose for any it leads */
+    float largest_scale; /* in a leader: the largest scale that quantizing chose in any expert */
     struct scan_notes notes;
 };
 
 struct layout {
-    struct placement *placements; /* by ascending offset; the owner gives room for them all */
+    struct placement *placements; /* by ascending offset; the owner allocates enough of them */
     size_t count;
     size_t bytes;
     size_t bf12_bytes; /* of the placements that are 12-bit bf16 */
 };
 
-/* These append a placement. They borrow their arguments, and matrix has its shape already. */
+/* Each appends a placement to the layout, and borrows its arguments. matrix must already have its
+ * shape and format. A vector is held as floats. */
 void layout_add_matrix(struct layout *layout, const struct stored *from, struct matrix *matrix);
 void layout_add_vector(struct layout *layout, const struct stored *from, const float **vector);
 
-/* The size of the whole block, with room for every step of 12-bit bf16 to spill. */
+/* The size of the whole block. It includes the worst case for 12-bit bf16, in which no step fits 12
+ * bits and each spills the rest of its bits to the block's end. */
 size_t layout_block_bytes(const struct layout *layout);
 
 /* How much of the block is likely to be written, and so to take memory. */

@@ -1,6 +1,6 @@
-/* The block is cut into stretches of equal size, and a task fills the panels that begin in one
- * stretch. So tasks are even whatever the matrices' sizes, and threads rarely meet in a huge page.
- */
+/* The block of memory is cut into stretches of equal size, and one task fills the panels that begin
+ * in one stretch. So tasks are even whatever the matrices' sizes, and two threads rarely write to
+ * the same huge page. */
 #include "experts/load/loader.h"
 
 #include <math.h>
@@ -28,11 +28,13 @@ struct load {
     uint8_t *scratch;
 
     atomic_size_t bytes_done;
-    atomic_size_t failed_task; /* the first to fail, so that the message never varies */
+    atomic_size_t failed_task; /* the lowest task that has failed, so the message never varies */
     enum status status;
     struct error *err;
 };
 
+/* Chooses each thread's scratch size, and the stretch size: 16 MiB, or down to 64 KiB if that is
+ * needed to give each thread TASKS_PER_THREAD tasks. */
 static void size_load(struct load *load)
 {
     const struct layout *layout = load->layout;
@@ -50,6 +52,8 @@ static void size_load(struct load *load)
 
 /* Tasks -------------------------------------------------------------------------------------- */
 
+/* Counts more_bytes as done. On the calling thread of the load, it also tells the progress
+ * callback, and fails with ERR_CANCELLED if that returns false. */
 static enum status report(struct load *load, size_t more_bytes, struct error *err)
 {
     size_t done = atomic_fetch_add(&load->bytes_done, more_bytes) + more_bytes;
@@ -59,6 +63,7 @@ static enum status report(struct load *load, size_t more_bytes, struct error *er
     return OK;
 }
 
+/* Reads a bias or a scale into its place in the block, as floats. */
 static enum status load_vector(struct load *load, struct placement *p, void *scratch,
                                struct error *err)
 {
@@ -66,7 +71,8 @@ static enum status load_vector(struct load *load, struct placement *p, void *scr
     return report(load, round_up(p->from->cols, STEP) * sizeof(float), err);
 }
 
-/* How many of a matrix's panels are in scans that begin before this offset in memory. */
+/* How many of a matrix's panels belong to tasks before this offset in the block. Panels are read in
+ * groups of scan_panels, and a group belongs to the stretch in which it begins. */
 static size_t panels_before(const struct placement *p, size_t offset)
 {
     size_t bytes = max_size(offset, p->offset) - p->offset;
@@ -75,6 +81,8 @@ static size_t panels_before(const struct placement *p, size_t offset)
     return min_size(round_up(panels, scan_panels(p->from)), matrix_panels(p->matrix));
 }
 
+/* Reads and packs a matrix's panels from first up to end. Then adds what it found (the checksum,
+ * any zeros, the largest scale) to the placement, which other tasks may share. */
 static enum status load_panels(struct load *load, struct placement *p, size_t first, size_t end,
                                void *scratch, struct error *err)
 {
@@ -97,6 +105,7 @@ static enum status load_panels(struct load *load, struct placement *p, size_t fi
     return OK;
 }
 
+/* The placement that holds this offset of the block, by binary search. */
 static struct placement *placement_at(const struct layout *layout, size_t offset)
 {
     size_t low = 0, high = layout->count;
@@ -108,6 +117,7 @@ static struct placement *placement_at(const struct layout *layout, size_t offset
     return &layout->placements[low];
 }
 
+/* Loads the vectors and the groups of panels that begin in one stretch of the block. */
 static enum status load_stretch(struct load *load, size_t stretch, struct error *err)
 {
     const struct layout *layout = load->layout;
@@ -124,6 +134,7 @@ static enum status load_stretch(struct load *load, size_t stretch, struct error 
     return OK;
 }
 
+/* Loads one stretch, unless an earlier one has failed. The earliest failure's error is kept. */
 static void run_task(struct load *load, size_t task)
 {
     struct error err;
@@ -143,6 +154,7 @@ static void run_task(struct load *load, size_t task)
 
 /* The load ----------------------------------------------------------------------------------- */
 
+/* Points each matrix and vector of the layout at its place in the block. */
 static void point_into_block(const struct layout *layout, uint8_t *block)
 {
     for (const struct placement *p = layout->placements; p < layout->placements + layout->count;
@@ -156,9 +168,10 @@ static void point_into_block(const struct layout *layout, uint8_t *block)
     }
 }
 
-/* Training leaves single rows and whole experts near zero, and those may round away. But if a
- * projection is tiny in every expert, the model was scaled that way on purpose. Rounding it to
- * zero would erase the layer, so refuse. */
+/* Fails if quantizing found a projection too small for its scales in all of a layer's experts.
+ * Training leaves single rows and whole experts near zero, and those may round away. But if a
+ * projection is tiny in every expert, the model was scaled that way on purpose, and rounding it to
+ * zero would erase the layer. */
 static enum status check_scales(const struct layout *layout, struct error *err)
 {
     for (const struct placement *p = layout->placements; p < layout->placements + layout->count;

@@ -1,4 +1,4 @@
-/* loader.h - reads, checks and packs all that a layout lists, on a team of threads. */
+/* loader.h - reads, checks and packs every matrix and vector of a layout, on a team of threads. */
 #pragma once
 
 #include "experts/load/layout.h"
@@ -7,7 +7,8 @@
  * loader_fill. Returning false ends the load with ERR_CANCELLED. */
 typedef bool load_progress(void *context, size_t bytes_done);
 
-/* block has layout_block_bytes, and is aligned to CACHE_LINE. progress may be NULL. If several
+/* Loads every placement into block, and points the layout's matrices and vectors at their places.
+ * block has layout_block_bytes, and is aligned to CACHE_LINE. progress may be NULL. If several
  * tensors are damaged, the message names the first in the layout, however the threads ran. */
 MUST_CHECK enum status loader_fill(const struct layout *layout, uint8_t *block, unsigned threads,
                                    load_progress *progress, void *context, struct error *err);

@@ -9,8 +9,8 @@
 #include "experts/load/fingerprint.h"
 #include "experts/load/gaps.h"
 
-/* At the most: a matrix, a bias and a scale for each projection, and then a layer's router,
- * selection bias and shared gate. */
+/* Upper bounds. An expert has a matrix, a bias and a scale for each of three projections. A layer
+ * also has a router and a shared expert's gate, each with a bias, and a selection bias. */
 enum { PLACEMENTS_PER_EXPERT = 9, OTHER_PLACEMENTS_PER_LAYER = 5 };
 
 struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights weights,
@@ -30,12 +30,15 @@ struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights 
     return shape;
 }
 
+/* Adds a bias or a scale to the layout, if the checkpoint has it. */
 static void plan_vector(struct model *model, const struct stored *from, const float **vector)
 {
     if (from->rows)
         layout_add_vector(&model->layout, from, vector);
 }
 
+/* Chooses a matrix's format, and adds it to the layout with its bias and scale. It does nothing if
+ * the checkpoint has no such matrix. */
 static void plan_projection(struct model *model, const struct stored_projection *from,
                             enum moed_weights weights, struct projection *to)
 {
@@ -47,6 +50,7 @@ static void plan_projection(struct model *model, const struct stored_projection 
     plan_vector(model, &from->scale, &to->scale);
 }
 
+/* Adds an expert's gate, up and down to the layout, and copies its activation. */
 static void plan_expert(struct model *model, const struct stored_expert *from,
                         enum moed_weights weights, struct expert *to)
 {
@@ -56,7 +60,8 @@ static void plan_expert(struct model *model, const struct stored_expert *from,
     plan_projection(model, &from->down, weights, &to->down);
 }
 
-/* Lists the routed experts' formats, each once, in the order met. */
+/* Sets layer->format to the formats of these placements, such as "q4_k+q6_k": each once, in the
+ * order in which they first appear. */
 static void name_formats(const struct placement *placements, size_t count, struct layer *layer)
 {
     bool listed[FORMAT_COUNT] = {0};
@@ -71,6 +76,8 @@ static void name_formats(const struct placement *placements, size_t count, struc
     }
 }
 
+/* Adds a layer's routed experts to the layout, makes the first expert's placements the leaders of
+ * the others', and names the layer's formats. */
 static void plan_routed(struct model *model, const struct stored_layer *from,
                         enum moed_weights weights, struct layer *to)
 {
@@ -85,6 +92,8 @@ static void plan_routed(struct model *model, const struct stored_layer *from,
     name_formats(placements, count, to);
 }
 
+/* Adds a whole layer to the layout. The router and the shared expert's gate are always f32. False
+ * if memory ran out. */
 static bool plan_layer(struct model *model, const struct stored_layer *from,
                        enum moed_weights weights, struct layer *to)
 {
@@ -106,6 +115,7 @@ static bool plan_layer(struct model *model, const struct stored_layer *from,
     return true;
 }
 
+/* Allocates the model's arrays, and plans every layer. False if memory ran out. */
 static bool plan_layers(struct model *model, const struct checkpoint *checkpoint,
                         const struct isa *isa, enum moed_weights weights)
 {
@@ -143,6 +153,7 @@ enum status model_plan(const struct checkpoint *checkpoint, enum moed_weights we
                 checkpoint->layer_count);
 }
 
+/* Sets the fingerprints and the ETag of the model's layer i, which has been loaded. */
 static enum status identify_layer(const struct model *model, size_t i, struct error *err)
 {
     const struct stored_layer *stored = &model->checkpoint->layers[i];
@@ -159,7 +170,8 @@ static enum status identify_layer(const struct model *model, size_t i, struct er
     return OK;
 }
 
-/* Fingerprints read the files again, in small pieces, so the threads share that out too. */
+/* Identifies every layer. That takes many small reads of the files, so the threads share the
+ * layers. The first layer that fails is done again, to get its error message. */
 static enum status identify_layers(const struct model *model, unsigned threads, struct error *err)
 {
     size_t failed = SIZE_MAX;

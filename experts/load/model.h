@@ -1,4 +1,5 @@
-/* model.h - a checkpoint's layers in memory: first their shapes, then their weights. */
+/* model.h - a checkpoint's layers in memory. model_plan gives them their shapes, and model_load
+ * then gives them their weights. */
 #pragma once
 
 #include "experts/checkpoint/checkpoint.h"
@@ -11,24 +12,26 @@ struct model {
     struct layer *layers; /* one for each of the checkpoint's */
     size_t layer_count;
     struct layout layout;
-    size_t *first_placements; /* [layer_count + 1]: where each layer begins in the layout */
+    size_t *first_placements; /* [layer_count + 1]: each layer's first index in the layout */
     uint8_t *block;           /* NULL until the weights are loaded */
 };
 
-/* The format and shape that a stored matrix gets in memory. */
+/* The format and shape that a stored matrix gets in memory, under this --weights choice and
+ * instruction set. The result has no panels yet. */
 struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights weights,
                                  const struct isa *isa);
 
-/* Gives every layer its shapes and formats. It is quick, and reads no weights. */
+/* Makes a model in which every matrix has its shape, its format and its place in the layout. It is
+ * quick, and reads no weights. The checkpoint must outlast the model. */
 MUST_CHECK enum status model_plan(const struct checkpoint *checkpoint, enum moed_weights weights,
                                   const struct isa *isa, struct model **model, struct error *err);
 
-/* Reads, checks and packs the weights as loader_fill does, and sets the layers' fingerprints and
- * ETags. After a failure the model can only be destroyed. */
+/* Allocates the weights' memory, fills it with loader_fill, refuses gaps in the files, and sets the
+ * layers' fingerprints and ETags. After a failure the model can only be destroyed. */
 MUST_CHECK enum status model_load(struct model *model, unsigned threads, load_progress *progress,
                                   void *context, struct error *err);
 
 void model_destroy(struct model *model);
 
-/* NULL if that layer is not among those asked for. */
+/* The layer with this index in the checkpoint, or NULL if it was not chosen. */
 const struct layer *model_layer(const struct model *model, unsigned index);

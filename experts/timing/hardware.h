@@ -1,24 +1,28 @@
-/* hardware.h - measures the two limits on a layer's speed: memory and arithmetic. */
+/* hardware.h - measures the two limits on a layer's speed: memory bandwidth and peak arithmetic. */
 #pragma once
 
 #include "experts/kernels/kernel.h"
 
-/* Memory that is several times the size of the caches that its threads share. */
+/* A buffer for measuring memory bandwidth, several times as large as its threads' caches. */
 struct bandwidth_probe {
     char *memory;
     size_t bytes;
     unsigned threads;
 };
 
-/* More cache than so many threads reach, on any but a few CPUs with stacked cache. */
+/* An upper bound on the bytes of cache that this many threads can reach: 32 MiB for each of 4 to 40
+ * threads. Only a few CPUs with stacked cache have more. */
 size_t hardware_cache_bound(unsigned threads);
 
+/* Allocates the buffer, and has the threads write all of it, so that its pages exist. */
 MUST_CHECK enum status probe_create(unsigned threads, struct bandwidth_probe *probe,
                                     struct error *err);
 void probe_destroy(struct bandwidth_probe *probe);
 
-/* Reads all of it, which also empties the caches. Returns the bytes a second. */
+/* Reads the whole buffer on all its threads, and returns the bytes read per second. That also
+ * pushes everything else out of the caches. */
 double probe_bandwidth(const struct bandwidth_probe *probe);
 
-/* Operations a second, counting two for a multiply-add, of the kernel's multiply instruction. */
+/* The operations per second that this many threads reach with the kernel's multiply instruction and
+ * no memory traffic. A multiply-add counts as two operations. */
 double hardware_peak(const struct kernel *kernel, unsigned threads);

@@ -10,9 +10,10 @@
 
 enum { FEWEST_RUNS = 3, MOST_RUNS = 2000 };
 
-/* The limits drift, so they are measured again this often. */
+/* A machine's bandwidth and peak drift, so they are measured again after this many seconds. */
 static const double LIMIT_INTERVAL = 0.1;
 
+/* What is recorded for each run: the members of struct timing, in order. */
 enum { SECONDS, MEMORY, ARITHMETIC, BANDWIDTH, PEAK, FIGURES };
 
 static int ascending(const void *a, const void *b)
@@ -20,12 +21,14 @@ static int ascending(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+/* The median of the values, which are left sorted. */
 static double median(double *values, size_t count)
 {
     qsort(values, count, sizeof *values, ascending);
     return values[count / 2];
 }
 
+/* Fills x with normally distributed tokens, which differ for each run and batch size. */
 static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tokens, size_t d_model,
                         float *x)
 {
@@ -35,8 +38,9 @@ static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tok
                    x + token * d_model);
 }
 
-/* Gives each token top_k different experts of equal weight. Expert e is taken with the chance
- * (still wanted) / (still left), which makes every set equally likely. */
+/* Gives each of the span's tokens top_k different random experts, of equal weight. Each expert in
+ * turn is taken with the probability (experts still wanted) / (experts still left), which makes
+ * every set equally likely. */
 static void draw_routing(const struct timing_setup *setup, size_t run, unsigned experts,
                          struct moed_span *span)
 {
@@ -56,7 +60,8 @@ static void draw_routing(const struct timing_setup *setup, size_t run, unsigned 
     }
 }
 
-/* The work of the batch that the workspace last ran. */
+/* Counts the work of the batch that plan describes: the bytes of weights that it must read, each
+ * expert's once, and the experts' arithmetic operations. */
 static void count_work(const struct layer *layer, const struct plan *plan, double *bytes,
                        double *operations)
 {
@@ -80,6 +85,8 @@ struct rates {
     double bandwidth, peak;
 };
 
+/* Measures the memory bandwidth, and the peak arithmetic of the layer's kernel. Measuring the
+ * bandwidth also empties the caches. */
 static struct rates measure_rates(const struct timing_setup *setup, const struct layer *layer)
 {
     const struct workspace *ws = setup->workspace;
@@ -88,6 +95,8 @@ static struct rates measure_rates(const struct timing_setup *setup, const struct
     return (struct rates){probe_bandwidth(setup->probe), peak};
 }
 
+/* Runs batches until the time is up, records the figures of each, and returns the number of runs. A
+ * model that could stay in the caches is evicted before every run, by measuring the rates. */
 static size_t collect(const struct timing_setup *setup, struct moed_span span, float *x,
                       double figures[FIGURES][MOST_RUNS])
 {
@@ -102,7 +111,7 @@ static size_t collect(const struct timing_setup *setup, struct moed_span span, f
         const struct layer *layer = &model->layers[run % model->layer_count];
         double bytes, operations;
 
-        /* The better of two, since an interruption can only lower a rate. */
+        /* Use the better of the last two measurements, since an interruption only lowers a rate. */
         if (run == 0 || fits_cache || clock_now() - measured > LIMIT_INTERVAL) {
             struct rates before = latest;
             latest = measure_rates(setup, layer);
@@ -127,6 +136,7 @@ static size_t collect(const struct timing_setup *setup, struct moed_span span, f
     return run;
 }
 
+/* The largest d_model of the model's layers. */
 static size_t widest_token(const struct model *model)
 {
     size_t widest = 0;

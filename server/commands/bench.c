@@ -14,6 +14,7 @@ struct sizes {
     size_t tokens[MOST_SIZES], count, largest;
 };
 
+/* Reads the batch sizes of --tokens, such as "1,64", into sizes, which starts zeroed. */
 static enum status parse_sizes(const char *list, struct sizes *sizes, struct error *err)
 {
     char *end = NULL;
@@ -31,11 +32,13 @@ static enum status parse_sizes(const char *list, struct sizes *sizes, struct err
     return OK;
 }
 
+/* The least time that the hardware allows a batch: the larger of its two bounds, in seconds. */
 static double limit_of(const struct timing *t)
 {
     return fmax(t->memory_seconds, t->arithmetic_seconds);
 }
 
+/* The name of the bound that limit_of takes. */
 static const char *bound_of(const struct timing *t)
 {
     return t->memory_seconds > t->arithmetic_seconds ? "memory" : "arithmetic";
@@ -58,6 +61,7 @@ static json_t *json_row(size_t tokens, const struct timing *t)
                      t->operations_per_second);
 }
 
+/* Times each batch size, and prints a table with a row for each, or else one JSON document. */
 static enum status report(const struct options *options, const struct sizes *sizes,
                           const struct timing_setup *setup, struct error *err)
 {
@@ -95,6 +99,7 @@ static enum status report(const struct options *options, const struct sizes *siz
     return OK;
 }
 
+/* Binds the threads to CPUs, loads the open model, and times it and prints the report. */
 static enum status bench_model(const struct options *options, const struct sizes *sizes,
                                struct moed_model *engine, struct error *err)
 {

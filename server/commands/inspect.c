@@ -15,6 +15,7 @@ static const char *const score_names[] = {
     [SCORE_SPARSEMIXER] = "sparsemixer",
 };
 
+/* Counts of weights: all of them, and those that one token uses. */
 struct parameters {
     size_t total, active;
     bool active_unknown; /* the file does not say how many experts a token uses */
@@ -42,6 +43,7 @@ static size_t count_expert(const struct stored_expert *e)
     return count_projection(&e->gate) + count_projection(&e->up) + count_projection(&e->down);
 }
 
+/* Counts a layer's weights. A token uses the router, the shared expert and top_k routed experts. */
 static struct parameters count_layer(const struct stored_layer *layer)
 {
     size_t always = count_projection(&layer->router) + count_values(&layer->selection_bias) +
@@ -52,6 +54,7 @@ static struct parameters count_layer(const struct stored_layer *layer)
                                always + each * layer->rule.top_k, layer->top_k_unknown};
 }
 
+/* The manual's name for an expert's activation and gating, such as "swiglu". */
 static const char *activation_name(const struct stored_expert *e)
 {
     return moed_activation_name(e->activation.function, e->gate.matrix.rows != 0);
@@ -67,6 +70,7 @@ static bool has_scales(const struct stored_expert *e)
     return e->gate.scale.rows || e->up.scale.rows || e->down.scale.rows;
 }
 
+/* Fills in the report's parameter counts, and its memory figures for every --weights choice. */
 static enum status measure(const struct options *options, struct report *r, struct error *err)
 {
     const struct checkpoint *c = r->checkpoint;
@@ -89,6 +93,7 @@ static enum status measure(const struct options *options, struct report *r, stru
     return OK;
 }
 
+/* A layer's routing rule as JSON, or NULL if the layer has no router. */
 static json_t *routing_json(const struct stored_layer *layer)
 {
     const struct routing_rule *rule = &layer->rule;
@@ -113,7 +118,7 @@ static json_t *parameters_json(struct parameters p)
                      count_or_null(p.active, p.active_unknown));
 }
 
-/* What moed does not know of an experts-only layer is null. */
+/* A layer's entry in the report. What moed does not know of an experts-only layer is null. */
 static json_t *layer_json(const struct stored_layer *layer, const struct moed_layer_info *info)
 {
     const struct stored_expert *expert = layer->experts;
@@ -169,7 +174,7 @@ struct digits {
     char text[32];
 };
 
-/* Such as "2,096,640". */
+/* A number with commas between its thousands, such as "2,096,640". */
 static struct digits grouped(size_t n)
 {
     struct digits out = {""};
@@ -183,7 +188,8 @@ static struct digits grouped(size_t n)
     return out;
 }
 
-/* Each limit on the activation, with its layers unless it has them all. */
+/* Prints ", clamped at L" for each different limit on the activation, and names its layers unless
+ * every layer has that limit. */
 static void print_clamps(const struct checkpoint *c)
 {
     bool printed[MOED_MAX_LAYERS] = {0};
@@ -206,6 +212,8 @@ static void print_clamps(const struct checkpoint *c)
     }
 }
 
+/* Prints the lines on the routed and shared experts. The first layer stands for all, except in its
+ * clamp. */
 static void print_experts(const struct checkpoint *c)
 {
     const struct stored_layer *layer = c->layers;
@@ -222,6 +230,7 @@ static void print_experts(const struct checkpoint *c)
                layer->shared_gate.matrix.rows ? ", behind a sigmoid gate" : "");
 }
 
+/* Prints the line that gives a layer's routing rule in words. */
 static void print_routing(const struct stored_layer *layer)
 {
     const struct routing_rule *rule = &layer->rule;
@@ -247,7 +256,8 @@ struct line {
 
 typedef struct line layer_line(const struct report *r, size_t i);
 
-/* Prints each different line once, with its layers unless it has them all, and then the ending. */
+/* Prints a fact that may differ between layers, such as their format. Each different result of
+ * line_of gets one line, which names its layers unless it holds for all, and ends with ending. */
 static void print_by_layer(const struct report *r, const char *label, layer_line *line_of,
                            const char *ending)
 {
@@ -273,6 +283,7 @@ static void print_by_layer(const struct report *r, const char *label, layer_line
     }
 }
 
+/* The formats of the routed experts in the report's layer i, such as "q4_k+q6_k". */
 static struct line format_line(const struct report *r, size_t i)
 {
     struct line line;
@@ -281,7 +292,8 @@ static struct line format_line(const struct report *r, size_t i)
     return line;
 }
 
-/* The layers of an experts-only model may all differ. */
+/* The number and shape of the experts in the report's layer i. In an experts-only model, each layer
+ * may have its own. */
 static struct line shape_line(const struct report *r, size_t i)
 {
     const struct moed_layer_info *layer = &r->stored->layers[i];
@@ -295,6 +307,7 @@ static struct line shape_line(const struct report *r, size_t i)
     return line;
 }
 
+/* Prints the lines on the experts and their routing, or why the routing is unknown. */
 static void print_block(const struct report *r)
 {
     const struct checkpoint *c = r->checkpoint;
@@ -308,6 +321,8 @@ static void print_block(const struct report *r)
     }
 }
 
+/* Prints the table of memory for each --weights choice. If only some layers are chosen, a last
+ * column scales their memory up to the whole model. */
 static void print_memory(const struct report *r)
 {
     const struct checkpoint *c = r->checkpoint;
@@ -353,6 +368,7 @@ static void print_text(const struct report *r)
     print_memory(r);
 }
 
+/* Divides the layers among several machines, and prints that plan or its HAProxy configuration. */
 static enum status inspect_cluster(const struct options *options, const struct moed_model *model,
                                    struct error *err)
 {
@@ -367,6 +383,7 @@ static enum status inspect_cluster(const struct options *options, const struct m
     return status;
 }
 
+/* Prints what one daemon would serve and the memory that it needs, as text or JSON. */
 static enum status inspect_machine(const struct options *options, const struct moed_model *model,
                                    struct error *err)
 {
