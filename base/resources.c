@@ -9,6 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/compiler.h"
+#include "base/text.h"
+
 /* The limit that one cgroup's folder sets, or infinity. */
 typedef double read_limit(const char *folder);
 
@@ -101,6 +104,22 @@ struct memory_limit usable_memory(const char *root)
     if (cgroup < (double)machine)
         return (struct memory_limit){(size_t)cgroup, "the cgroup"};
     return (struct memory_limit){machine, "the machine"};
+}
+
+size_t available_memory(const char *root)
+{
+    static const char label[] = "MemAvailable:";
+    const size_t limit = usable_memory(root).bytes;
+    size_t bytes = limit - min_size(limit, resident_bytes());
+    FILE *file = open_in(root, "proc/meminfo");
+    char line[128];
+
+    while (file && fgets(line, sizeof line, file))
+        if (starts_with(line, label))
+            bytes = min_size(bytes, strtoull(line + strlen(label), NULL, 10) << 10);
+    if (file)
+        fclose(file);
+    return bytes;
 }
 
 size_t resident_bytes(void)

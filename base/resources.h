@@ -17,5 +17,9 @@ struct memory_limit {
 /* The lesser of the machine's memory and the cgroups' limit. */
 struct memory_limit usable_memory(const char *root);
 
+/* What this process could still take without swapping or passing the cgroups' limit. The page cache
+ * counts as free. */
+size_t available_memory(const char *root);
+
 /* The memory that this process holds now; 0 without /proc. */
 size_t resident_bytes(void);

@@ -1,0 +1,208 @@
+#include "llama/intake.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/compiler.h"
+#include "base/resources.h"
+#include "base/text.h"
+#include "llama/settings.h"
+
+/* Names ---------------------------------------------------------------------------------------- */
+
+/* Packing is one way, so a tensor that a graph also slices or reads rows from must stay with ggml.
+ * llama.cpp's graphs only ever multiply by these. It offers token_embd for a product only as the
+ * second copy that a model with tied embeddings uses for its head. */
+static const char dense_stems[] =
+    "attn_q attn_k attn_v attn_qkv attn_output attn_gate attn_q_a attn_q_b attn_kv_a_mqa attn_kv_b "
+    "attn_k_b attn_v_b attn_v_exps ssm_in ssm_out shortconv.in_proj shortconv.out_proj "
+    "ffn_gate_inp ffn_gate ffn_up ffn_down ffn_gate_shexp ffn_up_shexp ffn_down_shexp "
+    "ffn_gate_chexps ffn_up_chexps ffn_down_chexps ffn_latent_up ffn_latent_down output token_embd";
+
+/* Of "blk.3.attn_q.weight", the layer is 3 and the stem "attn_q". Only a weight has a stem. */
+struct parsed_name {
+    unsigned long layer; /* MOED_MAX_LAYERS if there is none */
+    char stem[64];
+};
+
+static struct parsed_name parse_name(const char *name)
+{
+    struct parsed_name parsed = {.layer = MOED_MAX_LAYERS};
+
+    if (starts_with(name, "blk.")) {
+        char *end;
+        parsed.layer = strtoul(name + strlen("blk."), &end, 10);
+        name = end + (*end == '.');
+    }
+    if (ends_with(name, ".weight"))
+        snprintf(parsed.stem, sizeof parsed.stem, "%.*s", (int)(strlen(name) - strlen(".weight")),
+                 name);
+    return parsed;
+}
+
+struct expert_role expert_role_of(const char *name)
+{
+    static const struct {
+        const char *stem;
+        enum moed_projection first;
+        unsigned count;
+    } roles[] = {
+        {"ffn_gate_exps", MOED_GATE, 1},
+        {"ffn_up_exps", MOED_UP, 1},
+        {"ffn_down_exps", MOED_DOWN, 1},
+        {"ffn_gate_up_exps", MOED_GATE, 2},
+    };
+    const struct parsed_name parsed = parse_name(name);
+
+    for (size_t i = 0; i < COUNT_OF(roles) && parsed.layer < MOED_MAX_LAYERS; i++)
+        if (strcmp(parsed.stem, roles[i].stem) == 0)
+            return (struct expert_role){(unsigned)parsed.layer, roles[i].first, roles[i].count};
+    return (struct expert_role){0};
+}
+
+static bool is_wanted(const char *name)
+{
+    return expert_role_of(name).count ||
+           (plugin_settings.dense && is_among(parse_name(name).stem, dense_stems));
+}
+
+enum destination intake_destination(const struct moed_tensor *tensor)
+{
+    if (!is_wanted(tensor->name) || !moed_packed_bytes(tensor, plugin_settings.isa))
+        return TO_GGML;
+    return plugin_settings.daemon.url && expert_role_of(tensor->name).count ? TO_DAEMON : TO_MEMORY;
+}
+
+/* Offers --------------------------------------------------------------------------------------- */
+
+enum verdict { ACCEPTED, LOADED, UNKNOWN_TYPE, NO_ROOM, VERDICT_COUNT };
+
+/* One for each wanted tensor that has been offered since the last report. */
+static struct offer {
+    struct offer *next;
+    char name[64], type[16];
+    size_t bytes; /* in this process, once it is packed */
+    enum verdict verdict;
+} * offers;
+
+static pthread_mutex_t offers_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Finds or adds the tensor's entry, and brings it up to date. Returns NULL if memory has run out.
+ */
+static struct offer *note_offer(const struct moed_tensor *tensor, enum verdict verdict)
+{
+    struct offer *offer = offers;
+
+    while (offer && strcmp(offer->name, tensor->name) != 0)
+        offer = offer->next;
+    if (!offer) {
+        offer = calloc(1, sizeof *offer);
+        if (!offer)
+            return NULL;
+        offer->next = offers;
+        offers = offer;
+    }
+    snprintf(offer->name, sizeof offer->name, "%s", tensor->name);
+    snprintf(offer->type, sizeof offer->type, "%s", tensor->type);
+    offer->bytes = intake_destination(tensor) == TO_MEMORY
+                       ? moed_packed_bytes(tensor, plugin_settings.isa)
+                       : 0;
+    offer->verdict = verdict;
+    return offer;
+}
+
+/* Packed weights cannot be paged back in from the file, so they must leave memory for the KV cache,
+ * the activations and the rest of the machine: a fifth of what is free, by default. */
+static bool accepted_weights_fit(void)
+{
+    size_t bytes = 0;
+
+    for (const struct offer *offer = offers; offer; offer = offer->next)
+        bytes += offer->verdict == ACCEPTED ? offer->bytes : 0;
+    return bytes <=
+           (plugin_settings.max_bytes ? plugin_settings.max_bytes : available_memory("") / 5 * 4);
+}
+
+bool intake_accept(const struct moed_tensor *tensor)
+{
+    if (!is_wanted(tensor->name))
+        return false;
+
+    pthread_mutex_lock(&offers_lock);
+    struct offer *offer =
+        note_offer(tensor, intake_destination(tensor) == TO_GGML ? UNKNOWN_TYPE : ACCEPTED);
+    if (offer && offer->bytes && !accepted_weights_fit())
+        offer->verdict = NO_ROOM;
+    bool accepted = offer && offer->verdict == ACCEPTED;
+    pthread_mutex_unlock(&offers_lock);
+    return accepted;
+}
+
+void intake_loaded(const struct moed_tensor *tensor)
+{
+    pthread_mutex_lock(&offers_lock);
+    note_offer(tensor, LOADED);
+    pthread_mutex_unlock(&offers_lock);
+}
+
+/* The report ----------------------------------------------------------------------------------- */
+
+struct intake_totals {
+    size_t tensors[VERDICT_COUNT];
+    size_t expert_tensors, bytes; /* of the loaded tensors */
+    char unknown_types[256];      /* each has a space before it */
+};
+
+static void count_offer(struct intake_totals *totals, const struct offer *offer)
+{
+    char *types = totals->unknown_types;
+
+    totals->tensors[offer->verdict]++;
+    if (offer->verdict == LOADED) {
+        totals->expert_tensors += expert_role_of(offer->name).count > 0;
+        totals->bytes += offer->bytes;
+    }
+    if (offer->verdict == UNKNOWN_TYPE && !is_among(offer->type, types))
+        snprintf(types + strlen(types), sizeof totals->unknown_types - strlen(types), " %s",
+                 offer->type);
+}
+
+static void print_totals(const struct intake_totals *totals)
+{
+    flockfile(stderr);
+    fprintf(stderr, "moed: took %zu expert tensors%s and %zu dense ones, in at most %s",
+            totals->expert_tensors, plugin_settings.daemon.url ? ", which run at MOED_URL," : "",
+            totals->tensors[LOADED] - totals->expert_tensors, size_text(totals->bytes).text);
+    if (totals->tensors[UNKNOWN_TYPE])
+        fprintf(stderr, "; left %zu to ggml for their types:%s", totals->tensors[UNKNOWN_TYPE],
+                totals->unknown_types);
+    if (totals->tensors[NO_ROOM])
+        fprintf(stderr, "; left %zu to ggml for lack of memory", totals->tensors[NO_ROOM]);
+    fputc('\n', stderr);
+    funlockfile(stderr);
+}
+
+void intake_report(void)
+{
+    static struct intake_totals last;
+    struct intake_totals totals = {0};
+
+    pthread_mutex_lock(&offers_lock);
+    const bool any = offers != NULL;
+    while (offers) {
+        struct offer *offer = offers;
+        count_offer(&totals, offer);
+        offers = offer->next;
+        free(offer);
+    }
+
+    /* llama.cpp rehearses loading a model, to see what fits. In a rehearsal, tensors are accepted
+     * and none is loaded; or, if none is accepted, the totals are those of the real load. */
+    const bool rehearsal = totals.tensors[ACCEPTED] && !totals.tensors[LOADED];
+    if (any && !rehearsal && memcmp(&totals, &last, sizeof last) != 0) {
+        print_totals(&totals);
+        last = totals;
+    }
+    pthread_mutex_unlock(&offers_lock);
+}

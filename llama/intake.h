@@ -1,0 +1,36 @@
+/* intake.h - decides which of a model's tensors the plugin takes, and tells the user.
+ *
+ * llama.cpp offers every tensor before it loads any. Any thread may call these functions.
+ */
+#pragma once
+
+#include "experts/moed.h"
+
+enum destination {
+    TO_GGML,   /* the tensor keeps its bytes, and ggml's own code multiplies it */
+    TO_MEMORY, /* it is packed for moed's kernels */
+    TO_DAEMON, /* the daemon at MOED_URL has it, so nothing is kept here */
+};
+
+/* The projections of one layer's routed experts that a tensor holds. */
+struct expert_role {
+    unsigned layer;
+    enum moed_projection first;
+    unsigned count; /* 2 for gate and up together, 1 for one projection, 0 for any other tensor */
+};
+
+/* Reads the role from a name such as "blk.3.ffn_up_exps.weight". */
+struct expert_role expert_role_of(const char *name);
+
+/* Where a tensor can go, by its name, type and shape. Its data is not read. */
+enum destination intake_destination(const struct moed_tensor *tensor);
+
+/* Whether to take an offered tensor. Besides having a destination, it must fit in memory along with
+ * all that has been accepted and is not loaded yet. Offering a name again counts it once. */
+bool intake_accept(const struct moed_tensor *tensor);
+
+/* Notes that a tensor has reached its destination. */
+void intake_loaded(const struct moed_tensor *tensor);
+
+/* Prints one line on what has been taken and left since the last call, if a model was loaded. */
+void intake_report(void);

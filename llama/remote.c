@@ -1,0 +1,361 @@
+#include "llama/remote.h"
+
+#include <jansson.h>
+#include <omp.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "llama/settings.h"
+#include "wire/client.h"
+#include "wire/safetensors.h"
+#include "wire/writer.h"
+
+/* A daemon that is away is tried again after a pause, which doubles from the first to the last. */
+enum { FIRST_PAUSE_US = 2000, LAST_PAUSE_US = 250000 };
+
+/* No daemon takes this long over one request, unless it has hung. */
+enum { REPLY_SECONDS = 600 };
+
+/* More than the header of any request's body. */
+enum { HEADER_BYTES = 512 };
+
+/* What GET /v1/layers/{n} said. */
+struct description {
+    struct curl_slist *headers; /* for the layer's POSTs, with If-Match; NULL until it is known */
+    struct moed_fingerprints fingerprints[MOED_PROJECTION_COUNT];
+    json_int_t max_tokens, max_body_bytes, max_unmerged_pairs;
+};
+
+struct remote {
+    struct http_client client;
+    char *body;
+    size_t body_room;
+    struct description layers[MOED_MAX_LAYERS];
+};
+
+static const char *const projection_names[MOED_PROJECTION_COUNT] = {"gate", "up", "down"};
+
+/* Transfers ------------------------------------------------------------------------------------ */
+
+/* An idle OpenMP thread spins for milliseconds, on a core that a daemon on this machine needs. So
+ * the rest of the team waits on a semaphore instead. */
+static enum status perform_while_team_sleeps(struct http_client *client, int threads,
+                                             struct error *err)
+{
+    enum status status = OK;
+    sem_t done;
+
+    sem_init(&done, 0, 0);
+#pragma omp parallel num_threads(threads)
+    {
+        if (omp_get_thread_num() == 0) {
+            status = client_perform(client, err);
+            for (int i = 1; i < omp_get_num_threads(); i++)
+                sem_post(&done);
+        } else {
+            sem_wait(&done);
+        }
+    }
+    sem_destroy(&done);
+    return status;
+}
+
+static void forget(struct description *layer)
+{
+    curl_slist_free_all(layer->headers);
+    layer->headers = NULL;
+}
+
+/* 412 and 413 come from a daemon that was restarted with other weights or lower limits, and 502 to
+ * 504 from one that is busy or from a proxy whose daemon is away. */
+static bool is_worth_retrying(const struct http_client *client)
+{
+    const long http = client->http_status;
+
+    if (client->code != CURLE_OK)
+        return client->code != CURLE_PEER_FAILED_VERIFICATION &&
+               client->code != CURLE_URL_MALFORMAT && client->code != CURLE_UNSUPPORTED_PROTOCOL;
+    return http == 412 || http == 413 || (http >= 502 && http <= 504);
+}
+
+/* Makes the prepared request about a layer. It is ERR_BUSY if trying again may work. A failure
+ * forgets the layer's description, as the daemon may have been replaced. */
+static enum status transfer(struct remote *remote, unsigned layer, int threads, struct error *err)
+{
+    struct error reason;
+    enum status status = perform_while_team_sleeps(&remote->client, threads, &reason);
+
+    if (status == OK)
+        return OK;
+    forget(&remote->layers[layer]);
+    return fail(err, is_worth_retrying(&remote->client) ? ERR_BUSY : status,
+                "layer %u at MOED_URL: %.900s", layer, reason.message);
+}
+
+/* Descriptions --------------------------------------------------------------------------------- */
+
+static uint64_t read_fingerprint(const json_t *projection, const char *key)
+{
+    const char *digits = json_string_value(json_object_get(projection, key));
+
+    return digits ? strtoull(digits, NULL, 16) : 0;
+}
+
+static bool read_description(const struct http_client *client, struct description *layer)
+{
+    json_t *reply = json_loadb(client->reply, client->reply_bytes, 0, NULL), *projections;
+    bool whole = json_unpack(reply, "{sI sI sI so}", "max_request_tokens", &layer->max_tokens,
+                             "max_body_bytes", &layer->max_body_bytes, "max_unmerged_pairs",
+                             &layer->max_unmerged_pairs, "projections", &projections) == 0;
+
+    for (enum moed_projection p = 0; whole && p < MOED_PROJECTION_COUNT; p++) {
+        const json_t *projection = json_object_get(projections, projection_names[p]);
+        layer->fingerprints[p] = (struct moed_fingerprints){
+            .matrix = read_fingerprint(projection, "matrix"),
+            .bias = read_fingerprint(projection, "bias"),
+            .scale = read_fingerprint(projection, "scale"),
+        };
+    }
+    json_decref(reply);
+    return whole;
+}
+
+static enum status make_headers(struct description *layer, const char *etag, struct error *err)
+{
+    char if_match[128];
+    const char *const lines[] = {"Content-Type: " SAFETENSORS_TYPE, "Expect:", if_match};
+
+    snprintf(if_match, sizeof if_match, "If-Match: %s", etag);
+    for (size_t i = 0; i < COUNT_OF(lines); i++) {
+        struct curl_slist *longer = curl_slist_append(layer->headers, lines[i]);
+        if (!longer) {
+            forget(layer);
+            return fail(err, ERR_MEMORY, "out of memory");
+        }
+        layer->headers = longer;
+    }
+    return OK;
+}
+
+/* Asks the daemon about a layer, unless that is known. */
+static enum status describe(struct remote *remote, unsigned index, struct error *err)
+{
+    struct description *layer = &remote->layers[index];
+    CURL *curl = remote->client.curl;
+    struct curl_header *etag;
+    char path[32];
+
+    if (layer->headers)
+        return OK;
+    snprintf(path, sizeof path, "/v1/layers/%u", index);
+    TRY(client_prepare(&remote->client, path, NULL, NULL, 0, err));
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT, plugin_settings.wait_seconds);
+    TRY(transfer(remote, index, 1, err));
+    if (!read_description(&remote->client, layer) ||
+        curl_easy_header(curl, "ETag", 0, CURLH_HEADER, -1, &etag) != CURLHE_OK)
+        return fail(err, ERR_INVALID, "MOED_URL is not a daemon of moed's that serves /experts");
+    return make_headers(layer, etag->value, err);
+}
+
+/* The description is forgotten, since the right daemon may be started in the wrong one's place. */
+static enum status refuse_matrix(struct remote *remote, unsigned layer, enum moed_projection p,
+                                 struct error *err)
+{
+    forget(&remote->layers[layer]);
+    return fail(err, ERR_INVALID,
+                "the daemon at MOED_URL has other weights than this model, in the %s matrices of "
+                "layer %u. Serve the same file there",
+                projection_names[p], layer);
+}
+
+enum status remote_check(struct remote *remote, unsigned layer,
+                         const uint64_t matrices[MOED_PROJECTION_COUNT], struct error *err)
+{
+    TRY(describe(remote, layer, err));
+    for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++)
+        if (matrices[p] && matrices[p] != remote->layers[layer].fingerprints[p].matrix)
+            return refuse_matrix(remote, layer, p, err);
+    return OK;
+}
+
+static enum status check_job(struct remote *remote, const struct remote_job *job, bool begun,
+                             struct error *err)
+{
+    const struct moed_fingerprints *ours = job->fingerprints;
+    const uint64_t matrices[] = {ours[MOED_GATE].matrix, ours[MOED_UP].matrix,
+                                 ours[MOED_DOWN].matrix};
+
+    TRY(remote_check(remote, job->layer, matrices, err));
+    if (job->span.operation == MOED_EXPERTS &&
+        memcmp(ours, remote->layers[job->layer].fingerprints, sizeof job->fingerprints) != 0)
+        return fail(err, begun ? ERR_INVALID : ERR_CANCELLED,
+                    "the scales or biases of layer %u at MOED_URL have changed", job->layer);
+    return OK;
+}
+
+/* Requests ------------------------------------------------------------------------------------- */
+
+/* Some consecutive tokens of a job, which go in one request. */
+struct piece {
+    const struct remote_job *job;
+    size_t first_token, tokens;
+    const char *reply;
+    bool answered; /* the reply's outputs have been copied to y */
+};
+
+/* The rows of y that a token has. */
+static size_t rows_per_token(const struct moed_span *span)
+{
+    return span->weights ? 1 : span->top_k;
+}
+
+/* At least 1: the daemon itself says so if even that is too much. */
+static size_t most_tokens(const struct description *layer, const struct remote_job *job)
+{
+    const size_t token_bytes = (job->inputs + 2 * (size_t)job->span.top_k) * sizeof(float);
+    const size_t body_bytes = max_size((size_t)layer->max_body_bytes, HEADER_BYTES) - HEADER_BYTES;
+    size_t most = min_size((size_t)layer->max_tokens, body_bytes / token_bytes);
+
+    if (!job->span.weights)
+        most = min_size(most, (size_t)layer->max_unmerged_pairs / job->span.top_k);
+    return max_size(most, 1);
+}
+
+static enum status write_body(struct remote *remote, const struct piece *piece, size_t *bytes,
+                              struct error *err)
+{
+    const struct moed_span *span = &piece->job->span;
+    const size_t inputs = piece->job->inputs, first_pair = piece->first_token * span->top_k;
+    const struct shape pairs = {2, {piece->tokens, span->top_k}};
+    const struct named_array arrays[] = {
+        {"tokens", span->x + piece->first_token * inputs, DTYPE_F32, {2, {piece->tokens, inputs}}},
+        {"experts", span->experts + first_pair, DTYPE_I32, pairs},
+        {"weights", span->weights ? span->weights + first_pair : NULL, DTYPE_F32, pairs},
+    };
+    const size_t count = span->weights ? 3 : 2, room = safetensors_writer.room(arrays, count);
+
+    if (room > remote->body_room) {
+        free(remote->body);
+        remote->body = malloc(room);
+        remote->body_room = remote->body ? room : 0;
+    }
+    if (!remote->body)
+        return fail(err, ERR_MEMORY, "out of memory");
+    return safetensors_writer.write(arrays, count, NULL, remote->body, bytes, err);
+}
+
+static void write_path(const struct remote_job *job, char *path, size_t room)
+{
+    const struct moed_activation *a = job->span.activation;
+
+    if (job->span.operation == MOED_PROJECT)
+        snprintf(path, room, "/v1/layers/%u/experts?projection=%s", job->layer,
+                 projection_names[job->span.projection]);
+    else
+        snprintf(
+            path, room, "/v1/layers/%u/experts?activation=%s&beta=%.9f&limit=%.9f&up_offset=%.9f",
+            job->layer, moed_activation_name(a->function, job->fingerprints[MOED_GATE].matrix != 0),
+            a->beta, a->limit, a->up_offset);
+}
+
+static enum status take_outputs(void *context, const struct safetensor *tensor, struct error *err)
+{
+    struct piece *piece = context;
+    const struct remote_job *job = piece->job;
+    const size_t first = piece->first_token * rows_per_token(&job->span);
+    const size_t rows = piece->tokens * rows_per_token(&job->span);
+    const size_t row_bytes = job->outputs * sizeof(float);
+
+    (void)err;
+    if (strcmp(tensor->name, "outputs") != 0 || tensor->dtype != DTYPE_F32 ||
+        tensor->bytes != rows * row_bytes)
+        return OK;
+    for (size_t row = 0; row < rows; row++)
+        memcpy(job->span.y + (first + row) * job->y_pitch,
+               piece->reply + tensor->offset + row * row_bytes, row_bytes);
+    piece->answered = true;
+    return OK;
+}
+
+/* Runs as many tokens from piece->first_token on as one request may have, and sets piece->tokens.
+ */
+static enum status run_piece(struct remote *remote, struct piece *piece, struct error *err)
+{
+    const struct remote_job *job = piece->job;
+    const struct description *layer = &remote->layers[job->layer];
+    char path[256];
+    size_t bytes;
+
+    TRY(check_job(remote, job, piece->first_token > 0, err));
+    piece->tokens = even_share(job->span.tokens - piece->first_token, most_tokens(layer, job));
+    TRY(write_body(remote, piece, &bytes, err));
+    write_path(job, path, sizeof path);
+    TRY(client_prepare(&remote->client, path, layer->headers, remote->body, bytes, err));
+    curl_easy_setopt(remote->client.curl, CURLOPT_TIMEOUT, (long)REPLY_SECONDS);
+    TRY(transfer(remote, job->layer, job->threads, err));
+
+    piece->reply = remote->client.reply;
+    if (safetensors_parse(piece->reply, remote->client.reply_bytes, take_outputs, piece, err) !=
+            OK ||
+        !piece->answered)
+        return fail(err, ERR_INVALID, "layer %u at MOED_URL: the reply lacks the outputs",
+                    job->layer);
+    return OK;
+}
+
+static enum status run_piece_patiently(struct remote *remote, struct piece *piece,
+                                       struct error *err)
+{
+    const double deadline = clock_now() + (double)plugin_settings.wait_seconds;
+
+    for (size_t pause = FIRST_PAUSE_US;; pause = min_size(2 * pause, LAST_PAUSE_US)) {
+        struct error reason;
+        enum status status = run_piece(remote, piece, &reason);
+
+        if (status == OK)
+            return OK;
+        if (status != ERR_BUSY)
+            return fail(err, status, "%s", reason.message);
+        if (clock_now() > deadline)
+            return fail(err, status, "gave up after %ld s: %.900s", plugin_settings.wait_seconds,
+                        reason.message);
+        usleep((useconds_t)pause);
+    }
+}
+
+enum status remote_run(struct remote *remote, const struct remote_job *job, struct error *err)
+{
+    for (size_t first = 0; first < job->span.tokens;) {
+        struct piece piece = {job, .first_token = first};
+
+        TRY(run_piece_patiently(remote, &piece, err));
+        first += piece.tokens;
+    }
+    return OK;
+}
+
+/* Connections ---------------------------------------------------------------------------------- */
+
+enum status remote_open(struct remote **remote, struct error *err)
+{
+    struct remote *opened = *remote = calloc(1, sizeof *opened);
+
+    if (!opened)
+        return fail(err, ERR_MEMORY, "out of memory");
+    TRY(client_open(&opened->client, &plugin_settings.daemon, err));
+    curl_easy_setopt(opened->client.curl, CURLOPT_CONNECTTIMEOUT, plugin_settings.wait_seconds);
+    return OK;
+}
+
+void remote_close(struct remote *remote)
+{
+    if (!remote)
+        return;
+    client_close(&remote->client);
+    for (size_t i = 0; i < MOED_MAX_LAYERS; i++)
+        forget(&remote->layers[i]);
+    free(remote->body);
+    free(remote);
+}

@@ -1,0 +1,26 @@
+/* runner.h - computes the nodes that ggml's scheduler hands to the plugin.
+ *
+ * A whole block is one call of the engine or the daemon. Where the pattern breaks, each product is
+ * a call, and the nodes between the products go to a CPU backend of the runner's own.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "ggml.h"
+
+/* Serves one thread at a time. */
+struct runner;
+
+/* Fails if the daemon at MOED_URL answers, and refuses the key or has other weights. */
+MUST_CHECK enum status runner_create(struct runner **runner, struct error *err);
+
+/* Logs how much it ran, at ggml's debug level. NULL is ignored. */
+void runner_destroy(struct runner *runner);
+
+void runner_set_threads(struct runner *runner, int threads);
+
+/* Whether the plugin wants to compute a node of a graph. */
+bool runner_claims(const struct ggml_tensor *node);
+
+MUST_CHECK enum status runner_compute(struct runner *runner, struct ggml_cgraph *graph,
+                                      struct error *err);

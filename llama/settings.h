@@ -1,0 +1,21 @@
+/* settings.h - what the user tells the plugin, which can only be through the environment. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "wire/client.h"
+
+struct plugin_settings {
+    bool dense; /* whether to take the dense matrices too; MOED_DENSE=0 turns this off */
+    size_t
+        max_bytes;   /* MOED_MAX_MIB: the most memory for one model's weights; 0 if it is not set */
+    const char *isa; /* MOED_ISA, or NULL */
+
+    struct endpoint daemon; /* its url is MOED_URL, or NULL to run the experts in this process */
+    long wait_seconds;      /* MOED_WAIT: how long a request waits for a daemon that is away */
+};
+
+/* Constant once plugin_settings_read has succeeded. */
+extern struct plugin_settings plugin_settings;
+
+MUST_CHECK enum status plugin_settings_read(struct error *err);

@@ -1,0 +1,21 @@
+/* staging.h - gives the engine a ggml tensor's values back to back, copying them only if it must.
+ */
+#pragma once
+
+#include "ggml.h"
+
+/* Memory that is kept from call to call, and only grows. It starts as zero; free its bytes. */
+struct staging {
+    void *bytes;
+    size_t room;
+};
+
+/* Makes room for count values of 4 bytes. The old contents are lost. Returns NULL on failure. */
+void *staging_reserve(struct staging *staging, size_t count);
+
+/* Copies a tensor of 4-byte values, whatever its strides. Returns NULL on failure. */
+void *staging_copy(struct staging *staging, const struct ggml_tensor *tensor, int threads);
+
+/* The tensor's own data if it is contiguous, or else a copy. */
+const void *staging_contiguous(struct staging *staging, const struct ggml_tensor *tensor,
+                               int threads);
