@@ -84,9 +84,10 @@ $(BUILD)/tests/llama/logits: %: %.o | llama-test-programs
 	$(CC) $(CFLAGS) $(LDFLAGS) $^ -L$(LLAMA_BIN) -Wl,-rpath,$(abspath $(LLAMA_BIN)) -lllama -lggml -o $@
 
 test-llama: $(BUILD)/moed $(PLUGIN) $(BUILD)/tests/llama/logits $(VENV)/bin/uv ## Test the plugin; ARCHS=all tries every architecture
+	$(REQUIRE) openssl
 	$(PIP_INSTALL) pytest numpy gguf openai
-	MOED=$(BUILD)/moed PLUGIN=$(abspath $(PLUGIN)) LLAMA_BIN=$(LLAMA_BIN) ARCHS="$(ARCHS)" \
-	    LOGITS=$(BUILD)/tests/llama/logits $(VENV)/bin/pytest --quiet tests/llama
+	MOED_BUILD=$(BUILD) LLAMA_BIN=$(LLAMA_BIN) ARCHS=$(ARCHS) \
+	    $(VENV)/bin/pytest --quiet -o pythonpath=tests/deploy tests/llama
 
 .PHONY: llama-server llama-plugin chat llama-test-programs test-llama
 -include $(wildcard $(BUILD)/llama/*.d)
