@@ -198,7 +198,7 @@ static enum status check_job(struct remote *remote, const struct remote_job *job
 /* Requests ------------------------------------------------------------------------------------- */
 
 /* Some consecutive tokens of a job, which go in one request. */
-struct piece {
+struct job_piece {
     const struct remote_job *job;
     size_t first_token, tokens;
     const char *reply;
@@ -223,7 +223,7 @@ static size_t most_tokens(const struct description *layer, const struct remote_j
     return max_size(most, 1);
 }
 
-static enum status write_body(struct remote *remote, const struct piece *piece, size_t *bytes,
+static enum status write_body(struct remote *remote, const struct job_piece *piece, size_t *bytes,
                               struct error *err)
 {
     const struct moed_span *span = &piece->job->span;
@@ -262,7 +262,7 @@ static void write_path(const struct remote_job *job, char *path, size_t room)
 
 static enum status take_outputs(void *context, const struct safetensor *tensor, struct error *err)
 {
-    struct piece *piece = context;
+    struct job_piece *piece = context;
     const struct remote_job *job = piece->job;
     const size_t first = piece->first_token * rows_per_token(&job->span);
     const size_t rows = piece->tokens * rows_per_token(&job->span);
@@ -281,7 +281,7 @@ static enum status take_outputs(void *context, const struct safetensor *tensor, 
 
 /* Runs as many tokens from piece->first_token on as one request may have, and sets piece->tokens.
  */
-static enum status run_piece(struct remote *remote, struct piece *piece, struct error *err)
+static enum status run_piece(struct remote *remote, struct job_piece *piece, struct error *err)
 {
     const struct remote_job *job = piece->job;
     const struct description *layer = &remote->layers[job->layer];
@@ -305,7 +305,7 @@ static enum status run_piece(struct remote *remote, struct piece *piece, struct 
     return OK;
 }
 
-static enum status run_piece_patiently(struct remote *remote, struct piece *piece,
+static enum status run_piece_patiently(struct remote *remote, struct job_piece *piece,
                                        struct error *err)
 {
     const double deadline = clock_now() + (double)plugin_settings.wait_seconds;
@@ -328,7 +328,7 @@ static enum status run_piece_patiently(struct remote *remote, struct piece *piec
 enum status remote_run(struct remote *remote, const struct remote_job *job, struct error *err)
 {
     for (size_t first = 0; first < job->span.tokens;) {
-        struct piece piece = {job, .first_token = first};
+        struct job_piece piece = {job, .first_token = first};
 
         TRY(run_piece_patiently(remote, &piece, err));
         first += piece.tokens;

@@ -18,7 +18,7 @@ format: lint-tools ## Format the C and the Python
 	$(CLANG_FORMAT) -i $(C_FILES)
 	$(VENV)/bin/ruff format --quiet
 
-lint: lint-format lint-includes lint-scripts lint-python lint-c ## Check format, warnings, types and structure
+lint: lint-format lint-includes lint-calls lint-tags lint-scripts lint-python lint-c ## Check format, warnings, types and structure
 
 lint-format: lint-tools
 	$(CLANG_FORMAT) --dry-run --Werror $(C_FILES)

@@ -8,18 +8,6 @@
 #include "experts/checkpoint/known_keys.h"
 #include "experts/checkpoint/quantization.h"
 
-void read_activation_name(struct reader *r, const char *key, const char *fallback,
-                          struct model_config *config)
-{
-    const char *name = reader_text(r, key, fallback);
-
-    if (!activation_by_name(name, &config->activation))
-        reader_refuse(r,
-                      "%s is the unknown activation \"%s\"; moed knows silu, gelu, "
-                      "gelu_pytorch_tanh, quick_gelu, relu, relu2, sigmoid and linear",
-                      key, name);
-}
-
 /* Reads the activation's function, its beta and up offset, and each layer's clamp. */
 static void read_activation(struct reader *r, const struct family *f, struct model_config *config)
 {
@@ -160,15 +148,6 @@ static void read_schedule(struct reader *r, const struct family *f, struct model
                               : moe ? lists_index(moe, i)
                                     : i >= first && in_period && !lists_index(dense, i);
     }
-}
-
-void add_decoder(struct reader *r, const char *count_key, struct model_config *config)
-{
-    config->encoder_layers = config->layers;
-    config->layers += reader_count(r, (struct setting){count_key, config->layers}, 0,
-                                   MOED_MAX_LAYERS - config->layers);
-    for (unsigned i = config->encoder_layers; i < config->layers; i++)
-        config->servable[i] = true;
 }
 
 /* Reads all that a family's row describes, and then checks the rule and the known keys. config must
