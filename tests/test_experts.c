@@ -317,7 +317,7 @@ static void an_unknown_architecture_serves_only_its_experts(void **state)
     for (unsigned layer = 1; layer < COUNT_OF(shapes); layer++) {
         static const char *const keys[] = {"tokens", "experts", "outputs"};
         struct piece pieces[COUNT_OF(keys)];
-        double expected[5 * 2 * 32];
+        double expected[5 * 2 * 32] = {0};
         char text[64];
         for (size_t i = 0; i < COUNT_OF(keys); i++) {
             snprintf(text, sizeof text, "%u.%s", layer, keys[i]);

@@ -151,6 +151,17 @@ def test_results_equal_one_daemons_to_the_bit(cluster, exchanges):
         assert cluster.call(path, body).body == expected
 
 
+def test_the_experts_call_reaches_every_layer(cluster: Cluster, exchanges: dict) -> None:
+    """Mixtral has no shared expert, so its routed experts give the whole layer's outputs."""
+    for path, body, expected in exchanges["small"]:
+        whole = json.loads(expected)
+        request = json.loads(body) | {"experts": whole["experts"], "weights": whole["weights"]}
+        path = path.replace("/forward", "/experts?activation=swiglu")
+        assert json.loads(cluster.call(path, json.dumps(request)).body) == {
+            "outputs": whole["outputs"]
+        }
+
+
 def test_clients_can_discover_every_layer(cluster):
     assert json.loads(cluster.call("/v1/model").body)["servable_layers"] == list(range(LAYERS))
     for layer in range(LAYERS):

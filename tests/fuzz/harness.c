@@ -3,15 +3,21 @@
 #include <math.h>
 #include <string.h>
 
-enum { WIDTH = 2, EXPERTS = 4, MAX_TOKENS = 40 };
+enum { WIDTH = 2, HIDDEN = 3, EXPERTS = 4, MAX_TOKENS = 40, MAX_UNMERGED_PAIRS = 60 };
 
 static const struct moed_layer_info layer = {
-    .d_model = WIDTH, .experts = EXPERTS, .top_k = 2, .max_top_k = EXPERTS};
+    .d_model = WIDTH, .d_hidden = HIDDEN, .experts = EXPERTS, .top_k = 2, .max_top_k = EXPERTS};
 
-/* Stands in for the engine: checks that the span is valid, and writes its experts and weights. */
+/* Stands in for the engine: checks that the span is valid, and writes its results. */
 static void run(const struct moed_span *span)
 {
     require(span->tokens <= MAX_TOKENS && span->top_k >= 1 && span->top_k <= EXPERTS);
+    if (!span->weights) {
+        size_t pairs = span->tokens * span->top_k;
+        require(span->routed && pairs <= MAX_UNMERGED_PAIRS);
+        memset(span->y, 0,
+               pairs * (span->operation == MOED_PROJECT ? HIDDEN : WIDTH) * sizeof *span->y);
+    }
     for (size_t t = 0; t < span->tokens; t++) {
         unsigned seen = 0;
         for (size_t i = t * WIDTH; i < (t + 1) * WIDTH; i++)
@@ -22,7 +28,8 @@ static void run(const struct moed_span *span)
                 span->weights[i] = span->x[t * WIDTH];
             }
             require(span->experts[i] >= 0 && span->experts[i] < EXPERTS);
-            require(isfinite(span->weights[i]) && !(seen >> span->experts[i] & 1));
+            require(!span->weights || isfinite(span->weights[i]));
+            require(span->operation == MOED_PROJECT || !(seen >> span->experts[i] & 1));
             seen |= 1U << span->experts[i];
         }
     }
@@ -45,7 +52,8 @@ static void encode(const struct body_format *format, const struct request *reque
     buffer_release(&reply.buffer);
 }
 
-bool fuzz_body(const struct body_format *format, const uint8_t *data, size_t size)
+static bool try_as(enum moed_operation operation, const struct body_format *format,
+                   const uint8_t *data, size_t size)
 {
     static struct budget *budget;
     static struct batcher *batcher;
@@ -56,7 +64,13 @@ bool fuzz_body(const struct body_format *format, const uint8_t *data, size_t siz
         batcher = batcher_create(MAX_TOKENS, 1);
     }
 
-    struct request request = {&layer, budget, batcher, .max_tokens = MAX_TOKENS};
+    struct request request = {&layer,
+                              budget,
+                              batcher,
+                              .max_tokens = MAX_TOKENS,
+                              .max_unmerged_pairs = MAX_UNMERGED_PAIRS,
+                              .operation = operation,
+                              .projection = MOED_UP};
     enum status status = format->decode((const char *)data, size, &request, &err);
     if (status == OK)
         status = request_prepare(&request, &err);
@@ -69,4 +83,15 @@ bool fuzz_body(const struct body_format *format, const uint8_t *data, size_t siz
     request_release(&request);
     require(budget_used(budget) == 0);
     return status == OK;
+}
+
+bool fuzz_body(const struct body_format *format, const uint8_t *data, size_t size)
+{
+    bool accepted = try_as(MOED_FORWARD, format, data, size);
+
+    if (format->writer) { /* the inference protocol has no call for the experts alone */
+        accepted |= try_as(MOED_EXPERTS, format, data, size);
+        accepted |= try_as(MOED_PROJECT, format, data, size);
+    }
+    return accepted;
 }

@@ -12,5 +12,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 #define require(condition) ((condition) ? (void)0 : abort())
 
 /* Takes a body for a layer that is 2 wide, with 4 experts and top-2, down the request path, and
- * encodes the reply in its own format and in JSON. Returns whether the body was accepted. */
+ * encodes the reply in its own format and in JSON. It does so as /forward, as /experts and as a
+ * projection, and returns whether any of them accepted the body. */
 bool fuzz_body(const struct body_format *format, const uint8_t *data, size_t size);
