@@ -391,7 +391,7 @@ static void check_repeatable(struct moed_workspace *workspace, const struct subj
 
 static void batch_sizes_and_threads_change_no_bit(UNUSED void **state)
 {
-    const size_t batch_tokens[] = {1, 13, 512};
+    const size_t batch_tokens[] = {1, 97, 512};
     const unsigned threads[] = {1, 5, 2};
     struct subject s = create_subject(usual, NULL);
     struct moed_workspace *roomy = create_workspace(NULL, 1, 1000);
