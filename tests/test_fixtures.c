@@ -80,7 +80,20 @@ static double tolerance(const struct layer *layer)
     return fmin(3 * typical, 0.02);
 }
 
-static void check_outputs(const struct layer *layer, const float *y, const struct array *expected)
+/* What --weights adds to that: twice the typical error of rounding three matrices to a grid. Its
+ * spacing is 2^-7 / 1.35 of a bf16, or the largest of 32 weights, about 3 standard deviations, over
+ * 127 or 8 levels. */
+static double conversion_tolerance(enum moed_weights weights)
+{
+    static const double spacings[MOED_WEIGHTS_COUNT] = {[MOED_WEIGHTS_BF16] = 0x1p-7 / 1.35,
+                                                        [MOED_WEIGHTS_Q8] = 3.0 / 127,
+                                                        [MOED_WEIGHTS_Q4] = 3.0 / 8};
+
+    return 2 * sqrt(3.0 / 12) * spacings[weights];
+}
+
+static void check_outputs(const struct layer *layer, enum moed_weights weights, const float *y,
+                          const struct array *expected)
 {
     double difference = 0, norm = 0;
 
@@ -89,7 +102,7 @@ static void check_outputs(const struct layer *layer, const float *y, const struc
         norm += pow(expected->floats[i], 2);
     }
     double error = sqrt(difference / norm);
-    if (!(error <= tolerance(layer)))
+    if (!(error <= hypot(tolerance(layer), conversion_tolerance(weights))))
         fail_msg("layer %u in %s is off by %g", layer->index, layer->format, error);
 }
 
@@ -117,8 +130,8 @@ static void check_routing(const struct moed_span *span, const struct array *expe
     }
 }
 
-static void check_layer(const struct layer *layer, struct workspace *workspace,
-                        const struct expected *e)
+static void check_layer(const struct layer *layer, enum moed_weights kept_as,
+                        struct workspace *workspace, const struct expected *e)
 {
     static float y[MAX_VALUES], weights[MAX_VALUES];
     static int32_t experts[MAX_VALUES];
@@ -135,7 +148,7 @@ static void check_layer(const struct layer *layer, struct workspace *workspace,
     if (layer->router.matrix.rows)
         check_routing(&span, of_layer(e, layer->index, "experts"),
                       of_layer(e, layer->index, "weights"));
-    check_outputs(layer, y, of_layer(e, layer->index, "outputs"));
+    check_outputs(layer, kept_as, y, of_layer(e, layer->index, "outputs"));
 }
 
 static void check_model(const struct checkpoint *checkpoint, enum moed_weights weights,
@@ -152,7 +165,7 @@ static void check_model(const struct checkpoint *checkpoint, enum moed_weights w
     options.demands = layer_demands(model->layers, model->layer_count, model->isa);
     assert_ok(workspace_create(&options, &workspace, &err));
     for (size_t i = 0; i < model->layer_count; i++)
-        check_layer(&model->layers[i], workspace, e);
+        check_layer(&model->layers[i], weights, workspace, e);
     workspace_destroy(workspace);
     model_destroy(model);
 }
@@ -178,6 +191,11 @@ static void matches_transformers(void **state)
     assert_int_equal(checkpoint->layer_count, e->layers);
     check_model(checkpoint, MOED_WEIGHTS_F32, e);
     check_model(checkpoint, MOED_WEIGHTS_STORED, e);
+
+    enum storage type = checkpoint->layers->experts->up.matrix.values.type;
+    if (storage_types[type].block_values >= STEP) /* one of GGUF's quantized types */
+        for (enum moed_weights weights = MOED_WEIGHTS_BF16; weights <= MOED_WEIGHTS_Q4; weights++)
+            check_model(checkpoint, weights, e);
 
     checkpoint_close(checkpoint);
     globfree(&ggufs);

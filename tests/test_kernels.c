@@ -172,8 +172,8 @@ static void check_encoding(const struct block_ops *ops, enum operand operand, fl
     }
     ops->encode(operand, values, 1, block);
     for (size_t i = 0; i < STEP; i++) {
-        const double allowed[OPERAND_COUNT] = {0, fabsf(values[i]) / 256, top / 253.9, top / 239.9,
-                                               top / 253.9};
+        const double allowed[OPERAND_COUNT] = {
+            0, fabsf(values[i]) / 256, top / 253.9, top / 239.9, top / 253.9, top / 253.9};
         assert_true(fabs(decoded(operand, block, i) - values[i]) <= allowed[operand]);
     }
 

@@ -14,6 +14,9 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "experts/kernels/isa.h"
+#include "experts/moed.h"
+#include "tests/support/synthetic.h"
 #include "tests/support/test.h"
 
 static const char path[] = "tests/storage/references.safetensors";
@@ -70,33 +73,10 @@ static uint8_t code_of(const struct step *step, size_t r, size_t i)
     return (uint8_t)(step->words[i / 4][r] >> i % 4 * 8);
 }
 
-/* The formula of format.h, for row r of a step whose group began with header. */
-static double step_value(enum format_id format, const struct step *header, const struct step *step,
-                         size_t r, size_t i)
-{
-    static const double e2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-    const struct format *f = &formats[format];
-    int code = code_of(step, r, i), exponent = code >> 3 & 15;
-    double value = code - (int)f->offset;
-
-    if (f->coding == CODING_E2M1)
-        value = e2m1[code & 7] * (code & 8 ? -1 : 1);
-    if (f->coding == CODING_E4M3)
-        value = (exponent ? ldexp(8 + code % 8, exponent - 10) : ldexp(code % 8, -9)) *
-                (code & 128 ? -1 : 1);
-    if (f->subscales)
-        value *= step->subscales[f->subscales == 2 && i >= STEP / 2][r];
-    value *= header->scale[r];
-    if (f->min == MIN_IN_SCALES)
-        return value + (double)header->min[r] * header->scale[r];
-    return value +
-           (f->min ? (double)header->min[r] * (f->subscales ? step->subscales[1][r] : 1) : 0);
-}
-
 /* The values of the steps that a scan has visited. */
 struct scanned {
     struct matrix shape;
-    struct step header;
+    struct step last; /* the latest step, with the scales of its group */
     float *values;
 };
 
@@ -106,12 +86,14 @@ static enum status note_step(void *context, size_t top, size_t left, const struc
     struct scanned *w = context;
 
     if (left % w->shape.group == 0)
-        w->header = *step;
+        w->last = *step;
+    memcpy(w->last.words, step->words, sizeof step->words);
+    memcpy(w->last.subscales, step->subscales, sizeof step->subscales);
     for (size_t r = 0; r < PANEL_ROWS; r++) {
         for (size_t i = 0; i < STEP; i++) {
             bool floats = w->shape.format == FORMAT_F32;
             float value = floats ? step->floats[i][r]
-                                 : (float)step_value(w->shape.format, &w->header, step, r, i);
+                                 : (float)step_weight(&formats[w->shape.format], &w->last, r, i);
 
             if (top + r < w->shape.rows && left + i < w->shape.cols)
                 w->values[(top + r) * w->shape.cols + left + i] = value;
@@ -159,14 +141,98 @@ static void check_values(struct stored stored, const char *name, enum format_id 
     }
 }
 
+/* Whether this is one of GGUF's quantized types that moed reads. */
+static bool is_quantized(enum storage type)
+{
+    return storage_types[type].block_values > 1 || type == STORAGE_E4M3;
+}
+
 static void gguf_blocks_are_exact(void **state)
 {
     (void)state;
     for (enum storage type = 0; type < GGUF_TYPES; type++) {
         const struct storage_type *t = &storage_types[type];
 
-        if (t->block_values > 1)
+        if (is_quantized(type))
             check_values((struct stored){.values = view_of(t->name, type)}, t->name, t->format);
+    }
+}
+
+static struct moed_tensor tensor_of(const char *type)
+{
+    struct safetensor values = find(type, ".f32");
+
+    return (struct moed_tensor){
+        type, type, 1, values.shape[0], values.shape[1], file + find(type, "").offset, 0};
+}
+
+/* Token c is a 1 in column c, so the products are the weights, but for f32's rounding. A min can
+ * cancel most of a weight, so with one that rounding is relative to the largest weight. */
+static void check_columns(const struct storage_type *type, const char *isa)
+{
+    const struct moed_tensor tensor = tensor_of(type->name);
+    const struct safetensor expected = find(type->name, ".f32");
+    const size_t rows = tensor.rows, cols = tensor.cols;
+    float *x = calloc(cols * cols, sizeof *x), *y = calloc(cols * rows, sizeof *y), largest = 0;
+    struct moed_workspace *workspace;
+    struct moed_matrices *matrices;
+
+    for (size_t c = 0; c < cols; c++)
+        x[c * cols + c] = 1;
+    assert_ok(moed_pack(&tensor, &(struct moed_packing){isa, 1, NULL}, &matrices, err.message));
+    assert_ok(moed_workspace_create(NULL, 1, 0, &workspace, err.message));
+    assert_ok(moed_multiply(workspace, &(struct moed_product){matrices, cols, .x = x, .y = y},
+                            err.message));
+    for (size_t i = 0; formats[type->format].min && i < rows * cols; i++)
+        largest = fmaxf(largest, fabsf(reference(expected, i)));
+    for (size_t i = 0; i < rows * cols; i++) {
+        float weight = reference(expected, i), product = y[i % cols * rows + i / cols];
+
+        if (!(fabsf(product - weight) <= 5e-7F * fmaxf(fabsf(weight), largest)))
+            fail_msg("%s on %s reads weight %zu as %a, not %a", type->name, isa, i, product,
+                     weight);
+    }
+    moed_workspace_destroy(workspace);
+    moed_matrices_destroy(matrices);
+    free(x);
+    free(y);
+}
+
+static void every_kernel_reads_the_weights_that_gguf_does(void **state)
+{
+    (void)state;
+    for (enum storage type = 0; type < GGUF_TYPES; type++)
+        for (size_t i = 0; is_quantized(type) && isa_available(i); i++)
+            check_columns(&storage_types[type], isa_name(isa_available(i)));
+}
+
+/* Each case damages the last block of a tensor. 0x7c is the high byte of an f16 that is not finite.
+ */
+static void scales_that_are_not_finite_are_refused(void **state)
+{
+    static const struct {
+        const char *type;
+        size_t at;
+        uint8_t byte;
+    } cases[] = {
+        {"Q2_0", 1, 0x7c},    {"Q2_K", 81, 0x7c},  {"Q2_K", 83, 0xfe},   {"Q3_K", 109, 0x7c},
+        {"IQ2_XXS", 1, 0x7c}, {"IQ2_XS", 1, 0xfc}, {"IQ2_S", 1, 0x7e},   {"IQ3_XXS", 1, 0x7c},
+        {"IQ3_S", 1, 0x7c},   {"IQ4_NL", 1, 0x7c}, {"IQ4_XS", 1, 0x7c},  {"NVFP4", 0, 0x7f},
+        {"NVFP4", 3, 0xff},   {"Q4_K", 3, 0x7c},   {"F8_E4M3", 0, 0x7f}, {"MXFP4", 0, 0xff},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct moed_tensor tensor = tensor_of(cases[i].type);
+        size_t size = find(tensor.type, "").bytes;
+        uint8_t *bytes = memcpy(malloc(size), tensor.data, size);
+        struct moed_matrices *matrices;
+
+        bytes[size - storage_bytes(storage_named(tensor.type), 1) + cases[i].at] = cases[i].byte;
+        tensor.data = bytes;
+        assert_int_equal(moed_pack(&tensor, NULL, &matrices, err.message), MOED_ERR_INVALID);
+        assert_non_null(strstr(err.message, "NaN or infinite"));
+        free(bytes);
     }
 }
 
@@ -238,7 +304,7 @@ static void memory_stays_near_the_files(void **state)
         if (!storage_types[type].decode)
             continue;
         struct matrix m = stored_shape(&(struct stored){32, 768, {.type = type}, .seed = 0});
-        assert_in_range(matrix_bytes(&m), 1, storage_bytes(type, 32 * 768) * 6 / 5);
+        assert_in_range(matrix_bytes(&m), 1, storage_bytes(type, 32 * 768) * 112 / 100);
     }
 }
 
@@ -260,8 +326,7 @@ static float value_at(const uint8_t *bytes, const struct view *v, size_t r, size
 
     memcpy(&bits, bytes + v->offset + r * v->row_stride + c * max_size(v->cell_stride, size), size);
     if (v->type == STORAGE_E4M3)
-        return (float)step_value(FORMAT_FP8, &(struct step){.scale = {1}},
-                                 &(struct step){.words = {{bits}}}, 0, 0);
+        return (float)minifloat(bits, 4, 3);
     return f32_from_bits(bits << (32 - 8 * size));
 }
 
@@ -354,7 +419,7 @@ static double quantizing_error(enum format_id format, const float *values, size_
 
         assert_true(f16_to_f32(f32_to_f16(step.scale[r])) == step.scale[r]);
         assert_in_range(code_of(&step, r, i % STEP), 0, 2 * formats[format].offset - 1);
-        error += pow(step_value(format, &step, &step, r, i % STEP) - values[i], 2);
+        error += pow(step_weight(&formats[format], &step, r, i % STEP) - values[i], 2);
     }
     return error;
 }
@@ -444,6 +509,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gguf_blocks_are_exact),
+        cmocka_unit_test(every_kernel_reads_the_weights_that_gguf_does),
+        cmocka_unit_test(scales_that_are_not_finite_are_refused),
         cmocka_unit_test(fp8_scale_blocks_are_exact),
         cmocka_unit_test(nibbles_are_exact),
         cmocka_unit_test(memory_stays_near_the_files),

@@ -55,7 +55,8 @@ static enum status add_safetensor(void *context, const struct safetensor *t, str
     struct tensor tensor = {
         .name = t->name,
         .type_name = known ? dtypes[t->dtype].name : arena_copy(r->arena, t->dtype_name),
-        .storage = known ? storage_named(t->dtype_name) : STORAGE_COUNT,
+        .storage =
+            known && t->dtype != DTYPE_F8_E4M3 ? storage_named(t->dtype_name) : STORAGE_COUNT,
         .rank = t->rank,
         .offset = t->offset,
         .bytes = t->bytes,

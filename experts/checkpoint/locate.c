@@ -169,7 +169,7 @@ static enum status locate_plain(const struct matrix_search *s, struct stored *m)
     const struct tensor *t;
 
     TRY(use_companion(s, "", &t));
-    bool fp8 = has_type(t, "F8_E4M3");
+    bool fp8 = has_type(t, "F8_E4M3") && t->storage == STORAGE_COUNT; /* GGUF's needs no scales */
     if (!fp8 && t->storage == STORAGE_COUNT)
         return refuse_type(t, s->err);
     TRY(expect_shape(t, grid_shape(w, w->rows, w->cols), s->err));

@@ -160,6 +160,15 @@ static ALWAYS_INLINE int32_t correct_wide(const int32_t *restrict codes, bool pa
     return sums.low;
 }
 
+/* Replaces the corrections of an OPERAND_I8 block by the totals of its two halves. */
+static ALWAYS_INLINE void total_halves(struct i8_block *block)
+{
+    int32_t first = block->first_correction / -128, second = block->correction / -128 - first;
+
+    block->first_total = block->scale * (float)first;
+    block->second_total = block->scale * (float)second;
+}
+
 /* Fills a block from its codes and its scale. */
 static ALWAYS_INLINE void finish_block(enum operand operand, const int32_t *restrict codes,
                                        float scale, struct i8_block *restrict block)
@@ -193,6 +202,8 @@ static ALWAYS_INLINE void encode_i8(enum operand operand, const float *values, s
     }
     for (size_t b = 0; b < count; b++)
         finish_block(operand, codes[b], tops[b] * (1.0F / 127), &blocks[b]);
+    for (size_t b = 0; operand == OPERAND_I8_HALVES && b < count; b++)
+        total_halves(&blocks[b]);
 }
 
 static void encode(enum operand operand, const float *values, size_t count, void *blocks)

@@ -5,6 +5,7 @@
  *     INT_OPERAND                the type in which tokens come
  *     INT_WIDTH                  how many vectors of a panel's rows fit its registers at once
  *     int_weights(codes, quad)   a quad of unsigned codes, in the form that its dot product takes
+ *     grid_decode(f, at, v, out) the eight quads of a step with a grid, as int_weights gives them
  *     lookup(table, nibbles)     each byte replaced by that entry of a 16-byte table
  *     widen_f16(halves)          an f32 from each f16
  *     widen_i8(from)             an int32 from each signed byte
@@ -14,20 +15,17 @@
 
 #include "experts/kernels/vector.h"
 
-/* 16 plus twice each E2M1 value, which makes it an unsigned 5-bit integer. */
-static const uint8_t e2m1_codes[16] = {16, 17, 18, 19, 20, 22, 24, 28,
-                                       16, 15, 14, 13, 12, 10, 8,  4};
-
 /* The width and offset of a format's codes, as the dot product sees them. A format with a min has
  * no offset. But the paired and narrow dot products need weights of small magnitude, so there the
  * codes are centred all the same, and int_decode adds scale * offset to the min to make up for
  * it. */
 static ALWAYS_INLINE struct codes codes_of(const struct format *f)
 {
-    unsigned bits = f->coding == CODING_E2M1 ? 5 : f->bits;
-    bool small = INT_OPERAND == OPERAND_I8_PAIRED || (INT_OPERAND == OPERAND_I8_NARROW && bits > 4);
+    unsigned level_bits = format_codebook(f)->level_bits, bits = level_bits ? level_bits : f->bits;
+    bool centred = !f->min || bits == 8 || INT_OPERAND == OPERAND_I8_PAIRED ||
+                   (INT_OPERAND == OPERAND_I8_NARROW && bits > 4);
 
-    return (struct codes){bits, f->min && !small ? 0 : (1U << bits) / 2};
+    return (struct codes){bits, f->offset ? f->offset : centred ? (1U << bits) / 2 : 0};
 }
 
 /* Collects a quad's codes from the planes, one code to a byte, for the rows of vector v. */
@@ -41,7 +39,7 @@ static ALWAYS_INLINE vu32 load_quad(const struct format *f, const uint8_t *plane
         struct quad_piece piece = format_quad_piece(f->bits, quad, plane);
         codes |= load_words(plane_at(planes, 4, plane, v)) >> piece.shift & piece.mask;
     }
-    return f->coding == CODING_E2M1 ? lookup(e2m1_codes, codes) : codes;
+    return format_codebook(f)->level_bits ? lookup(format_codebook(f)->levels, codes) : codes;
 }
 
 /* A header's scales as floats, for the rows of vector v. */
@@ -49,8 +47,8 @@ static ALWAYS_INLINE vf32 load_scale(const struct format *f, const uint8_t *head
 {
     if (f->scale == SCALE_F32)
         return load_floats(plane_at(header, 4, 0, v));
-    if (f->scale == SCALE_E8M0) /* halved, as the codes are doubled */
-        return (vf32)(((vu32)widen_i8(plane_at(header, 1, 0, v)) & 0xff) << 23) * 0.5F;
+    if (f->scale == SCALE_E8M0)
+        return (vf32)(((vu32)widen_i8(plane_at(header, 1, 0, v)) & 0xff) << 23);
 
     vhalves halves = load_halves(plane_at(header, 2, 0, v));
     if (f->scale == SCALE_F16)
@@ -58,20 +56,30 @@ static ALWAYS_INLINE vf32 load_scale(const struct format *f, const uint8_t *head
     return (vf32)(__builtin_convertvector(halves, vu32) << 16);
 }
 
-/* A step's plane of subscales or submins as floats, for the rows of vector v. */
-static ALWAYS_INLINE vf32 load_subscale(const uint8_t *step, size_t plane, size_t v)
+/* The cursor's step's subscales as floats, for the rows of vector v. Its submins count as the
+ * planes that follow the subscales. */
+static ALWAYS_INLINE vf32 load_subscale(const struct format *f, const struct step_cursor *at,
+                                        size_t plane, size_t v)
 {
-    return __builtin_convertvector(widen_i8(plane_at(step, 1, plane, v)), vf32);
+    if (f->subscale == SUB_I8)
+        return __builtin_convertvector(widen_i8(plane_at(at->step, 1, plane, v)), vf32);
+    if (f->subscale == SUB_E4M3) /* its bits, moved into an f16, are 256 times too small */
+        return widen_f16(load_bytes_as_halves(plane_at(at->step, 1, plane, v)) << 7) * 256.0F;
+
+    vu32 words = load_words(plane_at(at->header + format_nibbles_offset(f), 4, plane, v));
+    vi32 nibbles = (vi32)(words >> 4 * cursor_place(at) & 15);
+    return __builtin_convertvector(f->subscale == SUB_ODD ? nibbles + nibbles + 1 : nibbles, vf32);
 }
 
-/* What is added to every weight of the cursor's step, for the rows of vector v. */
-static ALWAYS_INLINE vf32 load_min(const struct format *f, const struct step_cursor *at, size_t v)
+/* What is added to every weight of one segment of the cursor's step, for the rows of vector v. */
+static ALWAYS_INLINE vf32 load_min(const struct format *f, const struct step_cursor *at,
+                                   size_t segment, size_t v)
 {
     vf32 min = widen_f16(load_halves(plane_at(at->header + format_scale_bytes(f), 2, 0, v)));
 
     if (f->min == MIN_IN_SCALES)
         return min * load_scale(f, at->header, v);
-    return f->subscales ? min * load_subscale(at->step, 1, v) : min;
+    return f->subscales ? min * load_subscale(f, at, f->subscales + segment, v) : min;
 }
 
 /* A segment is the weights of a step that share a subscale: all 32, or 16. Each has its own dot
@@ -86,33 +94,38 @@ static ALWAYS_INLINE size_t step_segments(const struct format *f)
 /* A patch of a panel, decoded into registers. */
 struct int_patch {
     vu32 weights[QUADS][INT_WIDTH];
-    vf32 scales[MOST_SEGMENTS][INT_WIDTH], mins[INT_WIDTH];
+    vf32 scales[MOST_SEGMENTS][INT_WIDTH], mins[MOST_SEGMENTS][INT_WIDTH];
 };
 
 /* Decodes the cursor's step into a patch, for INT_WIDTH vectors of rows from first_vector on. */
 static ALWAYS_INLINE void int_decode(struct int_patch *patch, const struct format *f,
                                      const struct step_cursor *at, size_t first_vector)
 {
+    const struct codebook *book = format_codebook(f);
     const uint8_t *planes = at->step + format_subscale_bytes(f);
     vf32 offset = (vf32){0} + (float)codes_of(f).offset;
 
     UNROLL
     for (size_t v = 0; v < INT_WIDTH; v++) {
         size_t vector = first_vector + v;
+        vf32 scale = load_scale(f, at->header, vector) * (book->level_bits ? book->unit : 1);
+        vu32 from_grid[QUADS];
 
         UNROLL
-        for (size_t segment = 0; segment < step_segments(f); segment++) {
-            patch->scales[segment][v] = load_scale(f, at->header, vector);
-            if (f->subscales)
-                patch->scales[segment][v] *= load_subscale(at->step, segment, vector);
+        for (size_t s = 0; s < step_segments(f); s++) {
+            patch->scales[s][v] = f->subscales ? scale * load_subscale(f, at, s, vector) : scale;
+            if (f->min)
+                patch->mins[s][v] = load_min(f, at, s, vector);
+            if (f->min && codes_of(f).offset)
+                patch->mins[s][v] = vector_fma(patch->scales[s][v], offset, patch->mins[s][v]);
         }
-        if (f->min)
-            patch->mins[v] = load_min(f, at, vector);
-        if (f->min && codes_of(f).offset)
-            patch->mins[v] = vector_fma(patch->scales[0][v], offset, patch->mins[v]);
+        if (book->entry_weights)
+            grid_decode(f, at, vector, from_grid);
         UNROLL
         for (size_t q = 0; q < QUADS; q++)
-            patch->weights[q][v] = int_weights(codes_of(f), load_quad(f, planes, q, vector));
+            patch->weights[q][v] = book->entry_weights
+                                       ? from_grid[q]
+                                       : int_weights(codes_of(f), load_quad(f, planes, q, vector));
     }
 }
 
@@ -134,6 +147,12 @@ static ALWAYS_INLINE void int_accumulate(const struct format *f, const struct in
             dot = vector_fma(second, patch->scales[1][v], dot * patch->scales[0][v]);
             sum = vector_fma(dot, scale, sum);
         }
-        store_floats(sums + v * LANES, f->min ? vector_fma(patch->mins[v], total, sum) : sum);
+        if (f->min && step_segments(f) == 2) {
+            sum = vector_fma(patch->mins[0][v], splat_float(&x->first_total), sum);
+            sum = vector_fma(patch->mins[1][v], splat_float(&x->second_total), sum);
+        } else if (f->min) {
+            sum = vector_fma(patch->mins[0][v], total, sum);
+        }
+        store_floats(sums + v * LANES, sum);
     }
 }

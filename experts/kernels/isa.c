@@ -31,6 +31,7 @@ static bool has_avxvnni(void)
     X(avx2,       HAS(avx2) && HAS(fma) && has_f16c()) \
     X(avxvnni,    runs_avx2() && has_avxvnni()) \
     X(avx512,     HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl) && HAS(avx512vnni)) \
+    X(avx512vbmi, runs_avx512() && HAS(avx512vbmi)) \
     X(avx512bf16, runs_avx512() && HAS(avx512bf16)) \
     X(zen4,       runs_avx512bf16() && __builtin_cpu_is("amd"))
 
@@ -98,9 +99,20 @@ bool isa_packs_bf16(const struct isa *isa)
     return isa != &isa_portable;
 }
 
+/* Whether the CPU lacks a set that is the base of one that it runs. There is one such case: Cooper
+ * Lake has bf16, but no VBMI. */
+static bool is_missing(UNUSED const struct isa *base)
+{
+#if defined(__x86_64__)
+    return base == &isa_avx512vbmi && !runs_avx512vbmi();
+#else
+    return false;
+#endif
+}
+
 const struct kernel *isa_kernel(const struct isa *isa, enum format_id format)
 {
-    while (!isa->kernels[format].tile)
+    while (!isa->kernels[format].tile || is_missing(isa))
         isa = isa->base;
     return &isa->kernels[format];
 }

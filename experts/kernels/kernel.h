@@ -20,6 +20,7 @@ enum operand {
     OPERAND_I8,
     OPERAND_I8_PAIRED, /* see x86/zen4.c */
     OPERAND_I8_NARROW, /* see dot_narrow.h */
+    OPERAND_I8_HALVES, /* for formats with a submin for each half of a step */
     OPERAND_COUNT,
 };
 
@@ -38,10 +39,14 @@ struct i8_block {
     int8_t codes[STEP];
     float scale;
     float total; /* scale * the sum of the codes, to multiply a weight's min */
-    int32_t correction;
     union {
-        int32_t first_correction;  /* for the first half of the codes */
-        int32_t paired_correction; /* in a paired block */
+        int32_t correction;
+        float first_total; /* in an OPERAND_I8_HALVES block: the total of the first 16 codes */
+    };
+    union {
+        int32_t first_correction;  /* for the first 16 codes */
+        int32_t paired_correction; /* in an OPERAND_I8_PAIRED block */
+        float second_total;        /* in an OPERAND_I8_HALVES block */
     };
 };
 

@@ -53,6 +53,15 @@ static ALWAYS_INLINE void int_multiply(const struct format *f, const struct int_
         int_accumulate(f, patch, dots + t * segments * INT_WIDTH, &x[t], out + t * PANEL_ROWS);
 }
 
+/* Prefetches as many bytes as the cursor's step and its header take. A small header is counted with
+ * every step, which is cheaper than testing for it. */
+static ALWAYS_INLINE void prefetch_step(const struct format *f, const struct step_cursor *at)
+{
+    bool with_header = !format_has_nibble_subscales(f) || cursor_place(at) == 0;
+
+    prefetch(at->ahead, (with_header ? format_header_bytes(f) : 0) + format_step_bytes(f));
+}
+
 /* Runs a tile: decodes each step once, and multiplies it by all the tokens. */
 static ALWAYS_INLINE void int_tile(const struct tile tile, const struct format *f)
 {
@@ -61,7 +70,7 @@ static ALWAYS_INLINE void int_tile(const struct tile tile, const struct format *
     for (struct step_cursor at = cursor_start(&tile); cursor_next(&at, &tile, f);) {
         const struct i8_block *x = (const void *)at.x;
 
-        prefetch(at.ahead, format_header_bytes(f) + format_step_bytes(f));
+        prefetch_step(f, &at);
         for (size_t v = 0; v < PANEL_VECTORS; v += INT_WIDTH) {
             struct int_patch patch;
             float *out = tile.sums + v * LANES;
@@ -105,5 +114,6 @@ static ALWAYS_INLINE double int_peak(size_t rounds, struct codes codes)
     {                                                \
         int_tile(*tile, &formats[id]);               \
     }
-#define INT_KERNEL(id, name, ...) \
-    [id] = {#name "/" ISA_NAME, INT_OPERAND, tile_##name, peak_##name},
+#define INT_KERNEL(id, name, coding, bits, scale, min, subscale, subscales, group)           \
+    [id] = {#name "/" ISA_NAME, (min) && (subscales) == 2 ? OPERAND_I8_HALVES : INT_OPERAND, \
+            tile_##name, peak_##name},

@@ -29,7 +29,7 @@ enum { PEAK_CHAINS = VECTOR_BYTES == 64 ? 24 : 12 };
 #endif
 
 /* Describes weights as they reach an integer dot product. Each is an unsigned code below 2^bits,
- * and stands for code - offset. The offset is 0 or 2^(bits - 1). */
+ * and stands for code - offset. The offset is 0, or a power of two up to 2^(bits - 1). */
 struct codes {
     unsigned bits, offset;
 };
@@ -54,6 +54,14 @@ static ALWAYS_INLINE vu32 splat_word(const void *from)
     uint32_t word;
     memcpy(&word, from, sizeof word);
     return (vu32){0} + word;
+}
+
+/* Loads a byte for each lane, and extends it to 16 bits with zeros. */
+static ALWAYS_INLINE vhalves load_bytes_as_halves(const void *from)
+{
+    uint8_t __attribute__((vector_size(LANES))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, vhalves);
 }
 
 static ALWAYS_INLINE vf32 load_floats(const void *from)
@@ -101,6 +109,12 @@ struct step_cursor {
 static ALWAYS_INLINE struct step_cursor cursor_start(const struct tile *tile)
 {
     return (struct step_cursor){.rest = tile->weights};
+}
+
+/* The number of the cursor's step within a group of MAX_GROUP inputs, from 0 to 7. */
+static ALWAYS_INLINE unsigned cursor_place(const struct step_cursor *at)
+{
+    return (at->count - 1) % (MAX_GROUP / STEP);
 }
 
 /* Whether the next step begins a new group. */

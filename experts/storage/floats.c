@@ -2,20 +2,17 @@
 
 #include <math.h>
 
-/* The value of a small float of `bits` bits: a sign, an exponent and a fraction. least is the
- * type's smallest positive value. */
-static ALWAYS_INLINE float minifloat(uint32_t code, unsigned bits, unsigned fraction_bits,
-                                     float least)
+/* The value of a finite E4M3: a sign, 4 bits of exponent and 3 of fraction. */
+static ALWAYS_INLINE float e4m3_to_f32(uint32_t code)
 {
-    uint32_t magnitude = code & ((1U << (bits - 1)) - 1), sign = code >> (bits - 1) << 31;
-    uint32_t rebias = f32_to_bits(least) + ((fraction_bits - 1) << 23);
-    uint32_t subnormal = f32_to_bits((float)(int32_t)magnitude * least);
-    uint32_t normal = (magnitude << (23 - fraction_bits)) + rebias;
+    uint32_t magnitude = code & 0x7f, sign = code >> 7 << 31;
+    uint32_t subnormal = f32_to_bits((float)(int32_t)magnitude * 0x1p-9F);
+    uint32_t normal = (magnitude << 20) + ((127 - 7) << 23);
 
-    return f32_from_bits(sign | (magnitude < 1U << fraction_bits ? subnormal : normal));
+    return f32_from_bits(sign | (magnitude < 8 ? subnormal : normal));
 }
 
-/* The value of code i in a word: one of two 16-bit floats, or one of four E4M3 or E2M1 codes. */
+/* The value of code i in a word: one of two 16-bit floats, or one of four E4M3 codes. */
 static ALWAYS_INLINE float code_value(enum coding coding, uint32_t word, unsigned i)
 {
     switch (coding) {
@@ -23,10 +20,8 @@ static ALWAYS_INLINE float code_value(enum coding coding, uint32_t word, unsigne
         return low_f16(word >> 16 * i);
     case CODING_BF16:
         return f32_from_bits(i ? word & 0xffff0000 : word << 16);
-    case CODING_E4M3:
-        return minifloat(word >> 8 * i & 0xff, 8, 3, 0x1p-9F);
     default:
-        return minifloat(word >> 8 * i & 0xf, 4, 1, 0.5F);
+        return e4m3_to_f32(word >> 8 * i & 0xff);
     }
 }
 
@@ -45,36 +40,105 @@ static ALWAYS_INLINE void dequantize_floats(enum coding coding, unsigned per_wor
     }
 }
 
-/* Dequantizes a step of integer codes, by format.h's formula. */
+/* Converts a step's plane k of subscales or submins to floats: ones, if the format has none. */
+static ALWAYS_INLINE void widen_subscales(const struct format *f, const struct step *step, size_t k,
+                                          float values[PANEL_ROWS])
+{
+    const int32_t *stored = step->subscales[k], odd = f->subscale == SUB_ODD;
+
+    if (k >= format_subscale_planes(f)) {
+        EACH_ROW (r)
+            values[r] = 1;
+    } else if (f->subscale == SUB_E4M3) {
+        EACH_ROW (r)
+            values[r] = e4m3_to_f32((uint32_t)stored[r]);
+    } else {
+        EACH_ROW (r)
+            values[r] = (float)(stored[r] * (1 + odd) + odd);
+    }
+}
+
+/* Dequantizes a step by format.h's formula, given its weights as quads of unsigned integers, of
+ * which n stands for unit * (n - offset). */
 static ALWAYS_INLINE void dequantize_integers(const struct format *f, const struct step *step,
+                                              plane const *quads, int32_t offset, float unit,
                                               struct step *out)
 {
-    static const int32_t ones[PANEL_ROWS] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
-                                             1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
-    const int32_t *submin = f->subscales == 1 ? step->subscales[1] : ones;
-    const int32_t offset = (int32_t)f->offset;
+    float subscales[PANEL_ROWS], submins[PANEL_ROWS];
 
     for (size_t first = 0; first < STEP; first += STEP / 2) {
-        const int32_t *subscale =
-            f->subscales ? step->subscales[first * f->subscales / STEP] : ones;
+        size_t segment = first * f->subscales / STEP;
 
+        widen_subscales(f, step, segment, subscales);
+        widen_subscales(f, step, f->subscales + segment, submins);
         EACH_ROW (r) {
-            float scale = step->scale[r] * (float)subscale[r];
-            float min = step->min[r] * (float)submin[r];
+            float scale = step->scale[r] * subscales[r], min = step->min[r] * submins[r];
             EACH (i, STEP / 2) {
-                int32_t code = step->words[first / 4 + i / 4][r] >> i % 4 * 8 & 0xff;
-                out->floats[first + i][r] = scale * (float)(code - offset) + min;
+                int32_t code = quads[first / 4 + i / 4][r] >> i % 4 * 8 & 0xff;
+                out->floats[first + i][r] = scale * (unit * (float)(code - offset)) + min;
             }
         }
     }
 }
 
+/* Looks up a step's entries in the format's grid, and writes the weights' 4-bit codes as quads. */
+static ALWAYS_INLINE void expand_entries(const struct format *f, const struct step *step,
+                                         plane *quads)
+{
+    const struct codebook *book = format_codebook(f);
+    const uint32_t *words = book->grid->words, *signs = step->words[codebook_index_planes(book)];
+
+    for (size_t q = 0; q < QUADS; q++) {
+        const size_t entry = 4 * q / book->entry_weights;
+        const uint32_t *low = step->words[entry / 4], *high = step->words[f->bits + entry / 4];
+        const unsigned shift = entry % 4 * 8, nibble = 4 * q % book->entry_weights;
+        const unsigned sign_bit = codebook_sign_bit(q);
+
+        EACH_ROW (r) {
+            int32_t index = (int32_t)((low[r] >> shift & 0xff) | (high[r] >> shift & 0xff) << 8);
+            quads[q][r] =
+                (words[index] >> nibble & 0x07070707) | (signs[r] >> sign_bit & 0x01010101) << 3;
+        }
+    }
+}
+
+/* Dequantizes a step of a format that has a codebook. */
+static ALWAYS_INLINE void dequantize_levels(const struct format *f, const struct step *step,
+                                            struct step *out)
+{
+    typedef uint8_t sixteen __attribute__((vector_size(16)));
+    const struct codebook *book = format_codebook(f);
+    plane quads[QUADS];
+    sixteen table, codes;
+
+    if (book->grid)
+        expand_entries(f, step, quads);
+    else
+        planes_copy(quads, step->words, QUADS);
+    memcpy(&table, book->levels, sizeof table);
+    for (uint8_t *at = (uint8_t *)quads; at < (uint8_t *)(quads + QUADS); at += sizeof codes) {
+        memcpy(&codes, at, sizeof codes);
+#if defined(__clang__)
+        codes = __builtin_shufflevector(table, codes);
+#else
+        codes = __builtin_shuffle(table, codes);
+#endif
+        memcpy(at, &codes, sizeof codes);
+    }
+    dequantize_integers(f, step, quads, 1 << (book->level_bits - 1), book->unit, out);
+}
+
 PER_CPU void floats_dequantize(enum format_id format, const struct step *restrict step,
                                struct step *restrict floats)
 {
-    switch (formats[format].coding) {
+    const struct format *f = &formats[format];
+
+    switch (f->coding) {
+    case CODING_F32:
+        memcpy(floats->floats, step->floats, sizeof step->floats);
+        break;
     case CODING_UINT:
-        dequantize_integers(&formats[format], step, floats);
+        dequantize_integers(f, step, step->words, (int32_t)f->offset, 1, floats);
         break;
     case CODING_F16:
         dequantize_floats(CODING_F16, 2, step, floats);
@@ -85,11 +149,8 @@ PER_CPU void floats_dequantize(enum format_id format, const struct step *restric
     case CODING_E4M3:
         dequantize_floats(CODING_E4M3, 4, step, floats);
         break;
-    case CODING_E2M1:
-        dequantize_floats(CODING_E2M1, 4, step, floats);
-        break;
     default:
-        memcpy(floats->floats, step->floats, sizeof step->floats);
+        dequantize_levels(f, step, floats);
     }
 }
 

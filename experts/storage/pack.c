@@ -28,6 +28,27 @@ static ALWAYS_INLINE void pack_header(const struct format *f, uint8_t *to, const
         pack_f16((void *)(to + format_scale_bytes(f)), step->min);
 }
 
+/* Adds a step's 4-bit subscales and the high bits of its indexes to its group's header. place is
+ * the step's number in the group, and step 0 clears the other steps' bits. */
+static ALWAYS_INLINE void pack_into_header(const struct format *f, uint8_t *header, unsigned place,
+                                           const struct step *step)
+{
+    const struct codebook *book = format_codebook(f);
+    const uint32_t kept = place ? UINT32_MAX : 0;
+    plane *to = (void *)(header + format_nibbles_offset(f));
+
+    for (size_t k = 0; k < format_subscale_planes(f); k++, to++)
+        EACH_ROW (r)
+            (*to)[r] = ((*to)[r] & kept) | (uint32_t)step->subscales[k][r] << 4 * place;
+    for (size_t p = 0; p < codebook_index_planes(book); p++) {
+        const uint32_t *high = step->words[f->bits + p];
+
+        for (unsigned bit = 0; bit < codebook_high_bits(book); bit++, to++)
+            EACH_ROW (r)
+                (*to)[r] = ((*to)[r] & kept) | (high[r] >> bit & 0x01010101) << place;
+    }
+}
+
 /* Splits each plane of 32-bit words into two planes of 16-bit elements. */
 static ALWAYS_INLINE void pack_halves(uint16_t (*to)[PANEL_ROWS], const struct step *step,
                                       size_t words)
@@ -61,6 +82,12 @@ static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const st
 {
     if (f->coding == CODING_F16 || f->coding == CODING_E4M3)
         pack_halves(to, step, f->bits);
+    else if (format_codebook(f)->grid)
+        planes_copy(to, step->words, f->bits);
+    else if (f->bits == 2)
+        pack_codes(to, step, 2);
+    else if (f->bits == 3)
+        pack_codes(to, step, 3);
     else if (f->bits == 4)
         pack_codes(to, step, 4);
     else if (f->bits == 5)
@@ -91,7 +118,12 @@ PER_CPU void pack_step(const struct matrix *m, size_t top, size_t left, const st
         pack_header(f, to, step);
         to += format_header_bytes(f);
     }
-    for (size_t k = 0; f->subscales && k < 2; k++, to += PANEL_ROWS)
+    if (format_has_nibble_subscales(f)) {
+        unsigned place = left % MAX_GROUP / STEP;
+        pack_into_header(f, to - place * format_step_bytes(f) - format_header_bytes(f), place,
+                         step);
+    }
+    for (size_t k = 0; k < format_subscale_bytes(f) / PANEL_ROWS; k++, to += PANEL_ROWS)
         EACH_ROW (r)
             to[r] = (uint8_t)step->subscales[k][r];
     pack_values(f, to, step);

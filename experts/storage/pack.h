@@ -6,7 +6,8 @@
 #include "experts/storage/step.h"
 
 /* Packs the step whose first weight is [top][left]. The step is in format_unpacked of the matrix's
- * format. Threads may pack different steps at once. Only 12-bit bf16 uses spills. */
+ * format. A group's steps must come in order, but threads may pack different groups at once. Only
+ * 12-bit bf16 uses spills. */
 void pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step,
                struct spill_area *spills);
 

@@ -138,12 +138,10 @@ static enum status visit_step(struct scanner *sc, size_t top, size_t left)
     const struct stored *stored = sc->scan.stored;
     struct step *step = &sc->step;
 
-    if ((left & (sc->group - 1)) == 0) {
-        if (sc->type->block_values >= STEP)
-            TRY(check(floats_finite_scales(step), &stored->values, sc->err));
-        else if (stored->scales.name && !sc->scan.as_floats)
-            TRY(fill_scales(sc, top, left, step));
-    }
+    if (sc->type->block_values >= STEP && (left & (sc->type->block_values - 1)) == 0)
+        TRY(check(floats_finite_scales(step), &stored->values, sc->err));
+    if (stored->scales.name && !sc->scan.as_floats && (left & (sc->group - 1)) == 0)
+        TRY(fill_scales(sc, top, left, step));
     if (sc->scan.as_floats) {
         TRY(dequantize_step(sc, top, left, step));
         step = &sc->floats;

@@ -27,7 +27,9 @@
 typedef uint32_t plane[PANEL_ROWS];
 
 struct step {
-    /* A row's values, as many to a word as fit. Codes take a byte each, and so QUADS words. */
+    /* A row's values, as many to a word as fit. Codes take a byte each, and so QUADS words.
+     * A format with a grid has its packed planes here (codebook.h). As many more planes as it has
+     * of indexes follow them, with each index's high bits in the low bits of its byte. */
     _Alignas(CACHE_LINE) union {
         plane words[STEP];
         float floats[STEP][PANEL_ROWS];
@@ -37,7 +39,7 @@ struct step {
     /* Only quantized formats set these. Every step of a group has the same scale and min, which the
      * format's types can hold exactly. */
     float scale[PANEL_ROWS], min[PANEL_ROWS];
-    int32_t subscales[2][PANEL_ROWS]; /* where the format has one, the second is the submin */
+    int32_t subscales[4][PANEL_ROWS]; /* as stored: the format's subscales, and then its submins */
 };
 
 static ALWAYS_INLINE void planes_copy(plane *to, plane const *from, size_t count)

@@ -35,7 +35,7 @@ static enum format_id scaled_format(const struct stored *stored)
 
 struct matrix stored_shape(const struct stored *stored)
 {
-    unsigned group = widest_group(stored);
+    unsigned group = stored->scales.name ? widest_group(stored) : MAX_GROUP;
     enum format_id format = storage_types[stored->values.type].format;
 
     if (stored->scales.name)

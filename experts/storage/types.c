@@ -1,22 +1,10 @@
 #include "experts/storage/types.h"
 
+#include <math.h>
+
+#include "experts/storage/fields.h"
 #include "experts/storage/floats.h"
-
-enum { EVERY_BYTE = 0x01010101 };
-
-/* Four consecutive bytes of row r, from byte `at` on, which need not be aligned. */
-static ALWAYS_INLINE uint32_t bytes_at(plane *run, size_t r, size_t at)
-{
-    unsigned shift = at % 4 * 8;
-
-    return run[at / 4][r] >> shift | run[at / 4 + 1][r] << 1 << (31 - shift);
-}
-
-/* Extracts `bits` bits, from bit `shift` up, of each of a word's four bytes. */
-static ALWAYS_INLINE uint32_t fields(uint32_t word, unsigned shift, unsigned bits)
-{
-    return word >> shift & ((1U << bits) - 1) * EVERY_BYTE;
-}
+#include "experts/storage/grids.h"
 
 /* Plain floats and bare codes ---------------------------------------------------------------- */
 
@@ -30,8 +18,11 @@ static PER_CPU void decode_halves(plane *run, size_t s, struct step *step)
     planes_copy(step->words, run + s * STEP / 2, STEP / 2);
 }
 
-static PER_CPU void decode_bytes(plane *run, size_t s, struct step *step)
+/* The scales of 1 serve if the tensor has no others. */
+static PER_CPU void decode_e4m3(plane *run, size_t s, struct step *step)
 {
+    EACH_ROW (r)
+        step->scale[r] = 1;
     planes_copy(step->words, run + s * QUADS, QUADS);
 }
 
@@ -122,7 +113,98 @@ static PER_CPU void decode_mxfp4(plane *run, size_t s, struct step *step)
     }
 }
 
+/* Blocks of two steps ------------------------------------------------------------------------ */
+
+/* | scale | 16 bytes of four 2-bit codes each, low bits first | */
+static PER_CPU void decode_q2_0(plane *run, size_t s, struct step *step)
+{
+    const size_t at = s / 2 * 18;
+
+    EACH_ROW (r) {
+        step->scale[r] = low_f16(bytes_at(run, r, at));
+        step->min[r] = 0;
+        EACH (q, QUADS) {
+            uint32_t four = bytes_at(run + s % 2 * 2 + q / 4, r, at + 2) >> q % 4 * 8 & 0xff;
+            four |= four << 12;
+            step->words[q][r] = fields(four | four << 6, 0, 2);
+        }
+    }
+}
+
+/* | 4 E4M3 subscales | 4 x 8 bytes: codes 0 to 7 in the low nibbles, and 8 to 15 in the high |
+ * GGUF ignores a subscale's sign. The scale is 1, or NaN if any of the block's subscales is NaN. */
+static PER_CPU void decode_nvfp4(plane *run, size_t s, struct step *step)
+{
+    plane *block = run + s / 2 * 9, *nibbles = block + 1 + s % 2 * 4;
+
+    EACH_ROW (r) {
+        uint32_t subscales = fields(block[0][r], 0, 7);
+
+        step->scale[r] = (subscales + EVERY_BYTE) & 0x80808080 ? NAN : 1;
+        step->min[r] = 0;
+        EACH (k, 2)
+            step->subscales[k][r] = (int32_t)(subscales >> (uint32_t)(s % 2 * 16 + k * 8) & 0xff);
+        EACH (q, QUADS)
+            step->words[q][r] = fields(nibbles[q / 4 * 2 + q % 2][r], q % 4 / 2 * 4, 4);
+    }
+}
+
 /* Blocks of eight steps, of which a run has one ---------------------------------------------- */
+
+/* | 16 bytes: a 4-bit subscale under a 4-bit submin | 2 x 32 bytes of bit pairs | scale | -min |
+ * Each four steps share 32 bytes of bit pairs. */
+static PER_CPU void decode_q2_k(plane *block, size_t s, struct step *step)
+{
+    plane *pairs = block + 4 + s / 4 * QUADS;
+
+    EACH_ROW (r) {
+        uint32_t subscales = bytes_at(block, r, 2 * s);
+
+        step->scale[r] = low_f16(block[20][r]);
+        step->min[r] = -low_f16(block[20][r] >> 16);
+        EACH (k, 4)
+            step->subscales[k][r] = (int32_t)(subscales >> (k % 2 * 8 + k / 2 * 4) & 15);
+        EACH (q, QUADS)
+            step->words[q][r] = fields(pairs[q][r], s % 4 * 2, 2);
+    }
+}
+
+/* | 32 bytes of third bits | 2 x 32 bytes of bit pairs | 12 bytes of subscales | scale |
+ * Subscale i is 32 less than a 6-bit number. Its low nibble is in byte i % 8, and its high bits are
+ * in byte 8 + i % 4. Each four steps share 32 bytes of bit pairs. Step s has bit s of the third
+ * bits. */
+static PER_CPU void decode_q3_k(plane *block, size_t s, struct step *step)
+{
+    plane *pairs = block + (1 + s / 4) * QUADS;
+
+    EACH_ROW (r) {
+        uint32_t low = fields(bytes_at(block, r, 96 + s % 4 * 2), s / 4 * 4, 4);
+        uint32_t high = fields(bytes_at(block, r, 104 + s % 2 * 2), s / 2 * 2, 2);
+
+        step->scale[r] = low_f16(block[27][r]);
+        step->min[r] = 0;
+        EACH (k, 2)
+            step->subscales[k][r] = (int32_t)((low | high << 4) >> 8 * k & 63) - 32;
+        EACH (q, QUADS)
+            step->words[q][r] = fields(pairs[q][r], s % 4 * 2, 2) | fields(block[q][r], s, 1) << 2;
+    }
+}
+
+/* | scale | 8 x 2 high bits of subscales | their 8 low nibbles | 8 x 16 bytes of nibbles |
+ * A subscale is 32 less than its 6-bit number. */
+static PER_CPU void decode_iq4_xs(plane *block, size_t s, struct step *step)
+{
+    const uint32_t place = (uint32_t)s;
+
+    EACH_ROW (r) {
+        uint32_t low = block[1][r] >> 4 * place & 15, high = block[0][r] >> (16 + 2 * place) & 3;
+
+        step->scale[r] = low_f16(block[0][r]);
+        step->min[r] = 0;
+        step->subscales[0][r] = (int32_t)(low | high << 4) - 32;
+        split_nibbles(block + 2 + 4 * s, r, 0, 0, step);
+    }
+}
 
 /* Step s's subscale (k is 0) or submin (k is 1) in a Q4_K or Q5_K block. Twelve bytes hold these
  * sixteen 6-bit numbers. Steps 0 to 3 have the low six bits of bytes 0 to 7. Steps 4 to 7 have the
@@ -184,29 +266,39 @@ static PER_CPU void decode_q6_k(plane *block, size_t s, struct step *step)
 
 // clang-format off
 const struct storage_type storage_types[STORAGE_COUNT] = {
-    /*                 name    values bytes  format        decode */
-    [STORAGE_F32]  = {"F32",       1,   4,  FORMAT_F32,   decode_words},
-    [STORAGE_F16]  = {"F16",       1,   2,  FORMAT_F16,   decode_halves},
-    [STORAGE_BF16] = {"BF16",      1,   2,  FORMAT_BF16,  decode_halves},
-    [2]            = {"Q4_0",     32,  18,  FORMAT_Q4_0,  decode_q4_0},
-    [3]            = {"Q4_1",     32,  20,  FORMAT_Q4_1,  decode_q4_1},
-    [6]            = {"Q5_0",     32,  22,  FORMAT_Q5_0,  decode_q5_0},
-    [7]            = {"Q5_1",     32,  24,  FORMAT_Q5_1,  decode_q5_1},
-    [8]            = {"Q8_0",     32,  34,  FORMAT_Q8_0,  decode_q8_0},
-    [12]           = {"Q4_K",    256, 144,  FORMAT_Q4_K,  decode_q4_k},
-    [13]           = {"Q5_K",    256, 176,  FORMAT_Q5_K,  decode_q5_k},
-    [14]           = {"Q6_K",    256, 210,  FORMAT_Q6_K,  decode_q6_k},
-    [39]           = {"MXFP4",    32,  17,  FORMAT_MXFP4, decode_mxfp4},
-    [STORAGE_E4M3] = {"F8_E4M3",   1,   1,  FORMAT_FP8,   decode_bytes},
-    [STORAGE_E2M1] = {"E2M1",      2,   1,  FORMAT_MXFP4, decode_nibbles},
-    [STORAGE_INT4] = {"INT4",      2,   1,  FORMAT_INT4,  decode_nibbles},
-    [STORAGE_E8M0] = {"F8_E8M0",   1,   1,  FORMAT_F32,   NULL},
+    /*                 name    values bytes  format          decode */
+    [STORAGE_F32]  = {"F32",       1,   4,  FORMAT_F32,     decode_words},
+    [STORAGE_F16]  = {"F16",       1,   2,  FORMAT_F16,     decode_halves},
+    [STORAGE_BF16] = {"BF16",      1,   2,  FORMAT_BF16,    decode_halves},
+    [STORAGE_E4M3] = {"F8_E4M3",   1,   1,  FORMAT_FP8,     decode_e4m3},
+    [2]            = {"Q4_0",     32,  18,  FORMAT_Q4_0,    decode_q4_0},
+    [3]            = {"Q4_1",     32,  20,  FORMAT_Q4_1,    decode_q4_1},
+    [6]            = {"Q5_0",     32,  22,  FORMAT_Q5_0,    decode_q5_0},
+    [7]            = {"Q5_1",     32,  24,  FORMAT_Q5_1,    decode_q5_1},
+    [8]            = {"Q8_0",     32,  34,  FORMAT_Q8_0,    decode_q8_0},
+    [10]           = {"Q2_K",    256,  84,  FORMAT_Q2_K,    decode_q2_k},
+    [11]           = {"Q3_K",    256, 110,  FORMAT_Q3_K,    decode_q3_k},
+    [12]           = {"Q4_K",    256, 144,  FORMAT_Q4_K,    decode_q4_k},
+    [13]           = {"Q5_K",    256, 176,  FORMAT_Q5_K,    decode_q5_k},
+    [14]           = {"Q6_K",    256, 210,  FORMAT_Q6_K,    decode_q6_k},
+    [16]           = {"IQ2_XXS", 256,  66,  FORMAT_IQ2_XXS, decode_iq2_xxs},
+    [17]           = {"IQ2_XS",  256,  74,  FORMAT_IQ2_XS,  decode_iq2_xs},
+    [18]           = {"IQ3_XXS", 256,  98,  FORMAT_IQ3_XXS, decode_iq3_xxs},
+    [20]           = {"IQ4_NL",   32,  18,  FORMAT_IQ4_NL,  decode_q4_0},
+    [21]           = {"IQ3_S",   256, 110,  FORMAT_IQ3_S,   decode_iq3_s},
+    [22]           = {"IQ2_S",   256,  82,  FORMAT_IQ2_S,   decode_iq2_s},
+    [23]           = {"IQ4_XS",  256, 136,  FORMAT_IQ4_XS,  decode_iq4_xs},
+    [39]           = {"MXFP4",    32,  17,  FORMAT_MXFP4,   decode_mxfp4},
+    [40]           = {"NVFP4",    64,  36,  FORMAT_NVFP4,   decode_nvfp4},
+    [42]           = {"Q2_0",     64,  18,  FORMAT_Q2_0,    decode_q2_0},
+    [STORAGE_E2M1] = {"E2M1",      2,   1,  FORMAT_MXFP4,   decode_nibbles},
+    [STORAGE_INT4] = {"INT4",      2,   1,  FORMAT_INT4,    decode_nibbles},
+    [STORAGE_E8M0] = {"F8_E8M0",   1,   1,  FORMAT_F32,     NULL},
 
     /* Only so that they are refused by name. */
-    [10].name = "Q2_K",     [11].name = "Q3_K",     [16].name = "IQ2_XXS",  [17].name = "IQ2_XS",
-    [18].name = "IQ3_XXS",  [19].name = "IQ1_S",    [20].name = "IQ4_NL",   [21].name = "IQ3_S",
-    [22].name = "IQ2_S",    [23].name = "IQ4_XS",   [29].name = "IQ1_M",    [34].name = "TQ1_0",
-    [35].name = "TQ2_0",    [40].name = "NVFP4",    [41].name = "Q1_0",
+    [9].name  = "Q8_1",   [15].name = "Q8_K",   [19].name = "IQ1_S",  [24].name = "I8",
+    [25].name = "I16",    [26].name = "I32",    [27].name = "I64",    [28].name = "F64",
+    [29].name = "IQ1_M",  [34].name = "TQ1_0",  [35].name = "TQ2_0",  [41].name = "Q1_0",
 };
 // clang-format on
 

@@ -9,11 +9,11 @@ enum storage {
     STORAGE_F32 = 0,
     STORAGE_F16 = 1,
     STORAGE_BF16 = 30,
+    STORAGE_E4M3 = 43, /* in safetensors, it has scales in another tensor */
     GGUF_TYPES = 64,
 
     /* Codes with their scales in another tensor, as in safetensors. Low nibble first. */
-    STORAGE_E4M3 = GGUF_TYPES,
-    STORAGE_E2M1,
+    STORAGE_E2M1 = GGUF_TYPES,
     STORAGE_INT4, /* stands for code - 8, or code - zero point */
     STORAGE_E8M0, /* a scale: 2^(byte - 127) */
 

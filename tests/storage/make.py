@@ -1,6 +1,7 @@
 """Writes references.safetensors: random bits of each storage type, and their values.
 
-Needs torch, transformers, gguf and compressed-tensors. Run it from anywhere.
+Needs torch, transformers, compressed-tensors, and the gguf package of llama.cpp 1.0 or later. Run it
+from anywhere.
 """
 
 from pathlib import Path
@@ -16,17 +17,51 @@ random = np.random.default_rng(1)
 torch.manual_seed(1)
 tensors = {}
 
+# The entries in each type's grid, and the weights in an entry.
+GRIDS = {
+    "iq2_xxs": (256, 8),
+    "iq2_xs": (512, 8),
+    "iq2_s": (1024, 8),
+    "iq3_xxs": (256, 4),
+    "iq3_s": (512, 4),
+}
+
+
+def name_every_entry(name, blocks):
+    """Overwrites the indexes in some blocks with every index of the type's grid, shuffled."""
+    indexes = random.permutation(GRIDS[name][0]).reshape(len(blocks), -1)
+    low, high = indexes % 256, indexes // 256
+    if name == "iq2_xxs":
+        blocks[:, 2:].reshape(-1, 8, 8)[..., :4] = low.reshape(-1, 8, 4)
+    elif name == "iq2_xs":
+        blocks[:, 2:66:2] = low
+        blocks[:, 3:66:2] = blocks[:, 3:66:2] & 0xFE | high
+    else:
+        blocks[:, 2 : 2 + low.shape[1]] = low
+    if name == "iq2_s":
+        blocks[:, 66:74] = high.reshape(-1, 8, 4) @ 4 ** np.arange(4)
+    elif name == "iq3_s":
+        blocks[:, 66:74] = high.reshape(-1, 8, 8) @ 2 ** np.arange(8)
+
 
 def add_gguf(name):
-    """Two rows of two blocks."""
+    """Rows of 512 weights: two rows, or as many as hold each entry of the type's grid once."""
     kind = gguf.GGMLQuantizationType[name.upper()]
-    size = gguf.GGML_QUANT_SIZES[kind][1]
-    while True:
-        blocks = random.integers(0, 256, (2, 2 * size), dtype=np.uint8)
-        with np.errstate(all="ignore"):
-            values = gguf.dequantize(blocks, kind)
-        if np.isfinite(values).all():
-            break
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    rows = np.prod(GRIDS[name]) // 512 if name in GRIDS else 2
+    blocks = np.empty((rows * 512 // weights, size), np.uint8)
+    for block in blocks:
+        while True:
+            block[:] = random.integers(0, 256, size)
+            with np.errstate(all="ignore"):
+                sizes = abs(gguf.dequantize(block, kind))
+            has_nan_scale = name == "nvfp4" and (block[:4] % 128 == 127).any()
+            if (sizes < 1e30).all() and (sizes[sizes > 0] > 1e-30).all() and not has_nan_scale:
+                break
+    if name in GRIDS:
+        name_every_entry(name, blocks)
+    blocks = blocks.reshape(rows, -1)
+    values = gguf.dequantize(blocks, kind)
     tensors[name] = torch.from_numpy(blocks)
     tensors[f"{name}.f32"] = torch.from_numpy(values)
 
@@ -81,12 +116,14 @@ def add_quantizer_errors():
         tensors[f"weights.{name}_error"] = torch.from_numpy(((rounded - weights) ** 2).sum(1))
 
 
-for type_name in ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "mxfp4"):
-    add_gguf(type_name)
 add_fp8()
 add_e2m1()
 add_int4()
 add_quantizer_errors()
+for type_name in ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "mxfp4"):
+    add_gguf(type_name)
+for type_name in ("q2_0", "q2_k", "q3_k", "iq4_nl", "iq4_xs", "nvfp4", "f8_e4m3", *GRIDS):
+    add_gguf(type_name)
 save_file(
     {name: tensor.contiguous() for name, tensor in tensors.items()},
     Path(__file__).with_name("references.safetensors"),

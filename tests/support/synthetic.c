@@ -61,7 +61,9 @@ static void draw_floats(const struct matrix *m, size_t r, size_t left, struct st
  * bf16 hold it exactly. An E8M0 scale is a plain power of two. */
 static float draw_scale(const struct format *f, size_t cols)
 {
-    int range = f->coding == CODING_E4M3 ? 7 : (int)f->bits - 1 + (f->subscales ? 5 : 0);
+    static const int subscale_bits[] = {[SUB_I8] = 5, [SUB_E4M3] = 6, [SUB_U4] = 3, [SUB_ODD] = 4};
+    int code_bits = f->coding == CODING_E4M3 || f->coding == CODING_IQ4 ? 7 : (int)f->bits - 1;
+    int range = code_bits + subscale_bits[f->subscale];
     float power = ldexpf(1, -range - ilogb(sqrt((double)cols)) - (int)random_below(2));
 
     if (f->scale == SCALE_E8M0)
@@ -77,19 +79,78 @@ static uint8_t draw_code(const struct format *f)
 
 static double code_value(const struct format *f, uint8_t code)
 {
+    const struct codebook *book = format_codebook(f);
+
     if (f->coding == CODING_E4M3)
         return minifloat(code, 4, 3);
-    return f->coding == CODING_E2M1 ? minifloat(code, 2, 1) : (double)code - f->offset;
+    if (f->coding == CODING_E2M1)
+        return minifloat(code, 2, 1);
+    if (book->level_bits)
+        return (double)book->unit * (book->levels[code] - (1 << (book->level_bits - 1)));
+    return (double)code - f->offset;
 }
 
-static double dequantize(const struct format *f, const struct step *step, size_t r, size_t i,
-                         uint8_t code)
+static int32_t draw_subscale(const struct format *f)
 {
-    double subscale = f->subscales ? step->subscales[i * f->subscales / STEP][r] : 1;
-    double min = f->min == MIN_IN_SCALES ? step->min[r] * step->scale[r] : step->min[r];
+    if (f->subscale == SUB_I8)
+        return f->min ? (int)random_below(64) : (int)random_below(256) - 128;
+    return (int)random_below(f->subscale == SUB_E4M3 ? 127 : 16);
+}
 
-    return step->scale[r] * subscale * code_value(f, code) +
-           min * (f->subscales == 1 ? step->subscales[1][r] : 1);
+static double subscale_value(const struct format *f, int32_t stored)
+{
+    if (f->subscale == SUB_E4M3)
+        return minifloat((unsigned)stored, 4, 3);
+    return f->subscale == SUB_ODD ? 2 * stored + 1 : f->subscale ? stored : 1;
+}
+
+double step_weight(const struct format *f, const struct step *step, size_t r, size_t i)
+{
+    const struct codebook *book = format_codebook(f);
+    size_t segment = i * f->subscales / STEP;
+    double min = f->min == MIN_IN_SCALES ? (double)step->min[r] * step->scale[r] : step->min[r];
+    uint8_t code = (uint8_t)(step->words[i / 4][r] >> i % 4 * 8);
+
+    if (book->grid) {
+        size_t entry = i / book->entry_weights, weight = i % book->entry_weights;
+        uint8_t low = (uint8_t)(step->words[entry / 4][r] >> entry % 4 * 8);
+        uint8_t high = (uint8_t)(step->words[f->bits + entry / 4][r] >> entry % 4 * 8);
+        uint32_t sign = step->words[f->bits - 1][r] >> (i % 4 * 8 + codebook_sign_bit(i / 4)) & 1;
+
+        code = (book->grid->words[256 * high + low] >> (weight % 4 * 8 + weight / 4 * 4) & 7) +
+               8 * sign;
+    }
+    return step->scale[r] * subscale_value(f, step->subscales[segment][r]) * code_value(f, code) +
+           (f->min ? min * subscale_value(f, step->subscales[f->subscales + segment][r]) : 0);
+}
+
+/* The index of a grid's entry whose magnitudes have the largest sum. */
+static unsigned largest_entry(const struct codebook *book)
+{
+    unsigned best = 0, most = 0;
+
+    for (unsigned index = 0; index < 1U << book->index_bits; index++) {
+        unsigned sum = 0;
+        for (uint32_t codes = book->grid->words[index]; codes; codes >>= 4)
+            sum += codes & 7;
+        best = sum > most ? index : best;
+        most = sum > most ? sum : most;
+    }
+    return best;
+}
+
+/* Draws the indexes and signs of row r. If extreme, the entries are the largest, with one sign. */
+static void draw_entries(const struct format *f, bool extreme, size_t r, struct step *step)
+{
+    const struct codebook *book = format_codebook(f);
+    const unsigned largest = extreme ? largest_entry(book) : 0;
+
+    for (size_t entry = 0; entry < STEP / book->entry_weights; entry++) {
+        uint32_t index = extreme ? largest : random_below(1U << book->index_bits);
+        step->words[entry / 4][r] |= index % 256 << entry % 4 * 8;
+        step->words[f->bits + entry / 4][r] |= index / 256 << entry % 4 * 8;
+    }
+    step->words[f->bits - 1][r] = extreme ? -random_below(2) : (uint32_t)(random_unit() * 0x1p32);
 }
 
 /* Draws row r of the quantized step that starts at column left. Columns past the matrix's last get
@@ -105,15 +166,18 @@ static void draw_codes(const struct matrix *m, bool extreme, size_t r, size_t le
         step->min[r] = f->min ? -(float)random_below(1U << f->bits) : 0;
         step->min[r] *= f->min == MIN_PLAIN ? step->scale[r] : 1;
     }
-    step->subscales[0][r] = (int)random_below(64);
-    step->subscales[1][r] =
-        f->subscales == 2 ? (int)random_below(256) - 128 : (int)random_below(64);
-    for (size_t i = 0; i < STEP; i++) {
-        uint8_t code = extreme && f->coding != CODING_E4M3 ? end : draw_code(f);
-        step->words[i / 4][r] |= (uint32_t)code << i % 4 * 8;
-        if (left + i < m->cols)
-            values[left + i] = dequantize(f, step, r, i, code);
+    for (size_t k = 0; k < format_subscale_planes(f); k++)
+        step->subscales[k][r] = draw_subscale(f);
+    if (format_codebook(f)->grid) {
+        draw_entries(f, extreme, r, step);
+    } else {
+        for (size_t i = 0; i < STEP; i++) {
+            uint8_t code = extreme && f->coding != CODING_E4M3 ? end : draw_code(f);
+            step->words[i / 4][r] |= (uint32_t)code << i % 4 * 8;
+        }
     }
+    for (size_t i = 0; i < min_size(STEP, m->cols - left); i++)
+        values[left + i] = step_weight(f, step, r, i);
 }
 
 static void draw_panel(const struct matrix *m, bool extreme, size_t top, double *values,

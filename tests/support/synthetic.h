@@ -3,6 +3,7 @@
 
 #include "experts/formats/matrix.h"
 #include "experts/moed.h"
+#include "experts/storage/step.h"
 
 /* Uniform in [0, 1). The seed is fixed, so every run of a program draws the same numbers. */
 double random_unit(void);
@@ -18,6 +19,9 @@ double minifloat(unsigned bits, int exponent_bits, int fraction_bits);
 
 /* y[rows] = matrix[rows][cols] * x[cols] */
 void multiply_doubles(const double *matrix, size_t rows, size_t cols, const double *x, double *y);
+
+/* The value of weight i in row r of a quantized step, by format.h's formula. */
+double step_weight(const struct format *f, const struct step *step, size_t r, size_t i);
 
 struct synthetic {
     struct matrix matrix;

@@ -25,6 +25,7 @@ static ALWAYS_INLINE vi32 add_halves(vu16 lanes)
 #include "experts/kernels/dot_narrow.h"
 
 #include "experts/kernels/block_ops.h"
+#include "experts/kernels/grid_gather.h"
 #include "experts/kernels/tile_fma.h"
 #include "experts/kernels/tile_int.h"
 

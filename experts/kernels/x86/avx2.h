@@ -30,3 +30,19 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
     return (vu32)_mm256_shuffle_epi8(entries, (__m256i)nibbles);
 }
+
+/* Broadcasts and blends, because vpgatherdd is slower on AMD's cores, and on Intel's older ones. */
+static ALWAYS_INLINE vu32 gather(const uint32_t *table, vu16 indexes, size_t half)
+{
+    uint16_t stored[2 * LANES];
+
+    memcpy(stored, &indexes, sizeof stored);
+    __asm__("" : "+m"(stored)); /* loading an index is cheaper than extracting it from a vector */
+#define ENTRY(lane) ((__m256i)splat_word(table + stored[2 * (lane) + half]))
+#define TWO(lane)   _mm256_blend_epi32(ENTRY(lane), ENTRY((lane) + 1), 0xaa)
+#define FOUR(lane)  _mm256_blend_epi32(TWO(lane), TWO((lane) + 2), 0xcc)
+    return (vu32)_mm256_blend_epi32(FOUR(0), FOUR(4), 0xf0);
+#undef ENTRY
+#undef TWO
+#undef FOUR
+}

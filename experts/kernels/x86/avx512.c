@@ -6,6 +6,7 @@
 #include "experts/kernels/x86/avx512.h"
 
 #include "experts/kernels/block_ops.h"
+#include "experts/kernels/grid_gather.h"
 #include "experts/kernels/tile_fma.h"
 #include "experts/kernels/tile_int.h"
 

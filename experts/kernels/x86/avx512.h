@@ -22,6 +22,11 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     return (vu32)_mm512_shuffle_epi8(entries, (__m512i)nibbles);
 }
 
+static ALWAYS_INLINE vu32 gather(const uint32_t *table, vu16 indexes, size_t half)
+{
+    return (vu32)_mm512_i32gather_epi32((__m512i)((vu32)indexes >> 16 * half & 0xffff), table, 4);
+}
+
 static ALWAYS_INLINE vf32 widen_f16(vhalves halves)
 {
     return _mm512_cvtph_ps((__m256i)halves);

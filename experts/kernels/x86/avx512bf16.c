@@ -40,11 +40,11 @@ static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 
 BF16_FORMATS(DEFINE_FLOAT_TILE)
 
-extern const struct isa isa_avx512;
+extern const struct isa isa_avx512vbmi;
 
 const struct isa isa_avx512bf16 = {
     .name = ISA_NAME,
-    .base = &isa_avx512,
+    .base = &isa_avx512vbmi,
     .kernels = {BF16_FORMATS(FLOAT_KERNEL)},
     .ops = &block_ops,
 };

@@ -15,6 +15,7 @@ static ALWAYS_INLINE vi32 multiply_quads(vi32 dots, vu32 unsigned_bytes, vu32 si
 #include "experts/kernels/x86/dot_vnni.h"
 
 #include "experts/kernels/block_ops.h"
+#include "experts/kernels/grid_gather.h"
 #include "experts/kernels/tile_int.h"
 
 INT_FORMATS(DEFINE_INT_TILE)

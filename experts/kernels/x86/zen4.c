@@ -16,6 +16,7 @@
 #include "experts/kernels/x86/avx512.h"
 
 #include "experts/kernels/block_ops.h"
+#include "experts/kernels/grid_gather.h"
 #include "experts/kernels/tile_int.h"
 
 typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
@@ -103,7 +104,7 @@ static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct forma
         vi32 corrections[INT_WIDTH];
         size_t t = 0;
 
-        prefetch(at.ahead, format_header_bytes(f) + format_step_bytes(f));
+        prefetch_step(f, &at);
         int_decode(&patch, f, &at, 0);
         pair_weights(&patch, corrections);
         for (; t + PAIRED_TOKENS <= tile.tokens; t += PAIRED_TOKENS)
