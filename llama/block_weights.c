@@ -99,10 +99,10 @@ const struct block_weights *block_weights_of(const struct block *block)
 {
     struct block_weights wanted = {0};
 
-    list_tensors(block, &wanted);
-    struct weight *down = weight_of(wanted.tensors[MOED_DOWN][MATRICES]);
+    struct weight *down = weight_of(block->linears[MOED_DOWN].product->src[0]);
     if (!down)
         return NULL;
+    list_tensors(block, &wanted);
     const struct block_weights *weights = atomic_load(&down->block);
     if (!weights)
         weights = make_once(down, &wanted);

@@ -53,9 +53,9 @@ static ALWAYS_INLINE uint64_t bits_at(const struct array_view *t, size_t index, 
     return t->big_endian ? __builtin_bswap64(word) >> (64 - 8 * size) : word;
 }
 
-double view_value(const struct array_view *t, size_t nth)
+double view_value(const struct array_view *view, size_t nth)
 {
-    size_t index = t->column_major ? shape_column_major(&t->shape, nth) : nth;
+    size_t index = view->column_major ? shape_column_major(&view->shape, nth) : nth;
     union {
         uint64_t word;
         double f64;
@@ -63,9 +63,9 @@ double view_value(const struct array_view *t, size_t nth)
         uint16_t half;
         int64_t i64;
         int32_t i32;
-    } value = {bits_at(t, index, dtypes[t->dtype].bytes)};
+    } value = {bits_at(view, index, dtypes[view->dtype].bytes)};
 
-    switch (t->dtype) {
+    switch (view->dtype) {
     case DTYPE_F64:
         return value.f64;
     case DTYPE_I64:

@@ -13,6 +13,7 @@ static void fnv1a(uint64_t *hash, const void *data, size_t size)
     const uint8_t *bytes = data;
 
     for (size_t i = 0; i < size; i++)
+        // NOLINTNEXTLINE(clang-analyzer-core.Undefined*): it cannot follow the bytes of a double
         *hash = (*hash ^ bytes[i]) * 0x100000001b3U;
 }
 

@@ -44,8 +44,9 @@ static void encode(const struct body_format *format, const struct request *reque
             OK);
     require(body_encode(format, request, &reply, &err) == OK);
     require(reply.size <= body_reply_bytes(format, request));
-    if (format == &json_format) {
-        json_t *json = json_loadb(reply.buffer.bytes, reply.size, 0, NULL);
+    if (format == &json_format || !format->writer) { /* in /v2, tensors may follow the JSON */
+        size_t flags = format->writer ? 0 : JSON_DISABLE_EOF_CHECK;
+        json_t *json = json_loadb(reply.buffer.bytes, reply.size, flags, NULL);
         require(json);
         json_decref(json);
     }
