@@ -54,6 +54,8 @@ static bool take_weight(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor
     intake_loaded(&source);
     tensor->extra = weight;
     weight->buffer = buffer;
+    weight->may_begin_block = strstr(tensor->name, "ffn_up") ||
+                              (strstr(tensor->name, "ffn_gate") && !strstr(tensor->name, "_inp"));
 
     pthread_mutex_lock(&weights_lock);
     weight->next = weights;

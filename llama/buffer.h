@@ -13,6 +13,7 @@ struct block_weights;
 /* What has become of a tensor that no longer has its bytes. It lasts as long as the buffer. */
 struct weight {
     struct moed_matrices *matrices; /* NULL if the daemon has them */
+    bool may_begin_block;           /* it is a gate or an up projection, by its name */
 
     /* If the daemon has them: which they are, and moed_fingerprint of each projection. */
     struct expert_role role;

@@ -74,7 +74,7 @@ chat: $(PLUGIN) llama-server ## Serve MODEL=file.gguf from llama-server with the
 	GGML_BACKEND_PATH=$(abspath $(PLUGIN)) exec $(LLAMA_BIN)/llama-server -ot exps=CPU \
 	    --model "$(MODEL)" $(ARGS)
 
-# Testing -----------------------------------------------------------------------------------------
+# Testing and timing ------------------------------------------------------------------------------
 
 llama-test-programs: $(GGML_HEADER) $(BUILD)/settings
 	$(call build_llama,llama-server llama-quantize test-llama-archs test-backend-ops)
@@ -89,5 +89,10 @@ test-llama: $(BUILD)/moed $(PLUGIN) $(BUILD)/tests/llama/logits $(VENV)/bin/uv #
 	MOED_BUILD=$(BUILD) LLAMA_BIN=$(LLAMA_BIN) ARCHS=$(ARCHS) \
 	    $(VENV)/bin/pytest --quiet -o pythonpath=tests/deploy tests/llama
 
-.PHONY: llama-server llama-plugin chat llama-test-programs test-llama
+bench-llama: $(PLUGIN) $(VENV)/bin/uv ## Time MODEL="a.gguf b.gguf" in llama.cpp, with the plugin and without
+	$(call build_llama,llama-bench)
+	$(VENV)/bin/python bench/whole_models.py $(MODEL) --llama-bin $(LLAMA_BIN) --plugin $(PLUGIN) \
+	    $(IK:%=--ik %) $(ARGS)
+
+.PHONY: bench-llama llama-server llama-plugin chat llama-test-programs test-llama
 -include $(wildcard $(BUILD)/llama/*.d)

@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "llama/buffer.h"
+#include "llama/claims.h"
 #include "llama/compatibility.h"
 #include "llama/pattern.h"
 #include "llama/runner.h"
@@ -102,7 +103,7 @@ static bool device_supports_op(ggml_backend_dev_t device, const struct ggml_tens
 
     (void)device;
     if (!weight)
-        return runner_claims(node);
+        return claims_node(node);
     const struct moed_tensor shape = as_moed_tensor(weight, NULL);
     return is_product(node) && intake_accept(&shape);
 }

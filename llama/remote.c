@@ -25,7 +25,7 @@ enum { HEADER_BYTES = 512 };
 struct description {
     struct curl_slist *headers; /* for the layer's POSTs, with If-Match; NULL until it is known */
     struct moed_fingerprints fingerprints[MOED_PROJECTION_COUNT];
-    json_int_t max_tokens, max_body_bytes, max_unmerged_pairs;
+    json_int_t top_k, max_tokens, max_body_bytes, max_unmerged_pairs;
 };
 
 struct remote {
@@ -106,8 +106,9 @@ static uint64_t read_fingerprint(const json_t *projection, const char *key)
 static bool read_description(const struct http_client *client, struct description *layer)
 {
     json_t *reply = json_loadb(client->reply, client->reply_bytes, 0, NULL), *projections;
-    bool whole = json_unpack(reply, "{sI sI sI so}", "max_request_tokens", &layer->max_tokens,
-                             "max_body_bytes", &layer->max_body_bytes, "max_unmerged_pairs",
+    bool whole = json_unpack(reply, "{sI sI sI sI so}", "top_k", &layer->top_k,
+                             "max_request_tokens", &layer->max_tokens, "max_body_bytes",
+                             &layer->max_body_bytes, "max_unmerged_pairs",
                              &layer->max_unmerged_pairs, "projections", &projections) == 0;
 
     for (enum moed_projection p = 0; whole && p < MOED_PROJECTION_COUNT; p++) {
@@ -218,6 +219,7 @@ static size_t most_tokens(const struct description *layer, const struct remote_j
     const size_t body_bytes = max_size((size_t)layer->max_body_bytes, HEADER_BYTES) - HEADER_BYTES;
     size_t most = min_size((size_t)layer->max_tokens, body_bytes / token_bytes);
 
+    most = min_size(most, (size_t)(layer->max_tokens * layer->top_k) / job->span.top_k);
     if (!job->span.weights)
         most = min_size(most, (size_t)layer->max_unmerged_pairs / job->span.top_k);
     return max_size(most, 1);

@@ -5,6 +5,7 @@
 #include "ggml-impl.h"
 #include "llama/block_weights.h"
 #include "llama/buffer.h"
+#include "llama/claims.h"
 #include "llama/remote.h"
 #include "llama/settings.h"
 #include "llama/staging.h"
@@ -19,6 +20,7 @@ struct runner {
     struct moed_workspace *workspace;
     struct remote *remote; /* NULL without MOED_URL */
     ggml_backend_t cpu;
+    ggml_backend_set_n_threads_t set_cpu_threads;
     int threads;
     struct staging x, experts, routing_weights;
     size_t routed_blocks, routed_products, dense_calls; /* that it has run */
@@ -216,51 +218,10 @@ static enum status run_block(struct runner *runner, const struct block *block, s
 
 /* Graphs ------------------------------------------------------------------------------------- */
 
-/* Whether moed's kernels can take a product whose matrices are not in the plugin's buffer. */
-static bool can_pack_on_the_spot(const struct ggml_tensor *product)
-{
-    const struct moed_tensor shape = as_moed_tensor(product->src[0], NULL);
-
-    return !in_weights_buffer(product->src[0]) && moed_packed_bytes(&shape, plugin_settings.isa);
-}
-
-/* Whether a node reads a tensor that lies in the plugin's buffer with its own bytes, and none that
- * has been packed. ggml would otherwise copy such a tensor out for every batch. */
-static bool reads_unpacked_tensor(const struct ggml_tensor *node)
-{
-    bool any = false;
-
-    for (int i = 0; i < GGML_MAX_SRC && node->src[i]; i++) {
-        if (weight_of(node->src[i]))
-            return false;
-        any |= in_weights_buffer(node->src[i]);
-    }
-    return any;
-}
-
-bool runner_claims(const struct ggml_tensor *node)
-{
-    if (ggml_op_is_empty(node->op) || reads_unpacked_tensor(node))
-        return true;
-    if (!is_product(node))
-        return continues_block(node);
-
-    /* A model's weights always have a buffer, and so do its caches. */
-    const struct ggml_tensor *matrices = node->src[0];
-    return weight_of(matrices) ||
-           (!matrices->buffer && !(matrices->flags & GGML_TENSOR_FLAG_INPUT) &&
-            can_pack_on_the_spot(node));
-}
-
 static bool has_work(const struct ggml_tensor *node)
 {
     return node->flags & GGML_TENSOR_FLAG_COMPUTE && !ggml_op_is_empty(node->op) &&
            !ggml_is_empty(node);
-}
-
-static bool is_for_moed(const struct ggml_tensor *node)
-{
-    return is_product(node) && (weight_of(node->src[0]) || can_pack_on_the_spot(node));
 }
 
 /* These two run the node number *at and perhaps some more, and move *at past them. */
@@ -268,9 +229,11 @@ static bool is_for_moed(const struct ggml_tensor *node)
 static enum status run_with_moed(struct runner *runner, struct ggml_cgraph *graph, int *at,
                                  struct error *err)
 {
+    const struct weight *weight = weight_of(graph->nodes[*at]->src[0]);
     struct block block;
 
-    if (find_block(graph, *at, &block) && has_work(block.output)) {
+    if (weight && weight->may_begin_block && find_block(graph, *at, &block) &&
+        has_work(block.output)) {
         enum status status = run_block(runner, &block, err);
         if (status != ERR_CANCELLED) {
             *at += block.node_count;
@@ -283,10 +246,13 @@ static enum status run_with_moed(struct runner *runner, struct ggml_cgraph *grap
 static enum status run_with_ggml(struct runner *runner, struct ggml_cgraph *graph, int *at,
                                  struct error *err)
 {
-    const int first = (*at)++;
+    const int first = *at;
+    bool small = true;
 
-    while (*at < graph->n_nodes && !is_for_moed(graph->nodes[*at]))
-        ++*at;
+    for (; *at < graph->n_nodes && !is_for_moed(graph->nodes[*at]); ++*at)
+        small &= !has_work(graph->nodes[*at]) || is_small(graph->nodes[*at]);
+    runner->set_cpu_threads(runner->cpu, small ? 1 : runner->threads);
+
     struct ggml_cgraph nodes = *graph;
     nodes.nodes += first;
     nodes.n_nodes = *at - first;
@@ -350,7 +316,10 @@ static enum status start(struct runner *runner, struct error *err)
     runner->cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);
     if (!runner->cpu)
         return fail(err, ERR_SYSTEM, "ggml has no CPU backend");
-    runner_set_threads(runner, GGML_DEFAULT_N_THREADS);
+    runner->set_cpu_threads = (ggml_backend_set_n_threads_t)ggml_backend_reg_get_proc_address(
+        ggml_backend_dev_backend_reg(ggml_backend_get_device(runner->cpu)),
+        "ggml_backend_set_n_threads");
+    runner->threads = GGML_DEFAULT_N_THREADS;
     TRY(engine_status(
         moed_workspace_create(NULL, 1, BATCH_TOKENS, &runner->workspace, err->message)));
     return plugin_settings.daemon.url ? connect_to_daemon(runner, err) : OK;
@@ -387,13 +356,5 @@ void runner_destroy(struct runner *runner)
 
 void runner_set_threads(struct runner *runner, int threads)
 {
-    if (threads == runner->threads)
-        return;
-    ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(ggml_backend_get_device(runner->cpu));
-    ggml_backend_set_n_threads_t set_threads =
-        (ggml_backend_set_n_threads_t)ggml_backend_reg_get_proc_address(
-            cpu, "ggml_backend_set_n_threads");
-
-    set_threads(runner->cpu, threads);
     runner->threads = threads;
 }

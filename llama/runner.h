@@ -19,8 +19,5 @@ void runner_destroy(struct runner *runner);
 
 void runner_set_threads(struct runner *runner, int threads);
 
-/* Whether the plugin wants to compute a node of a graph. */
-bool runner_claims(const struct ggml_tensor *node);
-
 MUST_CHECK enum status runner_compute(struct runner *runner, struct ggml_cgraph *graph,
                                       struct error *err);

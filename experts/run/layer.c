@@ -270,10 +270,8 @@ static void route_batch(const struct batch *batch, const struct worker *worker)
     }
 }
 
-static void run_experts(const struct batch *batch, const struct worker *worker)
+static void prepare_experts(const struct batch *batch)
 {
-    const struct workspace *ws = batch->ws;
-
 #pragma omp single nowait
     plan_experts(batch);
 
@@ -281,6 +279,30 @@ static void run_experts(const struct batch *batch, const struct worker *worker)
 #pragma omp for schedule(guided)
     for (size_t token = 0; token < batch->tokens; token++)
         encode_token(batch, token);
+}
+
+/* Does the work of route_batch and prepare_experts without the team, and so without their three
+ * barriers, if no token needs a router and there are few. Returns whether it did. */
+static bool prepare_alone(const struct batch *batch)
+{
+    if (batch->ws->router_tasks.count > 0 ||
+        batch->tokens * divide_up(batch->layer->d_model, STEP) > FEW_STEPS)
+        return false;
+
+    uint64_t mode = flush_subnormals();
+    for (uint32_t token = 0; token < batch->tokens; token++) {
+        choose_experts(batch, token);
+        list_pairs(batch, token);
+        encode_token(batch, token);
+    }
+    plan_experts(batch);
+    set_float_mode(mode);
+    return true;
+}
+
+static void run_experts(const struct batch *batch, const struct worker *worker)
+{
+    const struct workspace *ws = batch->ws;
 
 #pragma omp for schedule(dynamic)
     for (size_t i = 0; i < ws->up_tasks.count; i++)
@@ -313,6 +335,7 @@ void layer_run(const struct layer *layer, struct workspace *workspace, struct mo
                size_t span_count)
 {
     struct batch batch = open_batch(layer, workspace, spans, span_count);
+    const bool prepared = prepare_alone(&batch);
 
 #pragma omp parallel num_threads(workspace->threads) if (needs_team(&batch))
     {
@@ -321,7 +344,10 @@ void layer_run(const struct layer *layer, struct workspace *workspace, struct mo
         uint64_t mode = flush_subnormals();
 
         worker.scratch->gathered_pairs = NULL;
-        route_batch(&batch, &worker);
+        if (!prepared)
+            route_batch(&batch, &worker);
+        if (!prepared && batch.pairs > 0)
+            prepare_experts(&batch);
         if (batch.pairs > 0)
             run_experts(&batch, &worker);
         set_float_mode(mode);

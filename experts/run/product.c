@@ -12,9 +12,6 @@
 /* Inputs are encoded this many steps at a time, on the stack. */
 enum { ENCODED_STEPS = 32 };
 
-/* Up to this many steps of input in all, encoding takes one thread less time than a barrier. */
-enum { FEW_STEPS = 128 };
-
 /* The pairs of a span that go through the weights together. In the workspace's plan, a pair's token
  * is its number among these pairs. */
 struct pass {

@@ -14,6 +14,9 @@ enum { ROUTER_TOKENS = 24 };
 /* Below this many bytes of weights, counted once for each token, a team only adds its waits. */
 enum { WORTH_A_TEAM = 128 << 10 };
 
+/* Up to this many steps of input in all, one thread encodes them in less time than a barrier. */
+enum { FEW_STEPS = 256 };
+
 /* Where a token of the batch comes from, and where its pairs go. */
 struct place {
     struct moed_span *span;

@@ -29,13 +29,16 @@ def architectures():
     with TemporaryDirectory() as folder:
         run(LLAMA_BIN / "test-llama-archs", "--out", folder)
         files = sorted(Path(folder).glob("*-moe.gguf"))
-        return [f.name.removesuffix("-moe.gguf") for f in files if b"_exps." in f.read_bytes()]
+        names = [f.name.removesuffix("-moe.gguf") for f in files if b"_exps." in f.read_bytes()]
+    return [name for name in names if name != "refact"]  # its graph never uses its experts
 
 
 def make_loud(name, values):
-    """As written, a model's norms and scales are near 0, and its experts barely reach its logits."""
+    """As written, the norms and scales are near 0, and the experts barely reach the logits."""
     if re.search(r"norm[^.]*\.weight|_exps\.scale", name):
         values += 1
+    if name.endswith("exp_probs_b.bias") and len(values) == 3:  # ZAYA's third choice is no expert
+        values[2] = -1
 
 
 def silence_experts(name, values):
@@ -90,7 +93,7 @@ def test_with_experts_that_matter(arch, loud):
 
 def test_quantized(arch, loud):
     """Both engines round their inputs, so each is measured against the same weights in f32."""
-    model = quantized(loud, "Q4_K_M")
+    model = quantized(loud, "Q4_K_M", "--tensor-type", "ple_norm=f32")  # ggml needs that in f32
     exact = logits(quantized(model, "F32"), plugin=False)
     ggml_error = logits(model, plugin=False).error(exact)
     for result in here_and_remotely(model, arch):

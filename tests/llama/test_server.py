@@ -17,7 +17,7 @@ def llama_server(model, log, *arguments, **settings):
     [port] = free_ports(1)
     command = [LLAMA_BIN / "llama-server", "-ot", "exps=CPU", "--model", model, "--port", port]
     with (
-        open(log, "w") as stderr,
+        log.open("w") as stderr,
         running(
             *command, "--parallel", USERS, *arguments, env=environment(**settings), stderr=stderr
         ),
@@ -65,7 +65,7 @@ def test_in_process(model, replies, tmp_path):
 
 
 def test_a_prompt_longer_than_a_batch_and_than_a_body(model, tmp_path):
-    """ggml may put a block's output where its input is, which must survive being cut into pieces."""
+    """ggml may put a block's output over its input, which later pieces still need."""
     [port] = free_ports(1)
     messages = [{"role": "user", "content": string.ascii_letters * 45}]  # a token for each letter
     one_batch = "--parallel", 1, "--batch-size", 4096, "--ubatch-size", 4096

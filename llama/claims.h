@@ -1,0 +1,14 @@
+/* claims.h - which nodes of a graph the plugin asks ggml's scheduler for, and who computes them. */
+#pragma once
+
+#include "ggml.h"
+
+bool claims_node(const struct ggml_tensor *node);
+
+/* Whether a claimed node is a product for moed's kernels. ggml's own code computes the others,
+ * unless they turn out to be within a block. */
+bool is_for_moed(const struct ggml_tensor *node);
+
+/* Whether one thread computes a node sooner than a team, which must start and then wait for all its
+ * members. Most of the nodes between two products are that small while tokens are generated. */
+bool is_small(const struct ggml_tensor *node);
