@@ -29,7 +29,7 @@ static ALWAYS_INLINE void grid_decode(const struct format *f, const struct step_
                                       size_t v, vu32 weights[QUADS])
 {
     const struct codebook *book = format_codebook(f);
-    const struct codes codes = {book->level_bits, 1U << (book->level_bits - 1)};
+    const struct codes codes = {book->level_bits, (1U << book->level_bits) / 2};
     vu32 entries[QUADS], signs = load_signs(f, at, v);
 
     UNROLL

@@ -82,7 +82,7 @@ static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const st
 {
     if (f->coding == CODING_F16 || f->coding == CODING_E4M3)
         pack_halves(to, step, f->bits);
-    else if (format_codebook(f)->grid)
+    else if (format_codebook(f)->grid || f->bits >= 8)
         planes_copy(to, step->words, f->bits);
     else if (f->bits == 2)
         pack_codes(to, step, 2);
@@ -92,10 +92,8 @@ static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const st
         pack_codes(to, step, 4);
     else if (f->bits == 5)
         pack_codes(to, step, 5);
-    else if (f->bits == 6)
-        pack_codes(to, step, 6);
     else
-        planes_copy(to, step->words, f->bits);
+        pack_codes(to, step, 6);
 }
 
 /* Where the step that starts at [top][left] begins in memory, or its header if it has one. */

@@ -1,7 +1,7 @@
 """Writes references.safetensors: random bits of each storage type, and their values.
 
-Needs torch, transformers, compressed-tensors, and the gguf package of llama.cpp 1.0 or later. Run it
-from anywhere.
+Needs torch, transformers, compressed-tensors, and the gguf package of llama.cpp 1.0 or later.
+Run it from anywhere.
 """
 
 from pathlib import Path

@@ -65,7 +65,7 @@ static ALWAYS_INLINE __m512i magnitudes_of(const struct codebook *book)
     UNROLL
     for (size_t i = 0; i < 8; i++) {
         uint64_t level = book->levels[book->entry_weights == 8 ? i % 4 : i];
-        eight |= (level + 128 - (1U << (book->level_bits - 1))) << 8 * i;
+        eight |= (level + 128 - ((1U << book->level_bits) / 2)) << 8 * i;
     }
     return _mm512_set1_epi64((int64_t)eight);
 }
