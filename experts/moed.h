@@ -99,7 +99,9 @@ extern const char *const moed_weights_names[MOED_WEIGHTS_COUNT];
 
 /* Every member may be left as zero. */
 struct moed_options {
-    const char *model;   /* a folder, a config or .gguf file, preset:NAME, or NULL for the demo */
+    /* A folder, a config or .gguf file, preset:NAME, or NULL for the demo. If there is no such
+     * path, OWNER/NAME or OWNER/NAME:Q4_K_M is looked up in the Hugging Face cache. */
+    const char *model;
     const char *layers;  /* such as "0-15,31"; by default all, or one if the weights are random */
     bool random_weights; /* draws seeded weights in the shapes that the config gives */
     enum moed_weights weights;
@@ -291,6 +293,11 @@ struct moed_span {
     float *weights;
     bool routed; /* experts and weights are given, and take the router's place */
 
+    /* These two are only for a span that uses the router, and either may be NULL. An excluded
+     * expert is never chosen, and its logit counts as minus infinity in the others' weights. */
+    const bool *excluded; /* [experts] */
+    float *logits;        /* out: [tokens][experts], before any exclusion; 0 in a dense layer */
+
     const struct moed_activation *activation; /* NULL, or what replaces the routed experts' own */
     enum moed_projection projection;          /* for MOED_PROJECT */
 
@@ -303,6 +310,10 @@ struct moed_span {
  * them have run, and only the tokens that overflowed have wrong results. */
 int moed_run(struct moed_workspace *workspace, const struct moed_layer *layer,
              struct moed_span *spans, size_t span_count, char *error);
+
+/* The largest top_k that the router can fill for every token without the excluded experts, which
+ * are as in moed_span. A router that keeps to a few groups may pick those with the fewest left. */
+unsigned moed_max_top_k(const struct moed_layer *layer, const bool *excluded);
 
 /* The span that holds some consecutive tokens of another, whose top_k is not 0. */
 struct moed_span moed_slice(const struct moed_layer_info *layer, const struct moed_span *span,

@@ -14,6 +14,37 @@ unsigned routing_most_experts(const struct routing_rule *rule)
     return rule->groups > 1 ? rule->experts / rule->groups * rule->top_groups : rule->experts;
 }
 
+unsigned routing_most_without(const struct routing_rule *rule, const bool *excluded)
+{
+    const bool grouped = rule->groups > 1;
+    const unsigned size = grouped ? rule->experts / rule->groups : rule->experts;
+    unsigned groups_with[MAX_EXPERTS + 1]; /* by the number of experts that a group has left */
+    unsigned most = 0;
+
+    memset(groups_with, 0, (size + 1) * sizeof *groups_with);
+    for (unsigned first = 0; first < rule->experts; first += size) {
+        unsigned left = 0;
+        for (unsigned e = first; e < first + size; e++)
+            left += !excluded[e];
+        groups_with[left]++;
+    }
+
+    /* At worst a token's best groups are the smallest. An empty group always ranks last. */
+    unsigned wanted = grouped ? rule->top_groups : 1;
+    for (unsigned left = 1; left <= size; left++) {
+        unsigned taken = groups_with[left] < wanted ? groups_with[left] : wanted;
+        most += taken * left;
+        wanted -= taken;
+    }
+    return most;
+}
+
+void routing_exclude(const struct routing_rule *rule, const bool *excluded, float *logits)
+{
+    for (unsigned e = 0; e < rule->experts; e++)
+        logits[e] = excluded[e] ? EXCLUDED : logits[e];
+}
+
 static float largest(const float *values, unsigned count)
 {
     float best = EXCLUDED;
@@ -69,7 +100,7 @@ static void softmax(const float *logits, unsigned count, float *scores)
         scores[e] /= sum;
 }
 
-/* A group's score: its largest key, plus its second largest if group_best is 2. */
+/* A group's score: its largest key, plus its second largest if group_best is 2 and it has one. */
 static float rank_group(const float *keys, unsigned size, unsigned group_best)
 {
     float first = EXCLUDED, second = EXCLUDED;
@@ -78,7 +109,7 @@ static float rank_group(const float *keys, unsigned size, unsigned group_best)
         second = at_least(second, at_most(keys[i], first));
         first = at_least(first, keys[i]);
     }
-    return group_best < 2 || size < 2 ? first : first + second;
+    return group_best < 2 || second == EXCLUDED ? first : first + second;
 }
 
 /* Sets the keys of all the experts outside the top_groups best groups to EXCLUDED. */
@@ -113,7 +144,13 @@ static void choose_by_score(const struct routing_rule *rule, const float *bias, 
 
     /* Scores saturate and then tie, so rank by logit wherever that gives the same order. */
     bool by_logit = !bias && (rule->groups <= 1 || rule->group_best < 2);
-    memcpy(keys, by_logit ? logits : scores, rule->experts * sizeof *keys);
+    if (by_logit) {
+        memcpy(keys, logits, rule->experts * sizeof *keys);
+    } else {
+#pragma omp simd
+        for (unsigned e = 0; e < rule->experts; e++)
+            keys[e] = logits[e] == EXCLUDED ? EXCLUDED : scores[e];
+    }
     if (bias) {
 #pragma omp simd
         for (unsigned e = 0; e < rule->experts; e++)

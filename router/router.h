@@ -29,9 +29,17 @@ struct routing_rule {
 /* The largest top_k that the rule can fill. */
 unsigned routing_most_experts(const struct routing_rule *rule);
 
+/* The largest top_k that the rule can fill for any token without the experts that are set in
+ * excluded, [rule->experts]. */
+unsigned routing_most_without(const struct routing_rule *rule, const bool *excluded);
+
+/* Sets the logits of the excluded experts to minus infinity. route_token then never chooses them,
+ * for a top_k up to routing_most_without(), and gives them a score of 0. */
+void routing_exclude(const struct routing_rule *rule, const bool *excluded, float *logits);
+
 /* Chooses top_k experts, heaviest first; ties go to the lower index.
  *
- * logits, [rule->experts], must be finite. selection_bias, of the same length or NULL, is added
- * to the scores for choosing and never enters the weights. */
+ * logits, [rule->experts], must be finite or excluded. selection_bias, of the same length or NULL,
+ * is added to the scores for choosing and never enters the weights. */
 void route_token(const struct routing_rule *rule, const float *selection_bias, const float *logits,
                  unsigned top_k, int32_t *experts, float *weights);

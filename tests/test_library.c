@@ -728,6 +728,11 @@ static void check_routing(const struct moed_span *span)
         for (size_t i = 0; i < D_MODEL; i++)
             x[i] = span->x[t * D_MODEL + i];
         random_tensor_multiply(&router, 0, x, logits);
+        for (size_t e = 0; e < EXPERTS; e++) {
+            assert_true(!span->logits || fabs(span->logits[t * EXPERTS + e] - logits[e]) <
+                                             1e-5 * (1 + fabs(logits[e])));
+            logits[e] = span->excluded && span->excluded[e] ? -INFINITY : logits[e];
+        }
         for (size_t k = 0; k < span->top_k; k++) {
             size_t best = 0;
             for (size_t e = 0; e < EXPERTS; e++)
@@ -787,6 +792,32 @@ static void a_loaded_layer_does_every_operation(UNUSED void **state)
     check_own_activation(workspace, layer, routed);
     assert_true(routed.weights[0] == given);
     destroy_span(&mixtral, &routed);
+    moed_workspace_destroy(workspace);
+    moed_close(model);
+}
+
+static void a_span_may_ask_for_logits_and_exclude_experts(UNUSED void **state)
+{
+    struct moed_model *model = open_mixtral(NULL, MOED_WEIGHTS_STORED);
+    struct moed_workspace *workspace = create_workspace(model, 2, 16);
+    const struct moed_layer *layer = moed_find_layer(model, LAYER)->handle;
+    struct moed_span span = create_span(&mixtral, MERGED, TOKENS, TOP_K, NULL);
+    float logits[TOKENS * EXPERTS];
+
+    assert_works(moed_load(model, 2, NULL, NULL, error));
+    span.logits = logits;
+    span.excluded = (bool[EXPERTS]){[1] = true, [4] = true};
+    assert_int_equal(moed_max_top_k(layer, span.excluded), 3);
+    assert_refused(moed_run(workspace, layer, &span, 1, error), MOED_ERR_USAGE, "no router");
+    for (span.operation = MOED_FORWARD; span.operation <= MOED_ROUTE; span.operation++) {
+        memset(logits, 0, sizeof logits);
+        check_own_activation(workspace, layer, span);
+        check_routing(&span);
+    }
+    span.operation = MOED_ROUTE;
+    span.excluded = (bool[EXPERTS]){true, true, true, true};
+    assert_refused(moed_run(workspace, layer, &span, 1, error), MOED_ERR_USAGE, "as few as 1");
+    destroy_span(&mixtral, &span);
     moed_workspace_destroy(workspace);
     moed_close(model);
 }
@@ -976,6 +1007,7 @@ int main(void)
         cmocka_unit_test(an_estimate_is_what_opening_that_way_gives),
         cmocka_unit_test(a_load_reports_its_progress_and_can_be_cancelled),
         cmocka_unit_test(a_loaded_layer_does_every_operation),
+        cmocka_unit_test(a_span_may_ask_for_logits_and_exclude_experts),
         cmocka_unit_test(bad_options_are_refused),
         cmocka_unit_test(bad_tensors_are_refused),
         cmocka_unit_test(matrices_that_do_not_fit_make_no_layer),

@@ -25,7 +25,7 @@ static void limit_groups(const struct routing_rule *rule, double *keys)
     double worth[EXPERTS] = {0};
 
     for (unsigned e = 0; e < rule->experts; e++)
-        if (rank_of(keys + e - e % size, size, e % size) < rule->group_best)
+        if (rank_of(keys + e - e % size, size, e % size) < (isinf(keys[e]) ? 1 : rule->group_best))
             worth[e / size] += keys[e];
     for (unsigned e = 0; e < rule->experts; e++)
         if (rank_of(worth, rule->groups, e / size) >= rule->top_groups)
@@ -43,7 +43,7 @@ static void reference(const struct routing_rule *rule, const float *bias, const 
     for (unsigned e = 0; e < rule->experts; e++) {
         weights[e] = exp((double)logits[e]) /
                      (rule->score == SCORE_SOFTMAX ? sum : 1 + exp((double)logits[e]));
-        keys[e] = weights[e] + (bias ? bias[e] : 0);
+        keys[e] = isinf(logits[e]) ? -INFINITY : weights[e] + (bias ? bias[e] : 0);
     }
     if (rule->groups > 1)
         limit_groups(rule, keys);
@@ -93,6 +93,46 @@ static void random_rules_match_the_reference(UNUSED void **state)
     }
 }
 
+static void excluded_experts_are_as_if_absent(UNUSED void **state)
+{
+    for (int round = 0; round < 500; round++) {
+        struct routing_rule rule = random_rule();
+        float logits[EXPERTS], absent[EXPERTS], bias[EXPERTS], weights[EXPERTS];
+        const unsigned tenths = random_below(10);
+        bool excluded[EXPERTS];
+        int32_t experts[EXPERTS];
+        double expected[EXPERTS];
+
+        for (unsigned e = 0; e < rule.experts; e++) {
+            excluded[e] = e > 0 && random_below(10) < tenths;
+            logits[e] = 2 * random_bell();
+            absent[e] = excluded[e] ? -INFINITY : logits[e];
+            bias[e] = random_bell() / 4 - 1;
+        }
+        rule.top_k = (unsigned)min_size(routing_most_without(&rule, excluded), 12);
+        routing_exclude(&rule, excluded, logits);
+        route_token(&rule, round % 2 ? bias : NULL, logits, rule.top_k, experts, weights);
+        reference(&rule, round % 2 ? bias : NULL, absent, expected);
+        for (unsigned k = 0; k < rule.top_k; k++) {
+            assert_false(excluded[experts[k]]);
+            assert_true(fabs(weights[k] - expected[experts[k]]) < 2e-6 * expected[experts[k]]);
+            expected[experts[k]] = 0;
+        }
+    }
+}
+
+static void exclusions_count_against_the_smallest_groups(UNUSED void **state)
+{
+    struct routing_rule rule = {.experts = 12};
+    const bool excluded[12] = {1, 1, 1, 0, 0, 0, 1, 0, 1, 0, 1, 0}; /* leaves 0, 3, 1 and 2 */
+
+    assert_int_equal(routing_most_without(&rule, excluded), 6);
+    rule.groups = 4;
+    for (rule.top_groups = 1; rule.top_groups <= 4; rule.top_groups++)
+        assert_int_equal(routing_most_without(&rule, excluded),
+                         ((int[]){1, 3, 6, 6})[rule.top_groups - 1]);
+}
+
 static void ties_go_to_the_lower_index(UNUSED void **state)
 {
     struct routing_rule rule = {
@@ -131,6 +171,12 @@ static void sparsemixer_shares_weight_only_with_near_logits(UNUSED void **state)
     assert_memory_equal(experts, ((int32_t[]){2, 1}), sizeof experts);
     assert_float_equal(weights[0], 1, 0);
     assert_float_equal(weights[1], 1 / (1 + exp(-0.125)), 1e-6);
+
+    float logits[] = {1, 10, 9.875F, -3};
+    routing_exclude(&rule, (bool[]){0, 0, 1, 0}, logits);
+    route_token(&rule, NULL, logits, 2, experts, weights);
+    assert_memory_equal(experts, ((int32_t[]){0, 1}), sizeof experts);
+    assert_memory_equal(weights, ((float[]){1, 1}), sizeof weights);
 }
 
 static void check_plan(const struct pair *pairs, size_t count, unsigned experts)
@@ -171,6 +217,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_rules_match_the_reference),
+        cmocka_unit_test(excluded_experts_are_as_if_absent),
+        cmocka_unit_test(exclusions_count_against_the_smallest_groups),
         cmocka_unit_test(ties_go_to_the_lower_index),
         cmocka_unit_test(extreme_logits_give_finite_weights),
         cmocka_unit_test(sparsemixer_shares_weight_only_with_near_logits),

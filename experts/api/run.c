@@ -151,6 +151,27 @@ static enum status check_operation(const struct moed_layer *handle, const struct
     return check_activation(handle, span, err);
 }
 
+unsigned moed_max_top_k(const struct moed_layer *layer, const bool *excluded)
+{
+    const struct routing_rule *rule = &layer->layer->rule;
+
+    return excluded ? routing_most_without(rule, excluded) : routing_most_experts(rule);
+}
+
+/* Checks what a span asks of the router: its logits, and routing without some experts. */
+static enum status check_router_options(const struct moed_layer *layer,
+                                        const struct moed_span *span, struct error *err)
+{
+    unsigned top_k = span->top_k ? span->top_k : layer->layer->rule.top_k;
+
+    if ((span->logits || span->excluded) && !uses_router(span))
+        return fail(err, ERR_USAGE, "a span that uses no router takes neither logits nor excluded");
+    if (span->excluded && top_k > moed_max_top_k(layer, span->excluded))
+        return fail(err, ERR_USAGE, "top_k is %u, but excluded leaves a token as few as %u experts",
+                    top_k, moed_max_top_k(layer, span->excluded));
+    return OK;
+}
+
 static enum status check_experts(const int32_t *experts, size_t pairs, unsigned count,
                                  struct error *err)
 {
@@ -172,6 +193,7 @@ static enum status check_span(const struct moed_layer *handle, const struct moed
                                                                             : NULL;
 
     TRY(check_operation(handle, span, err));
+    TRY(check_router_options(handle, span, err));
     if (span->tokens == 0)
         return OK;
     if (missing)
@@ -202,6 +224,7 @@ struct moed_span moed_slice(const struct moed_layer_info *layer, const struct mo
     slice.y = span->y ? span->y + first_token * outputs : NULL;
     slice.experts += first_pair;
     slice.weights = span->weights ? span->weights + first_pair : NULL;
+    slice.logits = span->logits ? span->logits + first_token * layer->experts : NULL;
     return slice;
 }
 
@@ -230,7 +253,8 @@ static bool same_activation(const struct moed_activation *a, const struct moed_a
 static void add_span(struct moed_workspace *ws, const struct moed_layer *layer,
                      struct moed_span *span)
 {
-    const struct moed_layer_info widths = {.d_model = layer->layer->d_model};
+    const struct moed_layer_info widths = {.d_model = layer->layer->d_model,
+                                           .experts = layer->layer->rule.experts};
     struct moed_span whole = *span;
 
     whole.top_k = span->top_k ? span->top_k : layer->layer->rule.top_k;

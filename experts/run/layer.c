@@ -113,12 +113,19 @@ static void choose_experts(const struct batch *batch, size_t token)
     if (!has_matrix(&layer->router)) {
         experts[0] = 0;
         weights[0] = 1;
+        if (place.span->logits)
+            place.span->logits[place.index] = 0;
         return;
     }
     if (!batch->ws->isa->ops->copy_finite(NULL, logits, layer->rule.experts, PANEL_ROWS)) {
         note_overflow(place);
         memset(logits, 0, layer->rule.experts * sizeof *logits);
     }
+    if (place.span->logits)
+        memcpy(place.span->logits + (size_t)place.index * layer->rule.experts, logits,
+               layer->rule.experts * sizeof *logits);
+    if (place.span->excluded)
+        routing_exclude(&layer->rule, place.span->excluded, logits);
     route_token(&layer->rule, layer->selection_bias, logits, place.span->top_k, experts, weights);
 }
 
