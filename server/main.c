@@ -27,7 +27,8 @@ static const struct subcommand commands[] = {
 };
 
 static const char about_models[] =
-    "MODEL is a Hugging Face folder, a .gguf file, or preset:NAME, such as preset:mixtral-8x7b.\n";
+    "MODEL is a Hugging Face folder, a .gguf file, or preset:NAME, such as preset:mixtral-8x7b.\n"
+    "OWNER/NAME, or OWNER/NAME:Q4_K_M for one of several GGUFs, is in the Hugging Face cache.\n";
 
 static void describe_commands(void)
 {

@@ -15,6 +15,7 @@
 #include "experts/checkpoint/gguf_folder.h"
 #include "experts/checkpoint/gguf_parts.h"
 #include "experts/checkpoint/gguf_pieces.h"
+#include "experts/checkpoint/hub.h"
 #include "experts/checkpoint/model_file.h"
 #include "experts/checkpoint/presets.h"
 #include "experts/checkpoint/random_weights.h"
@@ -31,9 +32,10 @@ struct open_checkpoint {
     struct checkpoint checkpoint; /* first, so that a pointer to it can be cast to the whole */
     struct arena arena;
     struct catalog catalog;
-    const char *folder; /* of the safetensors files, or NULL if none are read */
-    json_t *json;       /* the config.json, or a GGUF's metadata */
-    bool is_gguf_model; /* the source is a GGUF with a sound header, and holds a model */
+    const char *folder;   /* of the safetensors files, or NULL if none are read */
+    const char *hub_name; /* OWNER/NAME or OWNER/NAME:TAG, if the model was named so */
+    json_t *json;         /* the config.json, or a GGUF's metadata */
+    bool is_gguf_model;   /* the source is a GGUF with a sound header, and holds a model */
     struct model_config config;
     enum storage random_type;
     unsigned servable[MOED_MAX_LAYERS];
@@ -160,7 +162,7 @@ static enum status open_folder(struct open_checkpoint *o, const char *path, stru
                        names_its_weights(config)))
         return open_config(o, config, err);
 
-    TRY(gguf_folder_choose(&o->arena, &folder, &gguf, err));
+    TRY(gguf_folder_choose(&o->arena, &folder, NULL, &gguf, err));
     if (gguf)
         return open_gguf(o, gguf, err);
     if (has_config)
@@ -171,6 +173,31 @@ static enum status open_folder(struct open_checkpoint *o, const char *path, stru
                 "%s: there is no config.json and no .gguf file; name the folder that has one (in "
                 "the hub's cache, one under snapshots/)",
                 path);
+}
+
+/* Opens the GGUF model in a folder that has this tag, such as "Q4_K_M", in its name. */
+static enum status open_tagged(struct open_checkpoint *o, const char *path, const char *tag,
+                               struct error *err)
+{
+    struct listing folder;
+    const char *gguf;
+
+    TRY(listing_read(&o->arena, path, &folder, err));
+    TRY(gguf_folder_choose(&o->arena, &folder, tag, &gguf, err));
+    if (!gguf)
+        return fail(err, ERR_NOT_FOUND, "%s: no GGUF file has %s in its name", path, tag);
+    return open_gguf(o, gguf, err);
+}
+
+/* Opens o->hub_name from the Hugging Face cache. */
+static enum status open_from_hub(struct open_checkpoint *o, struct error *err)
+{
+    const char *snapshot, *tag = hub_tag(o->hub_name);
+
+    TRY(hub_find_snapshot(&o->arena, o->hub_name, &snapshot, err));
+    enum status status = tag ? open_tagged(o, snapshot, tag, err) : open_folder(o, snapshot, err);
+    o->checkpoint.name = o->hub_name;
+    return status;
 }
 
 /* A file_parser that sets *is_gguf if the file begins as a GGUF does, and fails if it begins as
@@ -185,7 +212,8 @@ static enum status sniff_gguf(const void *bytes, size_t size, void *is_gguf, str
     return OK;
 }
 
-/* Fills o's config and catalog from what the user named: a preset, folder, GGUF or config file. */
+/* Fills o's config and catalog from what the user named: a preset, folder, GGUF or config file,
+ * or else a repository in the Hugging Face cache. */
 static enum status open_source(struct open_checkpoint *o, const char *model, struct error *err)
 {
     struct stat file;
@@ -196,9 +224,13 @@ static enum status open_source(struct open_checkpoint *o, const char *model, str
         return open_folder(o, model, err);
     if (!path_exists(model)) {
         TRY(gguf_refuse_pieces(&o->arena, model, err));
+        if (hub_is_name(model)) {
+            o->hub_name = model;
+            return open_from_hub(o, err);
+        }
         return fail(err, ERR_NOT_FOUND,
-                    "%s: %s; a model is a downloaded folder, a config.json, a .gguf file or "
-                    "preset:NAME",
+                    "%s: %s; a model is a downloaded folder, a config.json, a .gguf file, "
+                    "OWNER/NAME or preset:NAME",
                     model, strerror(ENOENT));
     }
     if (is_adapter_file(basename(model)))
@@ -349,6 +381,8 @@ enum status checkpoint_open(const struct checkpoint_options *options,
         return no_memory_to_open(err);
 
     enum status status = fill(o, options, err);
+    if (status == ERR_NOT_FOUND && o->hub_name)
+        hub_advise_download(o->hub_name, err);
     if (status == OK)
         *checkpoint = &o->checkpoint;
     else

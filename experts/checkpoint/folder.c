@@ -170,7 +170,7 @@ static enum status refuse_folder(const struct listing *folder, struct error *err
     if (listing_has(folder, ADAPTER_CONFIG))
         return adapter_refuse_alone(folder->folder, err);
     return fail(
-        err, ERR_INVALID,
+        err, ERR_NOT_FOUND,
         "%s: no safetensors files in this folder; download the weights, or pass --random-weights",
         folder->folder);
 }

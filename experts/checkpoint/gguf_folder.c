@@ -12,7 +12,7 @@ enum { MAX_LISTED_BYTES = 600 }; /* of names in a message, which holds 1,024 */
 
 struct model_search {
     struct arena *arena;
-    const char *folder;
+    const char *folder, *tag;
     const char *model, *accessory; /* the path of the last of each kind that was found, or NULL */
     size_t models;
     struct error names; /* the models' paths within the folder, for a message */
@@ -62,6 +62,18 @@ static bool is_same_model(const char *earlier, const char *path)
     return gguf_are_parts_of_one(earlier, path);
 }
 
+/* Whether tag, in either case, is a whole word of name. So F16 is no word of "model-BF16.gguf", and
+ * Q4_K is none of "model-Q4_K_M.gguf". */
+static bool has_tag(const char *name, const char *tag)
+{
+    static const char separators[] = "-./";
+
+    for (const char *at = name; (at = strcasestr(at, tag)); at++)
+        if ((at == name || strchr(separators, at[-1])) && strchr(separators, at[strlen(tag)]))
+            return true;
+    return false;
+}
+
 /* Adds the GGUF models and accessories in one folder to the search, counting each model once. */
 static enum status search_files(struct model_search *s, const struct listing *listing,
                                 struct error *err)
@@ -78,11 +90,13 @@ static enum status search_files(struct model_search *s, const struct listing *li
         const char *path = path_join(s->arena, listing->folder, file);
         if (!path)
             return no_memory_to_open(err);
+        const char *name = path + strlen(s->folder);
+        if (s->tag && !has_tag(name, s->tag))
+            continue;
         if (is_accessory(path)) {
             s->accessory = path;
             continue;
         }
-        const char *name = path + strlen(s->folder);
         if (strlen(s->names.message) < MAX_LISTED_BYTES)
             error_set(&s->names, "%s%s%s", s->names.message, s->models ? ", " : "",
                       name + strspn(name, "/"));
@@ -114,19 +128,19 @@ static enum status search_subfolders(struct model_search *s, const struct listin
     return OK;
 }
 
-enum status gguf_folder_choose(struct arena *arena, const struct listing *folder, const char **path,
-                               struct error *err)
+enum status gguf_folder_choose(struct arena *arena, const struct listing *folder, const char *tag,
+                               const char **path, struct error *err)
 {
-    struct model_search s = {.arena = arena, .folder = folder->folder};
+    struct model_search s = {.arena = arena, .folder = folder->folder, .tag = tag};
 
     TRY(search_files(&s, folder, err));
-    if (!s.models)
+    if (!s.models || tag)
         TRY(search_subfolders(&s, folder, err));
     if (s.models > 1)
         return fail(err, ERR_INVALID, "%s: it holds %zu GGUF models; name one of them: %s",
                     s.folder, s.models, s.names.message);
 
     /* If there is only an accessory, opening it fails with a message that says what it is. */
-    *path = s.model ? s.model : s.accessory;
+    *path = s.model || tag ? s.model : s.accessory;
     return OK;
 }
