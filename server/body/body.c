@@ -36,7 +36,7 @@ const struct body_format *body_format_of(const char *content_type, const char *b
 }
 
 const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual,
-                                               bool route_only)
+                                               bool needs_routing)
 {
     const struct body_format *best = usual;
     double best_quality = 0;
@@ -51,7 +51,7 @@ const struct body_format *body_format_accepted(const char *accept, const struct 
             best_quality = quality;
         }
     }
-    return route_only && best->writer->one_array ? &json_format : best;
+    return needs_routing && best->writer->one_array ? &json_format : best;
 }
 
 size_t body_reply_bytes(const struct body_format *format, const struct request *request)

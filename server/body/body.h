@@ -35,9 +35,10 @@ BODY_FORMATS(DECLARE_FORMAT)
 const struct body_format *body_format_of(const char *content_type, const char *body, size_t size);
 
 /* The reply's format: the one that the Accept header prefers, or usual if accept is NULL or names
- * none. A route_only reply has two arrays, so it gets JSON in place of a format that holds one. */
+ * none. A reply that needs_routing, and not only outputs, gets JSON in place of a format that holds
+ * one array. */
 const struct body_format *body_format_accepted(const char *accept, const struct body_format *usual,
-                                               bool route_only);
+                                               bool needs_routing);
 
 /* The most bytes that body_encode can need for a prepared request. The caller reserves them before
  * any expert runs, so that finished work is never lost for want of memory. */

@@ -3,7 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-static const char *const input_names[INPUT_COUNT] = {"tokens", "experts", "weights", "top_k"};
+static const char *const input_names[INPUT_COUNT] = {"tokens", "experts", "weights", "top_k",
+                                                     "exclude"};
 
 enum status request_input(struct request *request, const char *name, struct array_view **input,
                           struct error *err)
@@ -16,8 +17,8 @@ enum status request_input(struct request *request, const char *name, struct arra
         return (*input)->data ? fail(err, ERR_INVALID, "%s is given twice", name) : OK;
     }
     return fail(err, ERR_INVALID,
-                "unknown key \"%.100s\"; a request holds tokens, and may hold top_k, or experts "
-                "and weights",
+                "unknown key \"%.100s\"; a request holds tokens, and may hold top_k and exclude, "
+                "or experts and weights",
                 name);
 }
 
@@ -105,7 +106,7 @@ static enum status floats_of(struct request *request, enum input which, float **
 }
 
 /* Fails unless an input has the right kind of type: floats for tokens and weights, and integers for
- * experts and top_k. */
+ * the others. */
 static enum status check_type(const struct request *request, enum input which, struct error *err)
 {
     const struct array_view *input = &request->inputs[which];
@@ -127,18 +128,25 @@ static enum status check_experts_inputs(const struct request *request, struct er
                     "experts is missing; this call has no router, so name each token's experts");
     if (inputs[INPUT_TOP_K].data)
         return fail(err, ERR_INVALID, "this call takes no top_k; the shape of experts gives it");
+    if (inputs[INPUT_EXCLUDE].data)
+        return fail(err, ERR_INVALID, "this call has no router, so it takes no exclude");
     if (inputs[INPUT_WEIGHTS].data && request->operation == MOED_PROJECT)
         return fail(err, ERR_INVALID, "?projection sums nothing, so it takes no weights");
     return OK;
 }
 
-static enum status check_forward_inputs(const struct array_view *inputs, struct error *err)
+static enum status check_forward_inputs(const struct request *request, struct error *err)
 {
+    const struct array_view *inputs = request->inputs;
+
     if (!inputs[INPUT_EXPERTS].data != !inputs[INPUT_WEIGHTS].data)
         return fail(err, ERR_INVALID, "experts and weights go together, but %s is missing",
                     inputs[INPUT_EXPERTS].data ? "weights" : "experts");
     if (inputs[INPUT_EXPERTS].data && inputs[INPUT_TOP_K].data)
         return fail(err, ERR_INVALID, "give either top_k, or experts and weights");
+    if (inputs[INPUT_EXPERTS].data && (inputs[INPUT_EXCLUDE].data || request->wants_logits))
+        return fail(err, ERR_INVALID, "experts and weights replace the router, so %s cannot apply",
+                    request->wants_logits ? "?logits" : "exclude");
     return OK;
 }
 
@@ -148,7 +156,7 @@ static enum status check_inputs(const struct request *request, struct error *err
     if (!request->inputs[INPUT_TOKENS].data)
         return fail(err, ERR_INVALID, "tokens is missing");
     TRY(is_experts_call(request) ? check_experts_inputs(request, err)
-                                 : check_forward_inputs(request->inputs, err));
+                                 : check_forward_inputs(request, err));
     for (enum input i = 0; i < INPUT_COUNT; i++)
         TRY(check_type(request, i, err));
     return OK;
@@ -288,6 +296,44 @@ static enum status read_experts(struct request *request, struct error *err)
     return OK;
 }
 
+/* Sets span.excluded from the exclude input, which must leave every token its top_k experts. */
+static enum status read_excluded(struct request *request, struct error *err)
+{
+    const struct array_view *given = &request->inputs[INPUT_EXCLUDE];
+    const struct moed_layer_info *layer = request->layer;
+
+    if (given->shape.rank > 1)
+        return fail(err, ERR_INVALID, "exclude has shape [%s], but is one list for all the tokens",
+                    shape_text(&given->shape).text);
+    TRY(buffer_take(&request->excluded, request->budget, layer->experts * sizeof(bool), err));
+    bool *excluded = memset(request->excluded.bytes, 0, layer->experts * sizeof *excluded);
+    for (size_t i = 0; i < shape_values(&given->shape); i++) {
+        double value = view_value(given, i);
+        if (!is_whole(value, 0, layer->experts - 1))
+            return fail(err, ERR_INVALID, "exclude holds %.9g; layer %u has experts 0 to %u", value,
+                        layer->index, layer->experts - 1);
+        excluded[(size_t)value] = true;
+    }
+
+    unsigned left = moed_max_top_k(layer->handle, excluded);
+    if (request->span.top_k > left)
+        return fail(err, ERR_INVALID,
+                    "top_k is %u, but exclude leaves a token as few as %u of layer %u's experts",
+                    request->span.top_k, left, layer->index);
+    request->span.excluded = excluded;
+    return OK;
+}
+
+/* Points span.logits to a new buffer with room for every token's logits. */
+static enum status take_logits(struct request *request, struct error *err)
+{
+    size_t count = request->span.tokens * request->layer->experts;
+
+    TRY(buffer_take(&request->logits, request->budget, count * sizeof(float), err));
+    request->span.logits = (float *)request->logits.bytes;
+    return OK;
+}
+
 /* The tokens' own shape, or for unmerged outputs [..., top_k, an expert's outputs]. */
 static struct shape outputs_shape(const struct request *request)
 {
@@ -335,7 +381,9 @@ static enum status fill_span(struct request *request, struct error *err)
     }
     TRY(buffer_take(&request->weights, request->budget, routing_bytes, err));
     span->weights = (float *)request->weights.bytes;
-    return OK;
+    if (request->inputs[INPUT_EXCLUDE].data)
+        TRY(read_excluded(request, err));
+    return request->wants_logits ? take_logits(request, err) : OK;
 }
 
 enum status request_prepare(struct request *request, struct error *err)
@@ -360,6 +408,9 @@ enum status request_prepare(struct request *request, struct error *err)
         *result++ = (struct named_array){"experts", span->experts, DTYPE_I32, routing};
         *result++ = (struct named_array){"weights", span->weights, DTYPE_F32, routing};
     }
+    if (request->wants_logits)
+        *result++ = (struct named_array){"logits", span->logits, DTYPE_F32,
+                                         with_last_length(tokens->shape, request->layer->experts)};
     request->result_count = (size_t)(result - request->results);
     return OK;
 }
@@ -370,6 +421,8 @@ void request_release(struct request *request)
         buffer_release(&request->held[i]);
     buffer_release(&request->experts);
     buffer_release(&request->weights);
+    buffer_release(&request->logits);
+    buffer_release(&request->excluded);
     buffer_release(&request->unmerged);
     json_decref(request->notes);
     request->notes = NULL;

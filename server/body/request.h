@@ -8,7 +8,7 @@
 #include "wire/array.h"
 #include "wire/array_view.h"
 
-enum input { INPUT_TOKENS, INPUT_EXPERTS, INPUT_WEIGHTS, INPUT_TOP_K, INPUT_COUNT };
+enum input { INPUT_TOKENS, INPUT_EXPERTS, INPUT_WEIGHTS, INPUT_TOP_K, INPUT_EXCLUDE, INPUT_COUNT };
 
 struct request {
     /* The caller sets these. The later members start as zeros. */
@@ -19,6 +19,7 @@ struct request {
     size_t max_tokens;
     size_t max_unmerged_pairs; /* the limit on tokens * top_k, if each expert's output is sent */
     bool f32_outputs;          /* sends the outputs as f32, whatever the tokens' type */
+    bool wants_logits;         /* adds the router's logits to the reply */
 
     enum moed_operation operation;
     enum moed_projection projection; /* for MOED_PROJECT */
@@ -32,9 +33,9 @@ struct request {
 
     /* request_prepare sets these. */
     struct moed_span span;
-    struct named_array results[3]; /* those of outputs, experts and weights that the reply has */
+    struct named_array results[4]; /* outputs, experts, weights and logits, or some of them */
     size_t result_count;
-    struct buffer experts, weights;
+    struct buffer experts, weights, logits, excluded;
     struct buffer unmerged; /* each expert's output; merged outputs overwrite the tokens instead */
 };
 

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/text.h"
 #include "server/routes/routes.h"
 
 /* A body up to this size takes less time to decode or encode than handing it to a worker does. */
@@ -117,6 +118,8 @@ enum status forward(struct call *call, struct error *err)
     request->max_unmerged_pairs = limits_unmerged_pairs(&service->limits, call->layer);
     if (request->operation == MOED_PROJECT) /* its tokens may be wider than d_model */
         request->max_tokens = min_size(request->max_tokens, request->max_unmerged_pairs);
+    if (request->wants_logits)
+        request->max_tokens = limits_tokens_with_logits(&service->limits, call->layer);
     TRY(request_check_operation(request, err));
 
     call->task.run = decode_and_submit;
@@ -145,6 +148,37 @@ static enum status read_top_k(struct request *request, const char *text, struct 
     return OK;
 }
 
+/* Makes the text of ?exclude, such as "3,17", the request's exclude input. */
+static enum status read_exclude(struct request *request, const char *text, struct error *err)
+{
+    struct array_view *input;
+    float *held;
+
+    TRY(request_input(request, "exclude", &input, err));
+    input->shape = (struct shape){1, {0}};
+    TRY(request_hold_input(request, input, strlen(text) / 2 + 1, &held, err));
+    for (const char *at = text; *at;) {
+        size_t digits = strspn(at, "0123456789");
+        if (!digits || (at[digits] && (at[digits] != ',' || !at[digits + 1])))
+            return fail(err, ERR_INVALID, "?exclude takes a list such as 3,17, not \"%.40s\"",
+                        text);
+        held[input->shape.lengths[0]++] = (float)strtoul(at, NULL, 10);
+        at += digits + (at[digits] == ',');
+    }
+    return OK;
+}
+
+/* Sets what ?exclude and ?logits ask of the router in call->request. */
+static enum status read_router_query(struct call *call, struct error *err)
+{
+    const char *exclude = call_query(call, "exclude"), *logits = call_query(call, "logits");
+
+    if (logits && !is_among(logits, "true false True False 1 0"))
+        return fail(err, ERR_INVALID, "?logits takes true or false, not \"%.40s\"", logits);
+    call->request.wants_logits = logits && is_among(logits, "true True 1");
+    return exclude ? read_exclude(&call->request, exclude, err) : OK;
+}
+
 enum status forward_read_query(struct call *call, struct error *err)
 {
     const char *dtype = call_query(call, "dtype"), *top_k = call_query(call, "top_k");
@@ -159,9 +193,11 @@ enum status forward_read_query(struct call *call, struct error *err)
 enum status handle_forward(struct call *call, struct error *err)
 {
     TRY(forward_read_query(call, err));
+    TRY(read_router_query(call, err));
     call->format_in =
         body_format_of(call_header(call, "Content-Type"), call->body.bytes, call->body_size);
-    call->format_out = body_format_accepted(call_header(call, "Accept"), call->format_in,
-                                            call->request.operation == MOED_ROUTE);
+    bool needs_routing = call->request.operation == MOED_ROUTE || call->request.wants_logits;
+    call->format_out =
+        body_format_accepted(call_header(call, "Accept"), call->format_in, needs_routing);
     return forward(call, err);
 }

@@ -3,9 +3,9 @@
 enum { COMPUTES = ROUTE_TAKES_BODY | ROUTE_NEEDS_WEIGHTS };
 
 const struct route routes[] = {
-    {"POST", "/v1/layers/{n}/forward", COMPUTES, handle_forward, "dtype top_k"},
+    {"POST", "/v1/layers/{n}/forward", COMPUTES, handle_forward, "dtype top_k exclude logits"},
     {"POST", "/v1/layers/{n}/route", COMPUTES | ROUTE_RUNS_NO_EXPERTS, handle_forward,
-     "dtype top_k"},
+     "dtype top_k exclude logits"},
     {"POST", "/v1/layers/{n}/experts", COMPUTES, handle_experts,
      "dtype activation beta limit up_offset projection"},
     {"GET", "/v1/model", ROUTE_NEEDS_WEIGHTS, handle_model, ""},

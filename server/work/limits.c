@@ -147,6 +147,13 @@ size_t limits_unmerged_pairs(const struct limits *limits, const struct moed_laye
                     limits->buffer_bytes / 8 * REQUEST_EIGHTHS / pair_bytes);
 }
 
+size_t limits_tokens_with_logits(const struct limits *limits, const struct moed_layer_info *layer)
+{
+    size_t bytes = result_bytes(layer->d_model + 2 * (size_t)layer->top_k + layer->experts);
+
+    return min_size(limits->request_tokens, limits->buffer_bytes / 8 * REQUEST_EIGHTHS / bytes);
+}
+
 enum status limits_choose(const struct options *options, const struct moed_model *model,
                           struct memory_limit memory, struct limits *limits, struct error *err)
 {

@@ -32,3 +32,6 @@ size_t limits_unmerged_pairs(const struct limits *limits, const struct moed_laye
 MUST_CHECK enum status limits_choose(const struct options *options, const struct moed_model *model,
                                      struct memory_limit memory, struct limits *limits,
                                      struct error *err);
+
+/* The most tokens in a request to this layer whose reply also holds the router's logits. */
+size_t limits_tokens_with_logits(const struct limits *limits, const struct moed_layer_info *layer);
