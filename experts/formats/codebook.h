@@ -40,10 +40,12 @@ enum coding {
     CODING_COUNT,
 };
 
-/* A grid's entries, in the two forms that kernels look them up in. */
+/* A grid's entries, in the two forms that kernels look them up in. A grid has exactly 2^index_bits
+ * entries, so no index can point outside it. */
 struct grid {
-    /* Byte j has the code of weight j in its low nibble, and of any weight j + 4 in its high one.
-     */
+    /* [256][2], by an index's low byte and then its bit 8. Byte j of a word has the code of weight
+     * j in its low nibble, and of any weight j + 4 in its high one. With 10-bit indexes, each
+     * nibble holds the 2-bit codes of two entries, and bit 9 picks the upper. */
     const uint32_t *words;
 
     /* [2][entries], aligned to CACHE_LINE: the codes of the first half of each entry's weights, and

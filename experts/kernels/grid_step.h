@@ -3,13 +3,8 @@
 
 #include "experts/kernels/vector.h"
 
-/* The low bytes of four indexes, for the rows of vector v. */
-static ALWAYS_INLINE vu32 load_low_indexes(const struct step_cursor *at, size_t plane, size_t v)
-{
-    return load_words(plane_at(at->step, 4, plane, v));
-}
-
-/* The header's plane for bit 8 + bit of those indexes. The step has bit cursor_place of each byte.
+/* The header's plane for bit 8 + bit of the indexes in one plane. The step has bit cursor_place of
+ * each byte.
  */
 static ALWAYS_INLINE vu32 load_high_bits(const struct format *f, const struct step_cursor *at,
                                          size_t plane, size_t bit, size_t v)

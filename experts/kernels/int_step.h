@@ -5,7 +5,7 @@
  *     INT_OPERAND                the type in which tokens come
  *     INT_WIDTH                  how many vectors of a panel's rows fit its registers at once
  *     int_weights(codes, quad)   a quad of unsigned codes, in the form that its dot product takes
- *     grid_decode(f, at, v, out) the eight quads of a step with a grid, as int_weights gives them
+ *     grid_decode(f, at, v, out) a patch's weights, as int_weights gives them, from a grid
  *     lookup(table, nibbles)     each byte replaced by that entry of a 16-byte table
  *     widen_f16(halves)          an f32 from each f16
  *     widen_i8(from)             an int32 from each signed byte
@@ -56,19 +56,22 @@ static ALWAYS_INLINE vf32 load_scale(const struct format *f, const uint8_t *head
     return (vf32)(__builtin_convertvector(halves, vu32) << 16);
 }
 
-/* The cursor's step's subscales as floats, for the rows of vector v. Its submins count as the
- * planes that follow the subscales. */
-static ALWAYS_INLINE vf32 load_subscale(const struct format *f, const struct step_cursor *at,
-                                        size_t plane, size_t v)
+/* Multiplies a scale by one plane of the subscales of the cursor's step, if it has any, for the
+ * rows of vector v. Submins count as the planes that follow the subscales. */
+static ALWAYS_INLINE vf32 apply_subscale(const struct format *f, const struct step_cursor *at,
+                                         size_t plane, size_t v, vf32 scale)
 {
+    if (f->subscale == SUB_NONE)
+        return scale;
     if (f->subscale == SUB_I8)
-        return __builtin_convertvector(widen_i8(plane_at(at->step, 1, plane, v)), vf32);
+        return scale * __builtin_convertvector(widen_i8(plane_at(at->step, 1, plane, v)), vf32);
     if (f->subscale == SUB_E4M3) /* its bits, moved into an f16, are 256 times too small */
-        return widen_f16(load_bytes_as_halves(plane_at(at->step, 1, plane, v)) << 7) * 256.0F;
+        return scale * 256.0F *
+               widen_f16(load_bytes_as_halves(plane_at(at->step, 1, plane, v)) << 7);
 
     vu32 words = load_words(plane_at(at->header + format_nibbles_offset(f), 4, plane, v));
-    vi32 nibbles = (vi32)(words >> 4 * cursor_place(at) & 15);
-    return __builtin_convertvector(f->subscale == SUB_ODD ? nibbles + nibbles + 1 : nibbles, vf32);
+    vf32 nibbles = __builtin_convertvector((vi32)(words >> 4 * cursor_place(at) & 15), vf32);
+    return f->subscale == SUB_ODD ? vector_fma(nibbles, scale + scale, scale) : scale * nibbles;
 }
 
 /* What is added to every weight of one segment of the cursor's step, for the rows of vector v. */
@@ -79,7 +82,7 @@ static ALWAYS_INLINE vf32 load_min(const struct format *f, const struct step_cur
 
     if (f->min == MIN_IN_SCALES)
         return min * load_scale(f, at->header, v);
-    return f->subscales ? min * load_subscale(f, at, f->subscales + segment, v) : min;
+    return apply_subscale(f, at, f->subscales + segment, v, min);
 }
 
 /* A segment is the weights of a step that share a subscale: all 32, or 16. Each has its own dot
@@ -109,24 +112,23 @@ static ALWAYS_INLINE void int_decode(struct int_patch *patch, const struct forma
     for (size_t v = 0; v < INT_WIDTH; v++) {
         size_t vector = first_vector + v;
         vf32 scale = load_scale(f, at->header, vector) * (book->level_bits ? book->unit : 1);
-        vu32 from_grid[QUADS];
 
         UNROLL
         for (size_t s = 0; s < step_segments(f); s++) {
-            patch->scales[s][v] = f->subscales ? scale * load_subscale(f, at, s, vector) : scale;
+            patch->scales[s][v] = apply_subscale(f, at, s, vector, scale);
             if (f->min)
                 patch->mins[s][v] = load_min(f, at, s, vector);
             if (f->min && codes_of(f).offset)
                 patch->mins[s][v] = vector_fma(patch->scales[s][v], offset, patch->mins[s][v]);
         }
         if (book->entry_weights)
-            grid_decode(f, at, vector, from_grid);
+            continue;
         UNROLL
         for (size_t q = 0; q < QUADS; q++)
-            patch->weights[q][v] = book->entry_weights
-                                       ? from_grid[q]
-                                       : int_weights(codes_of(f), load_quad(f, planes, q, vector));
+            patch->weights[q][v] = int_weights(codes_of(f), load_quad(f, planes, q, vector));
     }
+    if (book->entry_weights)
+        grid_decode(f, at, first_vector, patch->weights);
 }
 
 /* Scales one token's integer dot products, [step_segments][INT_WIDTH], and adds them and the mins'

@@ -39,12 +39,6 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     return load_words(bytes);
 }
 
-static ALWAYS_INLINE vu32 gather(const uint32_t *table, vu16 indexes, size_t half)
-{
-    return (vu32){table[indexes[half]], table[indexes[2 + half]], table[indexes[4 + half]],
-                  table[indexes[6 + half]]};
-}
-
 /* The low (which is 0) or high (1) byte of each 16-bit lane, extended to the whole lane. */
 static ALWAYS_INLINE vi16 widen_byte(bool is_signed, vu32 bytes, size_t which)
 {
@@ -64,6 +58,8 @@ static ALWAYS_INLINE vi32 add_halves(vu16 lanes)
 }
 
 #include "experts/kernels/dot_narrow.h"
+
+#include "experts/kernels/gather_lanes.h"
 
 #include "experts/kernels/block_ops.h"
 #include "experts/kernels/grid_gather.h"

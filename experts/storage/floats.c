@@ -87,6 +87,7 @@ static ALWAYS_INLINE void expand_entries(const struct format *f, const struct st
 {
     const struct codebook *book = format_codebook(f);
     const uint32_t *words = book->grid->words, *signs = step->words[codebook_index_planes(book)];
+    const uint32_t code_mask = book->entry_weights == 8 ? 0x03030303 : 0x07070707;
 
     for (size_t q = 0; q < QUADS; q++) {
         const size_t entry = 4 * q / book->entry_weights;
@@ -95,9 +96,11 @@ static ALWAYS_INLINE void expand_entries(const struct format *f, const struct st
         const unsigned sign_bit = codebook_sign_bit(q);
 
         EACH_ROW (r) {
-            int32_t index = (int32_t)((low[r] >> shift & 0xff) | (high[r] >> shift & 0xff) << 8);
-            quads[q][r] =
-                (words[index] >> nibble & 0x07070707) | (signs[r] >> sign_bit & 0x01010101) << 3;
+            uint32_t above = high[r] >> shift;
+            uint32_t word = words[(int32_t)((low[r] >> shift & 0xff) << 1 | (above & 1))];
+            uint32_t codes = word >> (nibble + (above & 2)) & code_mask;
+
+            quads[q][r] = codes | (signs[r] >> sign_bit & 0x01010101) << 3;
         }
     }
 }

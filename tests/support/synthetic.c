@@ -104,6 +104,16 @@ static double subscale_value(const struct format *f, int32_t stored)
     return f->subscale == SUB_ODD ? 2 * stored + 1 : f->subscale ? stored : 1;
 }
 
+/* The code of one magnitude in a grid's entry. */
+static unsigned entry_code(const struct codebook *book, size_t index, size_t weight)
+{
+    const unsigned bits = 16 / book->entry_weights;
+    const uint8_t *halves = book->grid->halves;
+
+    return (halves[index] | halves[index + (1U << book->index_bits)] << 8) >> bits * weight &
+           ((1U << bits) - 1);
+}
+
 double step_weight(const struct format *f, const struct step *step, size_t r, size_t i)
 {
     const struct codebook *book = format_codebook(f);
@@ -117,8 +127,7 @@ double step_weight(const struct format *f, const struct step *step, size_t r, si
         uint8_t high = (uint8_t)(step->words[f->bits + entry / 4][r] >> entry % 4 * 8);
         uint32_t sign = step->words[f->bits - 1][r] >> (i % 4 * 8 + codebook_sign_bit(i / 4)) & 1;
 
-        code = (book->grid->words[256 * high + low] >> (weight % 4 * 8 + weight / 4 * 4) & 7) +
-               8 * sign;
+        code = (uint8_t)(entry_code(book, 256 * high + low, weight) + 8 * sign);
     }
     return step->scale[r] * subscale_value(f, step->subscales[segment][r]) * code_value(f, code) +
            (f->min ? min * subscale_value(f, step->subscales[f->subscales + segment][r]) : 0);
@@ -131,8 +140,8 @@ static unsigned largest_entry(const struct codebook *book)
 
     for (unsigned index = 0; index < 1U << book->index_bits; index++) {
         unsigned sum = 0;
-        for (uint32_t codes = book->grid->words[index]; codes; codes >>= 4)
-            sum += codes & 7;
+        for (size_t weight = 0; weight < book->entry_weights; weight++)
+            sum += entry_code(book, index, weight);
         best = sum > most ? index : best;
         most = sum > most ? sum : most;
     }

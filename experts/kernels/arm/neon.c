@@ -32,12 +32,6 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     return (vu32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
 }
 
-static ALWAYS_INLINE vu32 gather(const uint32_t *table, vu16 indexes, size_t half)
-{
-    return (vu32){table[indexes[half]], table[indexes[2 + half]], table[indexes[4 + half]],
-                  table[indexes[6 + half]]};
-}
-
 /* sdot takes signed bytes on both sides, so the offset comes off the weights themselves. */
 static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
 {
@@ -59,6 +53,8 @@ static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots)
 {
     return dots;
 }
+
+#include "experts/kernels/gather_lanes.h"
 
 #include "experts/kernels/block_ops.h"
 #include "experts/kernels/grid_gather.h"

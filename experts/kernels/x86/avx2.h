@@ -31,18 +31,29 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     return (vu32)_mm256_shuffle_epi8(entries, (__m256i)nibbles);
 }
 
-/* Broadcasts and blends, because vpgatherdd is slower on AMD's cores, and on Intel's older ones. */
-static ALWAYS_INLINE vu32 gather(const uint32_t *table, vu16 indexes, size_t half)
+/* Loads the pairs of words that the indexes of lanes 0, 1, 4 and 5 pick. */
+static ALWAYS_INLINE __m256 gather_pairs(const uint32_t *pairs, const uint8_t *indexes)
 {
-    uint16_t stored[2 * LANES];
+    __m256i each[4];
 
-    memcpy(stored, &indexes, sizeof stored);
-    __asm__("" : "+m"(stored)); /* loading an index is cheaper than extracting it from a vector */
-#define ENTRY(lane) ((__m256i)splat_word(table + stored[2 * (lane) + half]))
-#define TWO(lane)   _mm256_blend_epi32(ENTRY(lane), ENTRY((lane) + 1), 0xaa)
-#define FOUR(lane)  _mm256_blend_epi32(TWO(lane), TWO((lane) + 2), 0xcc)
-    return (vu32)_mm256_blend_epi32(FOUR(0), FOUR(4), 0xf0);
-#undef ENTRY
-#undef TWO
-#undef FOUR
+    UNROLL
+    for (size_t i = 0; i < 4; i++) {
+        int64_t pair;
+        memcpy(&pair, pairs + 2 * (size_t)indexes[4 * (i / 2 * 4 + i % 2)], sizeof pair);
+        each[i] = _mm256_set1_epi64x(pair);
+    }
+    return (__m256)_mm256_blend_epi32(_mm256_blend_epi32(each[0], each[1], 0xcc),
+                                      _mm256_blend_epi32(each[2], each[3], 0xcc), 0xf0);
+}
+
+/* It broadcasts and blends, which is faster than vpgatherdd on AMD's cores. */
+static ALWAYS_INLINE vu32 gather(const uint32_t *pairs, const uint8_t *indexes, size_t byte,
+                                 const vi32 *second)
+{
+    __m256 some = gather_pairs(pairs, indexes + byte),
+           rest = gather_pairs(pairs, indexes + 8 + byte);
+    __m256 firsts = _mm256_shuffle_ps(some, rest, 0x88),
+           seconds = _mm256_shuffle_ps(some, rest, 0xdd);
+
+    return (vu32)(second ? _mm256_blendv_ps(firsts, seconds, (__m256)*second) : firsts);
 }

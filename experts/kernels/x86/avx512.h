@@ -22,9 +22,14 @@ static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
     return (vu32)_mm512_shuffle_epi8(entries, (__m512i)nibbles);
 }
 
-static ALWAYS_INLINE vu32 gather(const uint32_t *table, vu16 indexes, size_t half)
+static ALWAYS_INLINE vu32 gather(const uint32_t *pairs, const uint8_t *indexes, size_t byte,
+                                 const vi32 *second)
 {
-    return (vu32)_mm512_i32gather_epi32((__m512i)((vu32)indexes >> 16 * half & 0xffff), table, 4);
+    vu32 words = (load_words(indexes) >> 8 * byte & 0xff) << 1;
+
+    if (second)
+        words |= (vu32)*second >> 31;
+    return (vu32)_mm512_i32gather_epi32((__m512i)words, pairs, 4);
 }
 
 static ALWAYS_INLINE vf32 widen_f16(vhalves halves)

@@ -12,94 +12,140 @@
 
 #include "experts/kernels/grid_step.h"
 
-/* Replaces each byte of indexes by that byte of a table of 256. Each permute changes only the bytes
- * whose entry is in its half of the table. */
-static ALWAYS_INLINE __m512i permute_256(const uint8_t *table, __m512i indexes)
-{
-    const __m512i *quarters = (const void *)table;
-    __mmask64 upper = _mm512_movepi8_mask(indexes);
-    __m512i some = _mm512_mask2_permutex2var_epi8(quarters[0], indexes, ~upper, quarters[1]);
+/* vpternlog's table for taking each bit from its first operand where its third has a 1, and else
+ * from its second. */
+enum { FIRST_WHERE_SET = 0xe4 };
 
-    return _mm512_mask2_permutex2var_epi8(quarters[2], some, upper, quarters[3]);
+/* Replaces each byte of some vectors of indexes by that byte of a table of 256. Each permute
+ * changes only the bytes whose entry is in its half of the table. */
+static ALWAYS_INLINE void permute_256(const uint8_t *table, __m512i bytes[INT_WIDTH])
+{
+    __mmask64 upper[INT_WIDTH];
+
+    UNROLL
+    for (size_t v = 0; v < INT_WIDTH; v++)
+        upper[v] = _mm512_movepi8_mask(bytes[v]);
+    UNROLL
+    for (size_t half = 0; half < 2; half++) {
+        __m512i low = _mm512_load_si512(table + 128 * half),
+                high = _mm512_load_si512(table + 128 * half + 64);
+
+        __asm__("" : "+v"(low), "+v"(high)); /* loads are scarce, so the vectors must share these */
+        UNROLL
+        for (size_t v = 0; v < INT_WIDTH; v++)
+            bytes[v] =
+                _mm512_mask2_permutex2var_epi8(low, bytes[v], half ? upper[v] : ~upper[v], high);
+    }
 }
 
-/* Looks up one half of the four entries that a plane of indexes names. Each replaces its index. */
-static ALWAYS_INLINE __m512i find_halves(const struct format *f, const struct step_cursor *at,
-                                         size_t plane, size_t v, size_t half)
+/* Looks up one half of each entry that a plane of indexes names. It takes the place of its index.
+ */
+static ALWAYS_INLINE void find_halves(const struct format *f, const struct step_cursor *at,
+                                      size_t plane, size_t half, __m512i halves[INT_WIDTH])
 {
     const struct codebook *book = format_codebook(f);
     const uint8_t *table = book->grid->halves + (half << book->index_bits);
     const __m512i step_bit = _mm512_set1_epi32((int)(0x01010101U << cursor_place(at)));
     const size_t high_bits = codebook_high_bits(book);
-    __m512i found[4];
+    __m512i found[4][INT_WIDTH]; /* in each 256 entries of the grid */
 
     UNROLL
-    for (size_t i = 0; i < 1U << high_bits; i++)
-        found[i] = permute_256(table + 256 * i, (__m512i)load_low_indexes(at, plane, v));
-    UNROLL
-    for (size_t bit = 0; bit < high_bits; bit++) {
-        __mmask64 set =
-            _mm512_test_epi8_mask((__m512i)load_high_bits(f, at, plane, bit, v), step_bit);
+    for (size_t i = 0; i < 1U << high_bits; i++) {
         UNROLL
-        for (size_t i = 0; i < 1U << (high_bits - bit - 1); i++)
-            found[i] = _mm512_mask_blend_epi8(set, found[2 * i], found[2 * i + 1]);
+        for (size_t v = 0; v < INT_WIDTH; v++)
+            found[i][v] = (__m512i)load_words(plane_at(at->step, 4, plane, v));
+        permute_256(table + 256 * i, found[i]);
     }
-    return found[0];
+    UNROLL
+    for (size_t v = 0; v < INT_WIDTH; v++) {
+        UNROLL
+        for (size_t bit = 0; bit < high_bits; bit++) {
+            __mmask64 set =
+                _mm512_test_epi8_mask((__m512i)load_high_bits(f, at, plane, bit, v), step_bit);
+            UNROLL
+            for (size_t i = 0; i < 1U << (high_bits - bit - 1); i++)
+                found[i][v] = _mm512_mask_blend_epi8(set, found[2 * i][v], found[2 * i + 1][v]);
+        }
+        halves[v] = found[0][v];
+    }
+}
+
+/* Puts the two halves of each entry side by side: entries 0 and 2 in `first`, 1 and 3 in `second`.
+ */
+static ALWAYS_INLINE void join_halves(__m512i first[INT_WIDTH], __m512i second[INT_WIDTH])
+{
+    const __m512i low_bytes = _mm512_set1_epi16(0xff);
+
+    UNROLL
+    for (size_t v = 0; v < INT_WIDTH; v++) {
+        __m512i a = first[v], b = second[v];
+
+        first[v] =
+            _mm512_ternarylogic_epi32(a, _mm512_slli_epi16(b, 8), low_bytes, FIRST_WHERE_SET);
+        second[v] =
+            _mm512_ternarylogic_epi32(_mm512_srli_epi16(a, 8), b, low_bytes, FIRST_WHERE_SET);
+    }
 }
 
 /* Moves four codes of each 32-bit lane, which start at bit `first`, to the low bits of its bytes.
  */
 static ALWAYS_INLINE __m512i spread_codes(__m512i codes, size_t first, size_t code_bits)
 {
-    uint64_t lane = first * 0x01010101 + code_bits * 0x03020100;
+    uint64_t even = first * 0x01010101 + code_bits * 0x03020100, odd = even + 0x20202020;
 
-    return _mm512_multishift_epi64_epi8(
-        _mm512_set1_epi64((int64_t)(lane | (lane + 0x20202020) << 32)), codes);
+    return _mm512_multishift_epi64_epi8(_mm512_set1_epi64((int64_t)(even | odd << 32)), codes);
 }
 
-/* A table for vpermb, from the code in a byte's low bits to 128 plus its magnitude. */
-static ALWAYS_INLINE __m512i magnitudes_of(const struct codebook *book)
+/* A table for vpermb, which gives 128 plus a weight. An index has the magnitude's code in its low
+ * bits, and the sign in bit 3 + sign_place. The rest of its bits do not matter. */
+static ALWAYS_INLINE __m512i levels_of(const struct codebook *book, size_t sign_place)
 {
-    uint64_t eight = 0;
+    uint64_t eights[2] = {0};
 
     UNROLL
-    for (size_t i = 0; i < 8; i++) {
-        uint64_t level = book->levels[book->entry_weights == 8 ? i % 4 : i];
-        eight |= (level + 128 - ((1U << book->level_bits) / 2)) << 8 * i;
+    for (size_t code = 0; code < 16; code++) {
+        uint64_t level = book->levels[book->entry_weights == 8 ? code & ~4U : code];
+        eights[code / 8] |= (level + 128 - (1U << book->level_bits) / 2) << code % 8 * 8;
     }
-    return _mm512_set1_epi64((int64_t)eight);
+#define EIGHT(i) (int64_t) eights[(i) >> sign_place & 1]
+    return _mm512_set_epi64(EIGHT(7), EIGHT(6), EIGHT(5), EIGHT(4), EIGHT(3), EIGHT(2), EIGHT(1),
+                            EIGHT(0));
+#undef EIGHT
+}
+
+/* Turns the spread codes of quad q into weights. Three quads share each shift of the signs. */
+static ALWAYS_INLINE vu32 signed_levels(const struct codebook *book, __m512i codes, vu32 signs,
+                                        size_t q)
+{
+    const unsigned bit = codebook_sign_bit(q);
+    const vu32 shifted = bit < 3 ? signs << 3 : bit < 6 ? signs : signs >> 3;
+    __m512i indexes =
+        _mm512_ternarylogic_epi32(codes, (__m512i)shifted, _mm512_set1_epi8(7), FIRST_WHERE_SET);
+
+    return (vu32)_mm512_permutexvar_epi8(indexes, levels_of(book, bit % 3));
 }
 
 static ALWAYS_INLINE void grid_decode(const struct format *f, const struct step_cursor *at,
-                                      size_t v, vu32 weights[QUADS])
+                                      UNUSED size_t first_vector, vu32 weights[QUADS][INT_WIDTH])
 {
     const struct codebook *book = format_codebook(f);
-    const __m512i signs = (__m512i)load_signs(f, at, v);
-    __m512i codes[QUADS];
+    const size_t planes = codebook_index_planes(book), code_bits = 16 / book->entry_weights;
+    __m512i found[2][2][INT_WIDTH]; /* the codes of a plane's even quads, and of its odd ones */
 
+    _Static_assert(INT_WIDTH == PANEL_VECTORS, "a patch is as wide as a panel");
     UNROLL
-    for (size_t plane = 0; plane < codebook_index_planes(book); plane++) {
-        __m512i first = find_halves(f, at, plane, v, 0), second = find_halves(f, at, plane, v, 1);
-
-        if (book->entry_weights == 8) { /* a half is a quad */
-            UNROLL
-            for (size_t q = 0; q < QUADS; q++)
-                codes[q] = spread_codes(q % 2 ? second : first, q / 2 * 8, 2);
-        } else { /* an entry is a quad, so its halves are first put side by side */
-            vu16 a = (vu16)first, b = (vu16)second;
-            vu16 even = (a & 0xff) | b << 8, odd = a >> 8 | (b & 0xff00);
-            UNROLL
-            for (size_t e = 0; e < 4; e++)
-                codes[4 * plane + e] = spread_codes((__m512i)(e % 2 ? odd : even), e / 2 * 16, 4);
-        }
+    for (size_t plane = 0; plane < planes; plane++) {
+        find_halves(f, at, plane, 0, found[plane][0]);
+        find_halves(f, at, plane, 1, found[plane][1]);
+        if (book->entry_weights == 4)
+            join_halves(found[plane][0], found[plane][1]);
     }
     UNROLL
-    for (size_t q = 0; q < QUADS; q++) { /* as a byte, -(128 + m) is 128 - m */
-        __m512i positive = _mm512_permutexvar_epi8(codes[q], magnitudes_of(book));
-        __mmask64 negative =
-            _mm512_test_epi8_mask(signs, _mm512_set1_epi8((char)(1 << codebook_sign_bit(q))));
-        weights[q] =
-            (vu32)_mm512_mask_sub_epi8(positive, negative, _mm512_setzero_si512(), positive);
+    for (size_t i = 0; i < QUADS * INT_WIDTH; i++) {
+        size_t q = i / INT_WIDTH, v = i % INT_WIDTH, plane = q * planes / QUADS;
+        __m512i codes = spread_codes(found[plane][q % 2][v], q / 2 * 4 * code_bits % 32, code_bits);
+
+        weights[q][v] = signed_levels(book, codes, load_signs(f, at, v), q);
     }
 }
 
