@@ -2,7 +2,7 @@
 
 bench: all $(VENV)/bin/uv ## Time moed beside its peers; GGML=DIR and IK=DIR add those builds
 	$(PIP_INSTALL) torch 'transformers==5.*' gguf onnx onnxruntime fastapi uvicorn httptools uvloop
-	PYTHONPATH=bench $(VENV)/bin/python -m peers --build $(BUILD) \
+	PYTHONPATH=bench$${PYTHONPATH:+:$$PYTHONPATH} $(VENV)/bin/python -m peers --build $(BUILD) \
 	    $(GGML:%=--ggml %) $(IK:%=--ik %) $(ARGS)
 
 survey: all $(VENV)/bin/uv ## Time every feature, and rank them by their share of the limit

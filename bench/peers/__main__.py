@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from . import chart, in_process, over_http, report
 from .engines import Peer, Settings, ggml_peer, onnx_peer, torch_peer
-from .workload import FORMATS, SHAPES, Workload
+from .workload import FORMATS, LOW_BITS, SHAPES, Workload, is_known
 
 PEERS = ["ik", "ggml", "torch", "onnx"]
 
@@ -28,6 +28,8 @@ UNTUNED = [
     Workload("gpt-oss-20b", "mxfp4"),
     Workload("qwen3-30b-a3b", "q4_k_m"),
 ]
+
+LOW_BIT = [Workload(shape, f) for shape in ("qwen3-30b-a3b", "deepseek-v2-lite") for f in LOW_BITS]
 
 
 def parse_options() -> argparse.Namespace:
@@ -56,6 +58,7 @@ def parse_options() -> argparse.Namespace:
     add_list("--tokens", "1,8,64,512", r"[1-9]\d*", convert=int)
     add_list("--peers", None, *PEERS)
     add("--untuned", action="store_true", help="shapes and formats that moed was not tuned on")
+    add("--low-bit", action="store_true", help="GGUF's low-bit types, on two shapes")
     add("--same-experts", action="store_true", help="send all of a batch to the same experts")
     add("--http", action="store_true", help="time bf16 through HTTP, beside PyTorch")
     add("--rounds", type=int, default=3, metavar="N", help="(default: 3)")
@@ -93,13 +96,20 @@ def describe_machine(settings: Settings) -> str:
     return ", ".join(parts)
 
 
+def can_write(workload: Workload) -> bool:
+    if is_known(workload.format.gate_up):
+        return True
+    print(f"Leaving out {workload.format_name}: put llama.cpp 1.0's gguf-py on PYTHONPATH.")
+    return False
+
+
 def measure(options: argparse.Namespace, settings: Settings) -> dict[str, object]:
     peers = choose_peers(options, settings)
     chosen = [Workload(shape, weights) for shape in options.shapes for weights in options.formats]
     workloads = [
         w
-        for w in (UNTUNED if options.untuned else chosen)
-        if any(w.format_name in p.formats for p in peers)
+        for w in (UNTUNED if options.untuned else LOW_BIT if options.low_bit else chosen)
+        if any(w.format_name in p.formats for p in peers) and can_write(w)
     ]
     if not workloads:
         raise SystemExit("None of these peers runs any of these formats.")

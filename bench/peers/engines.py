@@ -18,6 +18,8 @@ from .workload import FORMATS, Workload
 # Limits PyTorch and the libraries under it to an instruction set.
 AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
+NOT_IN_IK = {"nvfp4", "f8_e4m3", "q2_0"}
+
 
 @dataclass
 class Settings:
@@ -75,7 +77,8 @@ def ggml_peer(name: str, build: Path, settings: Settings) -> Peer:
         "cc", *flags, Path(__file__).with_name("ggml_layer.c"), *libraries, "-lm", "-o", worker
     )
     commit = subprocess.getoutput(f"git -C {shlex.quote(source[1])} describe --always 2>/dev/null")
-    return Peer(name, commit or str(build), [str(worker)], FORMATS)
+    formats = FORMATS.keys() - (NOT_IN_IK if name == "ik" else set())
+    return Peer(name, commit or str(build), [str(worker)], formats)
 
 
 def python_peer(name: str, module: str, formats: list[str], *packages: str) -> Peer:

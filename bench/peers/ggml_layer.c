@@ -1,6 +1,8 @@
 /* ggml_layer.c - a worker (see worker.py) that runs a layer on ggml, or with -DIK_FORK on
- * ik_llama.cpp's fork of it. The graph is the one that each project builds for Mixtral, and the
- * weights are repacked wherever it can repack them.
+ * ik_llama.cpp's fork of it. The graph is the one that each project builds for Mixtral.
+ *
+ * Repacking the weights helps with some types and batch sizes, and hurts with others. So the worker
+ * holds the layer both ways, and reports the faster.
  */
 #include <ggml-alloc.h>
 #include <ggml-backend.h>
@@ -38,7 +40,7 @@ static context *new_context(void)
 
 void iqk_repack_tensor(tensor *weights);
 
-#define quantize(...) ggml_quantize_chunk(__VA_ARGS__, NULL, NULL)
+#define quantize(...) ggml_quantize_chunk(__VA_ARGS__, NULL)
 #define top_k_of      ggml_top_k
 #define repack        iqk_repack_tensor
 #define merge         ggml_mul_multi_add
@@ -65,9 +67,9 @@ static tensor *swiglu(context *c, const struct peer_layer *layer, tensor *x, ten
 
 #include <ggml-cpu.h>
 
-#define quantize(...)   ggml_quantize_chunk(__VA_ARGS__, NULL)
+#define quantize        ggml_quantize_chunk
 #define top_k_of        ggml_argsort_top_k
-#define repack(weights) /* the buffer does it */
+#define repack(weights) (void)0 /* the buffer does it */
 
 /* The first repacking buffer that can multiply these weights, as llama.cpp chooses. */
 static ggml_backend_buffer_type_t best_buffer_type(tensor *weights)
@@ -128,20 +130,24 @@ static void fill_normal(float *values, size_t count, double deviation)
 
 /* Every expert has its own memory, on huge pages as in moed. Values do not change the time, so
  * only the first rows are drawn, and the rest repeat them. */
-static tensor *new_weights(enum ggml_type type, int inputs, int outputs, int experts)
+static tensor *new_weights(enum ggml_type type, int inputs, int outputs, int experts, bool repacked)
 {
     tensor *weights = ggml_new_tensor_3d(new_context(), type, inputs, outputs, experts);
-    size_t drawn_rows = outputs < 512 ? outputs : 512;
+    size_t drawn_rows = outputs < 128 ? outputs : 128;
     size_t drawn = drawn_rows * weights->nb[1], bytes = ggml_nbytes(weights);
     float *values = malloc(drawn_rows * inputs * sizeof *values);
+    float *importance = malloc(inputs * sizeof *importance); /* the 2-bit types need it */
     char *blocks = malloc(bytes);
 
     fill_normal(values, drawn_rows * inputs, 1 / sqrt(inputs));
-    quantize(type, values, blocks, 0, drawn_rows, inputs);
+    for (int i = 0; i < inputs; i++)
+        importance[i] = 1;
+    quantize(type, values, blocks, 0, drawn_rows, inputs, importance);
     for (size_t at = drawn; at < bytes; at += drawn)
         memcpy(blocks + at, blocks, bytes - at < drawn ? bytes - at : drawn);
 
-    ggml_backend_buffer_type_t kind = best_buffer_type(weights);
+    ggml_backend_buffer_type_t kind =
+        repacked ? best_buffer_type(weights) : ggml_backend_cpu_buffer_type();
     ggml_backend_buffer_t buffer =
         ggml_backend_buft_alloc_buffer(kind, ggml_backend_buft_get_alloc_size(kind, weights));
     void *base = ggml_backend_buffer_get_base(buffer);
@@ -149,18 +155,21 @@ static tensor *new_weights(enum ggml_type type, int inputs, int outputs, int exp
     ggml_backend_tensor_alloc(buffer, weights, base);
     ggml_backend_tensor_set(weights, blocks, 0, bytes);
     free(values);
+    free(importance);
     free(blocks);
     return weights;
 }
 
-static tensor *new_experts(const char *type_name, int inputs, int outputs, int experts)
+static tensor *new_experts(const char *type_name, int inputs, int outputs, int experts,
+                           bool repacked)
 {
     enum ggml_type type = 0;
 
     while (!ggml_type_name(type) || strcasecmp(ggml_type_name(type), type_name))
         GGML_ASSERT(++type < GGML_TYPE_COUNT);
-    tensor *weights = new_weights(type, inputs, outputs, experts);
-    repack(weights);
+    tensor *weights = new_weights(type, inputs, outputs, experts, repacked);
+    if (repacked)
+        repack(weights);
     return weights;
 }
 
@@ -194,8 +203,27 @@ static void evict_weights(const struct bench *bench)
         (void)bench->sweep[at];
 }
 
-static void print_times(const struct bench *bench, const struct peer_layer *layer, int tokens,
-                        double seconds, bool same_experts)
+enum { MOST_RUNS = 10000 };
+
+/* The seconds that each run took. The first run is a warm-up. */
+struct runs {
+    int count;
+    double seconds[MOST_RUNS];
+};
+
+static int compare_doubles(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(struct runs *runs)
+{
+    qsort(runs->seconds + 1, runs->count - 1, sizeof *runs->seconds, compare_doubles);
+    return runs->seconds[1 + (runs->count - 1) / 2];
+}
+
+static void time_runs(const struct bench *bench, const struct peer_layer *layer, int tokens,
+                      double seconds, bool same_experts, struct runs *runs)
 {
     context *c = new_context();
     tensor *x = ggml_new_tensor_2d(c, GGML_TYPE_F32, layer->d_model, tokens);
@@ -209,36 +237,54 @@ static void print_times(const struct bench *bench, const struct peer_layer *laye
     GGML_ASSERT(ggml_gallocr_alloc_graph(memory, graph));
 
     double deadline = omp_get_wtime() + seconds;
-    for (int run = 0; run < 3 || omp_get_wtime() < deadline; run++) {
+    for (runs->count = 0;
+         runs->count < 3 || (runs->count < MOST_RUNS && omp_get_wtime() < deadline);) {
         evict_weights(bench);
         draw_tokens(x, same_experts);
         double start = omp_get_wtime();
         GGML_ASSERT(ggml_backend_graph_compute(bench->backend, graph) == GGML_STATUS_SUCCESS);
-        printf("%g ", omp_get_wtime() - start);
+        runs->seconds[runs->count++] = omp_get_wtime() - start;
     }
     GGML_ASSERT(isnormal(((float *)y->data)[ggml_nelements(y) - 1]));
-    puts("");
     ggml_gallocr_free(memory);
     ggml_free(c);
+}
+
+static struct peer_layer new_layer(char **argv, bool repacked)
+{
+    int d_model = atoi(argv[1]), d_hidden = atoi(argv[2]), experts = atoi(argv[3]);
+    const char *gate_up_type = argv[5], *down_type = argv[6];
+
+    return (struct peer_layer){
+        .d_model = d_model,
+        .experts = experts,
+        .top_k = atoi(argv[4]),
+        .router = new_weights(GGML_TYPE_F32, d_model, experts, 1, repacked),
+        .gate = new_experts(gate_up_type, d_model, d_hidden, experts, repacked),
+        .up = new_experts(gate_up_type, d_model, d_hidden, experts, repacked),
+        .down = new_experts(down_type, d_hidden, d_model, experts, repacked),
+    };
 }
 
 int main(int argc, char **argv)
 {
     GGML_ASSERT(argc == 9);
-    struct peer_layer layer = {atoi(argv[1]), .experts = atoi(argv[3]), .top_k = atoi(argv[4])};
-    int d_hidden = atoi(argv[2]), tokens, same_experts;
-    const char *gate_up_type = argv[5], *down_type = argv[6];
     struct bench bench = {.threads = atoi(argv[7]), .sweep_bytes = atol(argv[8])};
+    static struct runs runs[2];
+    int tokens, same_experts;
     double seconds;
 
     bench.backend = new_backend(bench.threads);
     bench.sweep = memset(malloc(bench.sweep_bytes + 1), 1, bench.sweep_bytes);
-    layer.router = new_weights(GGML_TYPE_F32, layer.d_model, layer.experts, 1);
-    layer.gate = new_experts(gate_up_type, layer.d_model, d_hidden, layer.experts);
-    layer.up = new_experts(gate_up_type, layer.d_model, d_hidden, layer.experts);
-    layer.down = new_experts(down_type, d_hidden, layer.d_model, layer.experts);
+    const struct peer_layer layers[2] = {new_layer(argv, false), new_layer(argv, true)};
 
     puts("ready");
-    while (fflush(stdout) == 0 && scanf("%d %lf %d", &tokens, &seconds, &same_experts) == 3)
-        print_times(&bench, &layer, tokens, seconds, same_experts);
+    while (fflush(stdout) == 0 && scanf("%d %lf %d", &tokens, &seconds, &same_experts) == 3) {
+        for (int i = 0; i < 2; i++)
+            time_runs(&bench, &layers[i], tokens, seconds, same_experts, &runs[i]);
+        const struct runs *faster = &runs[median(&runs[1]) < median(&runs[0])];
+        for (int run = 0; run < faster->count; run++)
+            printf("%g ", faster->seconds[run]);
+        puts("");
+    }
 }

@@ -14,10 +14,10 @@ from .workload import Workload
 
 
 def fits_in_memory(workload: Workload, peers: int) -> bool:
-    """Whether all can stay loaded beside moed, with room for copies made while loading."""
+    """Whether all can stay loaded beside moed, each in two layouts, with room for loading."""
     available = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
     assert available
-    return (peers + 3) * (workload.bytes + 5e8) < int(available[1]) * 1024
+    return (2 * peers + 3) * (workload.bytes + 5e8) < int(available[1]) * 1024
 
 
 def measure(workload: Workload, peers: list[Peer], settings: Settings) -> list[Cell]:

@@ -42,6 +42,27 @@ FORMATS = {
     "q4_k_m": Format("q4_k", "q6_k", 5.2, None),
 }
 
+# GGUF's low-bit types, and their bits for each weight.
+LOW_BITS = {
+    "iq4_nl": 4.5,
+    "iq4_xs": 4.25,
+    "iq3_xxs": 3.06,
+    "iq3_s": 3.44,
+    "iq2_xxs": 2.06,
+    "iq2_xs": 2.31,
+    "iq2_s": 2.56,
+    "q2_k": 2.63,
+    "q3_k": 3.44,
+    "nvfp4": 4.5,
+    "f8_e4m3": 8,
+    "q2_0": 2.25,
+}
+FORMATS |= {name: Format(name, name, bits, None) for name, bits in LOW_BITS.items()}
+
+# What llama-quantize uses instead of a type, where rows are not whole blocks of 256.
+FALLBACKS = {name: "iq4_nl" for name in LOW_BITS if name.startswith("iq")}
+FALLBACKS |= {"q2_k": "q4_0", "q3_k": "q4_0"}
+
 # Where a block keeps its scales, and values that make random codes the size of trained weights.
 SCALES: dict[str, tuple[int, NDArray[np.generic]]] = {
     "q8_0": (0, np.array([2.7e-4], np.float16)),
@@ -53,7 +74,23 @@ SCALES: dict[str, tuple[int, NDArray[np.generic]]] = {
     "q4_k": (0, np.array([1e-4, 7.5e-4], np.float16)),
     "q5_k": (0, np.array([5e-5, 7.75e-4], np.float16)),
     "q6_k": (208, np.array([1.5e-5], np.float16)),
+    "iq4_nl": (0, np.array([3e-4], np.float16)),
+    "iq4_xs": (0, np.array([1.6e-5], np.float16)),
+    "iq3_xxs": (0, np.array([1.4e-4], np.float16)),
+    "iq3_s": (0, np.array([1.4e-4], np.float16)),
+    "iq2_xxs": (0, np.array([3.6e-4], np.float16)),
+    "iq2_xs": (0, np.array([3.6e-4], np.float16)),
+    "iq2_s": (0, np.array([3.6e-4], np.float16)),
+    "q2_k": (80, np.array([1.5e-3, 2.25e-3], np.float16)),
+    "q3_k": (108, np.array([4.6e-4], np.float16)),
+    "nvfp4": (0, np.array([3, 4, 3, 4], np.uint8)),
+    "q2_0": (0, np.array([0.016], np.float16)),
 }
+
+
+def is_known(type_name: str) -> bool:
+    """Whether the gguf package has this type. Its releases lag behind llama.cpp."""
+    return type_name.upper() in gguf.GGMLQuantizationType.__members__
 
 
 class Workload(NamedTuple):
@@ -66,7 +103,10 @@ class Workload(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.format_name]
+        chosen = FORMATS[self.format_name]
+        if self.shape.d_hidden % 256:
+            return chosen._replace(down=FALLBACKS.get(chosen.down, chosen.down))
+        return chosen
 
     @property
     def bytes(self) -> float:
@@ -104,6 +144,8 @@ def float_bytes(type_name: str, values: NDArray[np.floating]) -> NDArray[np.uint
 def random_rows(type_name: str, rows: int, cols: int) -> NDArray[np.uint8]:
     """The bytes of a matrix in one of ggml's types."""
     random = np.random.default_rng(0)
+    if type_name == "f8_e4m3":  # of either sign, and below 0.06
+        return random.integers(0, 256, (rows, cols), np.uint8) & np.uint8(0x97)
     if type_name not in SCALES:
         return float_bytes(type_name, random.standard_normal((rows, cols), np.float32) * 0.02)
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name.upper()]]

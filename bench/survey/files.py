@@ -13,7 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from peers.workload import SCALES, Shape, float_bytes, mixtral_config, random_rows, write_gguf
+from peers.workload import (
+    SCALES,
+    Shape,
+    float_bytes,
+    is_known,
+    mixtral_config,
+    random_rows,
+    write_gguf,
+)
 
 FLOATS = ["f32", "f16", "bf16"]
 QUANTIZATION = {  # one config for all: moed takes from it only the sizes of blocks and groups
@@ -167,5 +175,8 @@ STORAGES: dict[str, Callable[[Path, Shape], Path]] = {
     "mxfp4 interleaved": partial(write_stacked, mxfp4, "interleaved"),
     "int4": partial(write_separate, partial(int4, 32, False)),
     "int4 with zeros": partial(write_separate, partial(int4, 128, True)),
-    **{f"gguf {name}": partial(write_gguf_in, name) for name in [*FLOATS, *SCALES]},
+    **{
+        f"gguf {name}": partial(write_gguf_in, name)
+        for name in [*FLOATS, *filter(is_known, SCALES)]
+    },
 }
