@@ -61,7 +61,7 @@ static void assert_follows_logits(const struct answer *answer, unsigned excluded
         assert_int_equal(chosen & excluded, 0);
         for (unsigned e = 0; e < EXPERTS; e++)
             assert_true((chosen | excluded) >> e & 1 || logits[t][e] < second);
-        assert_float_equal(weights[t][0], 1 / (1 + exp(second - first)), 1e-6);
+        assert_float_equal(weights[t][0], 1 / (1 + exp((double)second - first)), 1e-6);
     }
 }
 
