@@ -35,6 +35,7 @@ static inline size_t matrix_bytes(const struct matrix *m)
 static inline size_t matrix_step_offset(const struct matrix *m, size_t steps)
 {
     const struct format *f = &formats[m->format];
-    return divide_up(steps * STEP, m->group) * format_header_bytes(f) +
-           steps * format_step_bytes(f);
+    size_t groups = (steps * STEP + m->group - 1) >> __builtin_ctz(m->group);
+
+    return groups * format_header_bytes(f) + steps * format_step_bytes(f);
 }

@@ -1,6 +1,5 @@
 /* float_step.h - reads bf16 weights from a step, whether they are plain or packed into 12 bits. The
- * including file gives lookup(table, nibbles), which replaces each byte by that entry of a 16-byte
- * table. */
+ * including file gives load_table and lookup, as for int_step.h. */
 #pragma once
 
 #include "experts/formats/bf12.h"
@@ -28,6 +27,6 @@ static ALWAYS_INLINE vu32 load_bf16_pairs(struct float_step step, size_t pair, s
     vu16 lows = (vu16)load_words(plane_at(step.planes, 4, pair / 2, v));
     vu32 nibbles = load_nibbles(step.planes + BF12_LOW_BYTES, pair / 2, v);
     vu16 highs = (vu16)(step.spill ? nibbles | load_nibbles(step.spill, pair / 2, v) << 4
-                                   : lookup(step.header, nibbles));
+                                   : lookup(load_table(step.header), nibbles));
     return (vu32)(pair % 2 ? lows >> 8 | highs << 8 : lows ^ ((lows ^ highs) & 0xff00));
 }

@@ -47,6 +47,7 @@ static ALWAYS_INLINE void grid_decode(const struct format *f, const struct step_
 {
     const struct codebook *book = format_codebook(f);
     const struct codes codes = {book->level_bits, (1U << book->level_bits) / 2};
+    const vu32 levels = int_weights(codes, load_table(book->levels));
 
     UNROLL
     for (size_t v = 0; v < INT_WIDTH; v++) {
@@ -57,7 +58,6 @@ static ALWAYS_INLINE void grid_decode(const struct format *f, const struct step_
             gather_entries(f, at, plane, first_vector + v, entries + 4 * plane);
         UNROLL
         for (size_t q = 0; q < QUADS; q++)
-            weights[q][v] =
-                int_weights(codes, lookup(book->levels, signed_codes(book, entries, signs, q)));
+            weights[q][v] = lookup(levels, signed_codes(book, entries, signs, q));
     }
 }

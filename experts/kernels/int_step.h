@@ -6,6 +6,7 @@
  *     INT_WIDTH                  how many vectors of a panel's rows fit its registers at once
  *     int_weights(codes, quad)   a quad of unsigned codes, in the form that its dot product takes
  *     grid_decode(f, at, v, out) a patch's weights, as int_weights gives them, from a grid
+ *     load_table(bytes)          16 bytes, as a table for lookup
  *     lookup(table, nibbles)     each byte replaced by that entry of a 16-byte table
  *     widen_f16(halves)          an f32 from each f16
  *     widen_i8(from)             an int32 from each signed byte
@@ -39,7 +40,18 @@ static ALWAYS_INLINE vu32 load_quad(const struct format *f, const uint8_t *plane
         struct quad_piece piece = format_quad_piece(f->bits, quad, plane);
         codes |= load_words(plane_at(planes, 4, plane, v)) >> piece.shift & piece.mask;
     }
-    return format_codebook(f)->level_bits ? lookup(format_codebook(f)->levels, codes) : codes;
+    return codes;
+}
+
+/* Turns a quad of codes into what the dot product takes. With a codebook, int_weights is applied to
+ * its 16 levels once, instead of to every quad. */
+static ALWAYS_INLINE vu32 weights_of(const struct format *f, vu32 quad)
+{
+    const struct codebook *book = format_codebook(f);
+
+    if (book->level_bits)
+        return lookup(int_weights(codes_of(f), load_table(book->levels)), quad);
+    return int_weights(codes_of(f), quad);
 }
 
 /* A header's scales as floats, for the rows of vector v. */
@@ -125,10 +137,18 @@ static ALWAYS_INLINE void int_decode(struct int_patch *patch, const struct forma
             continue;
         UNROLL
         for (size_t q = 0; q < QUADS; q++)
-            patch->weights[q][v] = int_weights(codes_of(f), load_quad(f, planes, q, vector));
+            patch->weights[q][v] = weights_of(f, load_quad(f, planes, q, vector));
     }
     if (book->entry_weights)
         grid_decode(f, at, first_vector, patch->weights);
+
+    /* Without this, GCC keeps each shuffle's result twice, once for each vector type, and spills.
+     * The narrow sets do better when the compiler may mix decoding with multiplying. */
+    if (book->level_bits && INT_OPERAND != OPERAND_I8_NARROW) {
+        UNROLL
+        for (size_t i = 0; i < QUADS * INT_WIDTH; i++)
+            OPAQUE(patch->weights[i / INT_WIDTH][i % INT_WIDTH]);
+    }
 }
 
 /* Scales one token's integer dot products, [step_segments][INT_WIDTH], and adds them and the mins'

@@ -29,14 +29,23 @@ static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
     return (vi32){(int8_t)from[0], (int8_t)from[1], (int8_t)from[2], (int8_t)from[3]};
 }
 
-static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
+static ALWAYS_INLINE vu32 load_table(const uint8_t table[16])
 {
-    uint8_t bytes[VECTOR_BYTES];
+    return load_words(table);
+}
 
-    memcpy(bytes, &nibbles, sizeof bytes);
-    for (size_t i = 0; i < sizeof bytes; i++)
-        bytes[i] = table[bytes[i]];
-    return load_words(bytes);
+static ALWAYS_INLINE vu32 lookup(vu32 table, vu32 nibbles)
+{
+    const uint8_t *entries = (const void *)&table;
+    vu32 words;
+
+    UNROLL
+    for (size_t lane = 0; lane < LANES; lane++) {
+        uint32_t four = nibbles[lane];
+        words[lane] = entries[four & 15] | entries[four >> 8 & 15] << 8 |
+                      entries[four >> 16 & 15] << 16 | (uint32_t)entries[four >> 24] << 24;
+    }
+    return words;
 }
 
 /* The low (which is 0) or high (1) byte of each 16-bit lane, extended to the whole lane. */

@@ -27,9 +27,14 @@ static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
     return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)splat_word(from)))));
 }
 
-static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
+static ALWAYS_INLINE vu32 load_table(const uint8_t table[16])
 {
-    return (vu32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
+    return load_words(table);
+}
+
+static ALWAYS_INLINE vu32 lookup(vu32 table, vu32 nibbles)
+{
+    return (vu32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)nibbles);
 }
 
 /* sdot takes signed bytes on both sides, so the offset comes off the weights themselves. */

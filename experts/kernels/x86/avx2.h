@@ -25,10 +25,14 @@ static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
     return (vi32)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
 }
 
-static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
+static ALWAYS_INLINE vu32 load_table(const uint8_t table[16])
 {
-    __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
-    return (vu32)_mm256_shuffle_epi8(entries, (__m256i)nibbles);
+    return (vu32)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+}
+
+static ALWAYS_INLINE vu32 lookup(vu32 table, vu32 nibbles)
+{
+    return (vu32)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
 }
 
 /* Loads the pairs of words that the indexes of lanes 0, 1, 4 and 5 pick. */

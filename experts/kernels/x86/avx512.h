@@ -16,10 +16,14 @@ static ALWAYS_INLINE vf32 vector_fma(vf32 a, vf32 b, vf32 c)
     return _mm512_fmadd_ps(a, b, c);
 }
 
-static ALWAYS_INLINE vu32 lookup(const uint8_t table[16], vu32 nibbles)
+static ALWAYS_INLINE vu32 load_table(const uint8_t table[16])
 {
-    __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
-    return (vu32)_mm512_shuffle_epi8(entries, (__m512i)nibbles);
+    return (vu32)_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+}
+
+static ALWAYS_INLINE vu32 lookup(vu32 table, vu32 nibbles)
+{
+    return (vu32)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
 }
 
 static ALWAYS_INLINE vu32 gather(const uint32_t *pairs, const uint8_t *indexes, size_t byte,
