@@ -145,7 +145,7 @@ def random_rows(type_name: str, rows: int, cols: int) -> NDArray[np.uint8]:
     """The bytes of a matrix in one of ggml's types."""
     random = np.random.default_rng(0)
     if type_name == "f8_e4m3":  # of either sign, and below 0.06
-        return random.integers(0, 256, (rows, cols), np.uint8) & np.uint8(0x97)
+        return np.asarray(random.integers(0, 256, (rows, cols)) & 0x97, np.uint8)
     if type_name not in SCALES:
         return float_bytes(type_name, random.standard_normal((rows, cols), np.float32) * 0.02)
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name.upper()]]

@@ -83,10 +83,9 @@ struct format {
     enum scale_type scale;
     enum min_type min;
     enum subscale_type subscale;
-    unsigned
-        subscales;   /* for each row of a step: 0, 1 or 2. With a min, there are as many submins. */
-    unsigned group;  /* inputs under one header, or 0 where each matrix has its own figure */
-    unsigned offset; /* for integers with no min: the middle of the range, but 1 for 2 bits */
+    unsigned subscales; /* for each row of a step: 0, 1 or 2; a min has as many submins */
+    unsigned group;     /* inputs under one header, or 0 where each matrix has its own figure */
+    unsigned offset;    /* for integers with no min: the middle of the range, but 1 for 2 bits */
 };
 
 /* The table. Its rows come in sets, so that an instruction set can give a whole set the same loop.
@@ -94,6 +93,9 @@ struct format {
  *
  * bf12 is bf16, packed without loss: see bf12.h. int4 is symmetric with bf16 scales, as most int4
  * checkpoints are, and int4_zeros holds every other kind of int4.
+ *
+ * The weights of NIBBLE_FORMATS are integers within 8 of zero, under one scale for each step. Those
+ * of GRID_FORMATS are entries of a grid. BYTE_FORMATS has all the other integers.
  */
 // clang-format off
 /*                       name        coding       bits scale       min            subscales group */

@@ -42,6 +42,7 @@ static ALWAYS_INLINE vu32 signed_codes(const struct codebook *book, const vu32 *
     return entries[q] | ((q % 2 ? signs >> (1 + q / 2) : signs << (3 - q / 2)) & 0x08080808);
 }
 
+/* Decodes the weights of the cursor's step, for INT_WIDTH vectors of rows from first_vector on. */
 static ALWAYS_INLINE void grid_decode(const struct format *f, const struct step_cursor *at,
                                       size_t first_vector, vu32 weights[QUADS][INT_WIDTH])
 {

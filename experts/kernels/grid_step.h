@@ -14,6 +14,7 @@ static ALWAYS_INLINE vu32 load_high_bits(const struct format *f, const struct st
     return load_words(plane_at(at->header + format_high_bits_offset(f), 4, nth, v));
 }
 
+/* The step's plane of signs, for the rows of vector v. */
 static ALWAYS_INLINE vu32 load_signs(const struct format *f, const struct step_cursor *at, size_t v)
 {
     return load_words(plane_at(at->step, 4, codebook_index_planes(format_codebook(f)), v));

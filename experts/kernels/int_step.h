@@ -17,9 +17,9 @@
 #include "experts/kernels/vector.h"
 
 /* The width and offset of a format's codes, as the dot product sees them. A format with a min has
- * no offset. But the paired and narrow dot products need weights of small magnitude, so there the
- * codes are centred all the same, and int_decode adds scale * offset to the min to make up for
- * it. */
+ * no offset. But 8-bit codes must fit a signed byte, and the paired and narrow dot products need
+ * weights of small magnitude. There the codes are centred all the same, and int_decode adds scale *
+ * offset to the min to make up for it. */
 static ALWAYS_INLINE struct codes codes_of(const struct format *f)
 {
     unsigned level_bits = format_codebook(f)->level_bits, bits = level_bits ? level_bits : f->bits;

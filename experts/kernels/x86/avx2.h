@@ -50,7 +50,7 @@ static ALWAYS_INLINE __m256 gather_pairs(const uint32_t *pairs, const uint8_t *i
                                       _mm256_blend_epi32(each[2], each[3], 0xcc), 0xf0);
 }
 
-/* It broadcasts and blends, which is faster than vpgatherdd on AMD's cores. */
+/* grid_gather.h's gather. Broadcasts and blends are faster than vpgatherdd on AMD's cores. */
 static ALWAYS_INLINE vu32 gather(const uint32_t *pairs, const uint8_t *indexes, size_t byte,
                                  const vi32 *second)
 {

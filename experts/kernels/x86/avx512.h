@@ -26,6 +26,7 @@ static ALWAYS_INLINE vu32 lookup(vu32 table, vu32 nibbles)
     return (vu32)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
 }
 
+/* grid_gather.h's gather, for CPUs without VBMI. */
 static ALWAYS_INLINE vu32 gather(const uint32_t *pairs, const uint8_t *indexes, size_t byte,
                                  const vi32 *second)
 {

@@ -125,6 +125,7 @@ static ALWAYS_INLINE vu32 signed_levels(const struct codebook *book, __m512i cod
     return (vu32)_mm512_permutexvar_epi8(indexes, levels_of(book, bit % 3));
 }
 
+/* Decodes the weights of the cursor's step for the whole panel, each as 128 plus its level. */
 static ALWAYS_INLINE void grid_decode(const struct format *f, const struct step_cursor *at,
                                       UNUSED size_t first_vector, vu32 weights[QUADS][INT_WIDTH])
 {
