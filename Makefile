@@ -31,7 +31,7 @@ clean: ## Remove all that was built
 REQUIRE := config/make/require $(if $(filter-out all install uninstall $(BUILD)/%,$(MAKECMDGOALS)),--install)
 PACKAGES := $(if $(shell command -v $(firstword $(CC))),,gcc libc6-dev) \
             $(if $(findstring clang,$(CC)),libomp-dev) \
-            pkg-config libmicrohttpd-dev libjansson-dev libcurl4-openssl-dev
+            pkg-config libmicrohttpd-dev libgnutls28-dev libjansson-dev libcurl4-openssl-dev
 export UNPACKED := $(abspath $(BUILD))/unpacked
 export PATH := $(PATH):$(UNPACKED)/usr/bin:$(UNPACKED)/usr/sbin
 
@@ -70,7 +70,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvl
 MOED_CFLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno \
                -fno-trapping-math -fPIC -fno-semantic-interposition $(WARNINGS)
 ENGINE_LIBS = -fopenmp $(shell pkg-config --libs jansson) -lm
-HTTP_LIBS   = $(shell pkg-config --libs libmicrohttpd)
+HTTP_LIBS   = $(shell pkg-config --libs libmicrohttpd gnutls)
 CURL_LIBS   = $(shell pkg-config --libs libcurl)
 
 # A kernel's file names its instruction set in a line /* CFLAGS: ... */. No other file gets those

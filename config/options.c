@@ -2,9 +2,10 @@
 
 #include "base/log.h"
 #include "base/resources.h"
+#include "base/text.h"
 #include "config/settings.h"
 
-enum { DAY = 86400 };
+enum { DAY = 86400, MAX_NAME_BYTES = 255 };
 
 #define AT(member) offsetof(struct options, member)
 
@@ -32,6 +33,7 @@ static const struct option rows[] = {
      "tokens in one pass over the weights (default: 512 to 2048)",
      NUMBER(max_batch_tokens, 1, MOED_MAX_BATCH_TOKENS)},
 
+    {"name", "NAME", SERVE, NULL, "what to call the model (default: from MODEL)", TEXT(name)},
     {"host", "ADDRESS", SERVE, "127.0.0.1", "IPv4 or IPv6 address to listen on", TEXT(host)},
     {"port", "N", SERVE, "8080", "port to listen on; 0 picks a free one", NUMBER(port, 0, 65535)},
     {"unix", "PATH", SERVE, NULL, "listen on a Unix socket instead", TEXT(unix_path)},
@@ -39,7 +41,7 @@ static const struct option rows[] = {
     {"tls-key", "FILE", SERVE, NULL, "the certificate's PEM private key", TEXT(tls_key)},
     {"api-key", "KEY", SERVE, NULL, NULL, TEXT(api_key)}, /* any user can read a process's flags */
     {"api-key-file", "FILE", SERVE, NULL,
-     "require the key in this file, as MOED_API_KEY does", TEXT(api_key_file)},
+     "require a key from this file, which may change while moed runs", TEXT(api_key_file)},
     {"no-auth", "", SERVE, NULL, "with no key, serve other machines and any Host", SWITCH(no_auth)},
 
     {"max-body-mb", "MIB", SERVE, NULL,
@@ -88,6 +90,16 @@ static const struct exclusion exclusions[] = {
 
 static const struct option_table table = {rows, COUNT_OF(rows), exclusions, COUNT_OF(exclusions)};
 
+/* Whether text can stand as it is in JSON, a log line and a metric's label. */
+static bool is_name(const char *text)
+{
+    char printable[MAX_NAME_BYTES + 1];
+
+    snprintf(printable, sizeof printable, "%s", text);
+    make_printable(printable);
+    return strcmp(printable, text) == 0;
+}
+
 enum status options_parse(enum command command, char *const *arguments, char *const *environment,
                           struct options *options, struct error *err)
 {
@@ -98,6 +110,9 @@ enum status options_parse(enum command command, char *const *arguments, char *co
         return fail(err, ERR_USAGE, "give an API key or a key file, not both");
     if (!options->tls_cert != !options->tls_key)
         return fail(err, ERR_USAGE, "--tls-cert and --tls-key go together");
+    if (options->name && !is_name(options->name))
+        return fail(err, ERR_USAGE, "--name takes one line of UTF-8, of at most %d bytes",
+                    MAX_NAME_BYTES);
     if (!options->threads)
         options->threads = usable_cpus("");
     return OK;

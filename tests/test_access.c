@@ -59,7 +59,7 @@ static void a_key_may_come_from_a_file(void **state)
 
     scratch_write("key", "\n", 1);
     assert_exits(LIST("serve", "--api-key-file", scratch_path("key")), 2, "must hold a key");
-    scratch_write("key", "a\nb\n", 4);
+    scratch_write("key", "a\0b\0", 4);
     assert_exits(LIST("serve", "--api-key-file", scratch_path("key")), 2, "on one line");
     assert_exits(LIST("serve", "--api-key-file", scratch_path("absent")), 1, "No such file");
 }
@@ -165,19 +165,68 @@ static void it_listens_on_a_unix_socket(void **state)
     free(path);
 }
 
-static void make_certificate(const char *certificate, const char *key)
+/* Runs a program, and returns whether it exits with 0. */
+static bool succeeds(const char *const *command)
 {
     pid_t child = fork();
     int status;
 
     if (child == 0) {
-        execlp("openssl", "openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj",
-               "/CN=moed", "-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout",
-               key, NULL);
+        execvp(command[0], (char *const *)command);
         _exit(127);
     }
     assert_int_equal(waitpid(child, &status, 0), child);
-    assert_int_equal(status, 0);
+    return status == 0;
+}
+
+static void make_certificate(const char *certificate, const char *key)
+{
+    assert_true(succeeds(LIST("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj",
+                              "/CN=moed", "-addext", "subjectAltName=IP:127.0.0.1", "-out",
+                              certificate, "-keyout", key)));
+}
+
+static void copy_file(const char *from, const char *to)
+{
+    size_t size;
+    char *text = scratch_read(from, &size);
+
+    scratch_write(to, text, size);
+    free(text);
+}
+
+/* Whether curl, on a new connection, finds the daemon's certificate to be the one in this file. */
+static bool presents(const struct daemon *moed, const char *file)
+{
+    return succeeds(LIST("curl", "--silent", "--output", "/dev/null", "--noproxy", "*", "--cacert",
+                         scratch_path(file), moed->url));
+}
+
+static void a_renewed_certificate_needs_no_restart(UNUSED void **state)
+{
+    char *certificate = strdup(scratch_path("live.pem")), *key = strdup(scratch_path("live.key"));
+
+    make_certificate(certificate, key);
+    copy_file("live.pem", "new.pem");
+    copy_file("live.key", "new.key");
+    make_certificate(certificate, key);
+    copy_file("live.pem", "old.pem");
+    struct daemon *moed = daemon_launch(LIST("--tls-cert", certificate, "--tls-key", key));
+
+    copy_file("new.pem", "live.pem"); /* half a renewal: the key is still the old one */
+    for (int tries = 0; !strstr(daemon_log(moed), "keeping the old certificate"); tries++) {
+        assert_true(tries < 600 && presents(moed, "old.pem"));
+        usleep(100000);
+    }
+    copy_file("new.key", "live.key");
+    for (int tries = 0; !presents(moed, "new.pem"); tries++) {
+        assert_true(tries < 600);
+        usleep(100000);
+    }
+    assert_false(presents(moed, "old.pem"));
+    daemon_stop(moed);
+    free(certificate);
+    free(key);
 }
 
 static void it_speaks_tls(void **state)
@@ -279,6 +328,7 @@ int main(void)
         cmocka_unit_test(it_listens_on_ipv6),
         cmocka_unit_test(it_listens_on_a_unix_socket),
         cmocka_unit_test(it_speaks_tls),
+        cmocka_unit_test(a_renewed_certificate_needs_no_restart),
         cmocka_unit_test(each_error_is_one_line_of_text),
         cmocka_unit_test(the_log_may_be_json_and_have_every_call),
         cmocka_unit_test(a_failed_lookup_is_no_usage_error),

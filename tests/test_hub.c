@@ -108,6 +108,18 @@ static void the_commands_take_a_hub_name(UNUSED void **state)
     assert_exits(LIST("serve", "acme/other"), 1, "run: hf download acme/other\n");
 }
 
+static void a_name_may_replace_the_models_own(UNUSED void **state)
+{
+    add_mixtral();
+    struct daemon *moed = daemon_start(LIST(NAME, "--name", "caf\xc3\xa9 \"1\""));
+    assert_answer(daemon_get(moed, "/v1/model"), 200, "\"name\":\"caf\xc3\xa9 \\\"1\\\"\"");
+    assert_answer(daemon_get(moed, "/metrics"), 200, "{model=\"caf\xc3\xa9 \\\"1\\\"\"");
+    assert_null(strstr(daemon_log(moed), NAME));
+    daemon_stop(moed);
+    assert_exits(LIST("serve", "--name", "two\nlines"), 2, "--name takes one line of UTF-8");
+    assert_exits(LIST("MOED_NAME=caf\xe9", "serve"), 2, "--name takes one line of UTF-8");
+}
+
 static void a_tag_chooses_among_ggufs(UNUSED void **state)
 {
     scratch_copy_file("gguf-llama/model.gguf", SNAPSHOT "/tiny-BF16.gguf");
@@ -167,6 +179,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         in_new_cache(each_variable_overrides_the_one_before),
         in_new_cache(the_commands_take_a_hub_name),
+        in_new_cache(a_name_may_replace_the_models_own),
         in_new_cache(a_tag_chooses_among_ggufs),
         in_new_cache(an_unfinished_download_says_how_to_finish),
         in_new_cache(what_cannot_be_a_repository_is_a_missing_path),

@@ -46,6 +46,7 @@ static enum status plan(struct serving *d, struct error *err)
     TRY(access_configure(&service->access, options, &d->listener, err));
     TRY(moed_open(&options->engine, &service->engine, err->message));
     service->model = moed_describe(service->engine);
+    service->name = options->name ? options->name : service->model->name;
     return limits_choose(options, service->engine, usable_memory(""), &service->limits, err);
 }
 
@@ -96,7 +97,7 @@ static enum status load(struct serving *d, struct error *err)
     const struct options *options = service->options;
     size_t layers = service->model->layer_count;
 
-    log_line(LOG_INFO, "loading %s: %zu layer%s, %s%s", service->model->name, layers,
+    log_line(LOG_INFO, "loading %s: %zu layer%s, %s%s", service->name, layers,
              layers == 1 ? "" : "s", size_text(service->model->weight_bytes).text,
              service->model->random_weights ? " of random weights" : "");
     if (service->model->layers->experts_only)
@@ -125,7 +126,7 @@ static void suggest_curl(const struct serving *d)
         text, sizeof text,
         "\nThis is the demo model. Send it a token:\n\n  curl %s%s%s://%s/v1/layers/%u/forward "
         "-d '{\"tokens\": [[0.1, -2, 0.3, 0.4, 0, 1, 0.5, -0.5]]}'\n",
-        d->service.access.key.length ? "-H \"Authorization: Bearer $MOED_API_KEY\" " : "", socket,
+        d->service.access.keys ? "-H \"Authorization: Bearer $MOED_API_KEY\" " : "", socket,
         scheme(options), options->unix_path ? "localhost" : d->listener.name,
         d->service.model->layers[0].index);
     spool_line(d->demo_output, text);
@@ -194,6 +195,7 @@ static void release(struct serving *d)
 {
     http_stop(d->http);
     listener_close(&d->listener);
+    keyring_destroy(d->service.access.keys);
     workers_destroy(d->service.workers);
     batcher_destroy(d->service.batcher);
     budget_destroy(d->service.budget);

@@ -12,8 +12,8 @@ enum status access_configure(struct access *access, const struct options *option
                              const struct listener *listener, struct error *err)
 {
     *access = (struct access){0};
-    TRY(api_key_read(&access->key, options->api_key, options->api_key_file, err));
-    if (access->key.length)
+    TRY(keyring_create(options->api_key, options->api_key_file, &access->keys, err));
+    if (access->keys)
         return OK;
     if (!listener->local && !options->no_auth)
         return fail(err, ERR_USAGE,
@@ -25,23 +25,12 @@ enum status access_configure(struct access *access, const struct options *option
     return OK;
 }
 
-/* Whether guess is the API key. The time taken depends only on the guess's length, so it reveals
- * nothing of the key. */
-static bool is_key(const struct access *access, const char *guess, size_t length)
-{
-    volatile size_t difference = length ^ access->key.length;
-
-    for (size_t i = 0; i < min_size(length, MAX_KEY_BYTES); i++)
-        difference |= (unsigned char)(guess[i] ^ access->key.text[i]);
-    return difference == 0;
-}
-
 enum status access_check_key(const struct access *access, const char *authorization,
                              struct error *err)
 {
     static const char scheme[] = "Bearer ";
 
-    if (access->key.length == 0)
+    if (!access->keys)
         return OK;
     if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
         return fail(err, ERR_INVALID, "send the API key as Authorization: Bearer KEY");
@@ -51,7 +40,9 @@ enum status access_check_key(const struct access *access, const char *authorizat
     size_t length = strlen(guess);
     while (length && guess[length - 1] == ' ')
         length--;
-    return is_key(access, guess, length) ? OK : fail(err, ERR_INVALID, "the API key is wrong");
+    return keyring_accepts(access->keys, guess, length)
+               ? OK
+               : fail(err, ERR_INVALID, "the API key is wrong");
 }
 
 struct host_name {

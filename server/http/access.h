@@ -1,17 +1,18 @@
 /* access.h - who may call: the API key, and the rules that hold when there is none. */
 #pragma once
 
-#include "base/api_key.h"
+#include "server/http/keyring.h"
 #include "server/http/listener.h"
 
 struct access {
-    struct api_key key; /* empty if none is required */
+    struct keyring *keys; /* NULL if none is required */
     bool local_origins_only;
     const char *own_host; /* --host, if Host is checked; else NULL */
 };
 
-/* Reads the API key, and works out which checks apply to this listener. Listening beyond loopback
- * with neither a key nor --no-auth is ERR_USAGE. */
+/* Reads the API keys, and works out which checks apply to this listener. Listening beyond loopback
+ * with neither a key nor --no-auth is ERR_USAGE. Destroy access->keys afterwards, whatever the
+ * result. */
 MUST_CHECK enum status access_configure(struct access *access, const struct options *options,
                                         const struct listener *listener, struct error *err);
 

@@ -236,6 +236,10 @@ void on_connection(void *context, struct MHD_Connection *connection, void **stat
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
         watchdog_add(all->watchdog, fd);
         set_deadline(all, fd, all->service->options->header_seconds);
+        if (all->certificate)
+            certificate_offer(all->certificate, MHD_get_connection_info(
+                                                    connection, MHD_CONNECTION_INFO_GNUTLS_SESSION)
+                                                    ->tls_session);
     } else {
         watchdog_remove(all->watchdog, fd);
     }

@@ -4,18 +4,20 @@
 
 #include <microhttpd.h>
 
+#include "server/http/certificate.h"
 #include "server/http/service.h"
 #include "server/http/watchdog.h"
 
 struct exchanges {
     struct service *service;
     struct watchdog *watchdog;
+    struct certificate *certificate; /* NULL without TLS */
     /* A 503 made in advance, for when no reply can be allocated. */
     struct MHD_Response *out_of_memory;
 };
 
 /* Runs when a connection opens or closes, and starts or stops the watchdog's watch on its
- * socket. */
+ * socket. It also gives a new TLS connection the latest certificate. */
 void on_connection(void *context, struct MHD_Connection *connection, void **state,
                    enum MHD_ConnectionNotificationCode event);
 

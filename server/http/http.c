@@ -4,21 +4,17 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "base/file.h"
 #include "base/log.h"
 #include "server/body/reply.h"
 #include "server/http/exchange.h"
 
-enum {
-    MAX_PEM_BYTES = 1 << 20,
-    SPARE_FILES =
-        2048, /* beside connections and the model's files: lingering sockets, and the rest */
-};
+/* Descriptors beside those of connections and the model's files: lingering sockets, and the rest.
+ */
+enum { SPARE_FILES = 2048 };
 
 struct http {
     struct exchanges exchanges;
     struct MHD_Daemon *daemon;
-    char *certificate, *key;
     struct listener *listener;
 
     atomic_bool started;
@@ -57,17 +53,16 @@ static enum status prepare(struct http *http, size_t *connections, struct error 
     static char no_memory[] = "{\"error\": \"out of memory; try again\"}\n";
     const struct options *options = http->exchanges.service->options;
     const size_t held = http->exchanges.service->model->open_files;
-    size_t files = limit_files(*connections + held), size;
+    size_t files = limit_files(*connections + held);
     size_t spare = min_size(SPARE_FILES, (files - held) / 4);
 
     if (files - held - spare < *connections) {
         *connections = files - held - spare;
         log_line(LOG_WARNING, "ulimit -n allows only %zu connections", *connections);
     }
-    if (options->tls_cert) {
-        TRY(file_read(options->tls_cert, MAX_PEM_BYTES, &http->certificate, &size, err));
-        TRY(file_read(options->tls_key, MAX_PEM_BYTES, &http->key, &size, err));
-    }
+    if (options->tls_cert)
+        TRY(certificate_create(options->tls_cert, options->tls_key, &http->exchanges.certificate,
+                               err));
     struct MHD_Response *apology = http->exchanges.out_of_memory =
         MHD_create_response_from_buffer(strlen(no_memory), no_memory, MHD_RESPMEM_PERSISTENT);
     http->exchanges.watchdog = watchdog_start(files, spare / 2);
@@ -83,10 +78,11 @@ static enum status prepare(struct http *http, size_t *connections, struct error 
 static enum status start_daemon(struct http *http, size_t connections, struct error *err)
 {
     const struct options *options = http->exchanges.service->options;
+    const struct certificate *certificate = http->exchanges.certificate;
     unsigned threads = (unsigned)min_size(2 + options->threads / 8, 16);
     struct MHD_OptionItem tls[] = {
-        {MHD_OPTION_HTTPS_MEM_CERT, 0, http->certificate},
-        {MHD_OPTION_HTTPS_MEM_KEY, 0, http->key},
+        {MHD_OPTION_HTTPS_MEM_CERT, 0, certificate ? certificate_chain_text(certificate) : NULL},
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, certificate ? certificate_key_text(certificate) : NULL},
         {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"},
         {MHD_OPTION_END, 0, NULL},
     };
@@ -96,7 +92,7 @@ static enum status start_daemon(struct http *http, size_t connections, struct er
     // clang-format off
     http->daemon = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG |
-            (http->key ? MHD_USE_TLS : 0),
+            (certificate ? MHD_USE_TLS : 0),
         0, NULL, NULL, on_request, &http->exchanges,
         MHD_OPTION_EXTERNAL_LOGGER, on_complaint, http,
         MHD_OPTION_URI_LOG_CALLBACK, on_first_line, &http->exchanges,
@@ -106,14 +102,10 @@ static enum status start_daemon(struct http *http, size_t connections, struct er
         MHD_OPTION_THREAD_POOL_SIZE, threads,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)connections,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES,
-        MHD_OPTION_ARRAY, http->key ? tls : &tls[COUNT_OF(tls) - 1],
+        MHD_OPTION_ARRAY, certificate ? tls : &tls[COUNT_OF(tls) - 1],
         MHD_OPTION_END);
     // clang-format on
     http->started = true;
-    if (!http->daemon && http->key)
-        return fail(err, ERR_INVALID,
-                    "%s and %s are not a PEM certificate and its unencrypted key: %s",
-                    options->tls_cert, options->tls_key, http->complaint.message);
     if (!http->daemon)
         return fail(err, ERR_SYSTEM, "cannot start the HTTP server: %s", http->complaint.message);
     return OK;
@@ -147,7 +139,6 @@ void http_stop(struct http *http)
     MHD_stop_daemon(http->daemon);
     watchdog_stop(http->exchanges.watchdog);
     MHD_destroy_response(http->exchanges.out_of_memory);
-    free(http->certificate);
-    free(http->key);
+    certificate_destroy(http->exchanges.certificate);
     free(http);
 }

@@ -15,6 +15,7 @@ struct service {
     const struct route *routes;
     struct moed_model *engine;
     const struct moed_model_info *model; /* its ETags and fingerprints come with the weights */
+    const char *name;                    /* --name, or else the model's own */
     char *description;                   /* the reply to /v1/model, once the weights are loaded */
     struct limits limits;
     struct access access;

@@ -97,7 +97,7 @@ enum status describe_model(struct service *service, struct error *err)
 
     // clang-format off
     json_auto_t *description = json_pack("{ss ss si sb sI sI sI si si ss so ss so so}",
-        "name", model->name,
+        "name", service->name,
         "model_type", model->model_type,
         "d_model", (int)model->d_model,
         "random_weights", model->random_weights,

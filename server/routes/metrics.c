@@ -49,7 +49,7 @@ static void write_label(FILE *out, const char *before, const char *value)
 static void write_info(FILE *out, const struct service *service)
 {
     declare(out, "moed_info", "gauge", "Always 1; the labels say what is served.");
-    write_label(out, "moed_info{model", service->model->name);
+    write_label(out, "moed_info{model", service->name);
     write_label(out, ",model_type", service->model->model_type);
     write_label(out, ",isa", service->model->isa);
     write_label(out, ",version", MOED_VERSION);

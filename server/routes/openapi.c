@@ -52,7 +52,7 @@ enum status handle_openapi(struct call *call, struct error *err)
     json_t *document = json_loads(openapi_text, 0, NULL);
     json_t *figures = describe_figures(call->service);
 
-    if (!call->service->access.key.length)
+    if (!call->service->access.keys)
         json_object_del(document, "security");
     if (json_object_update_recursive(document, figures) != 0) {
         json_decref(document);
