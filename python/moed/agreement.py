@@ -184,6 +184,8 @@ def check(
     with torch.device("meta"):
         layers = find_decoder(base(config).eval()).layers
     text, saved_text = config.get_text_config(), saved.get_text_config()
+    # One layer's activation will do, since an expert may take 200 MB. A thin folder has the first.
+    first = min((entry["index"] for entry in entries), default=None)
     top_ks: list[int] = []
     for entry in entries:
         index = entry["index"]
@@ -198,7 +200,7 @@ def check(
             comparison.check_experts(verify)
             if verify:
                 comparison.check_routing()
-            if verify and not top_ks:  # one layer will do, and an expert may take 200 MB
+            if verify and index == first:
                 comparison.check_activation()
         top_ks.append(comparison.top_k)
     return top_ks

@@ -67,8 +67,11 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
         size = int.from_bytes(file.read(8), "little")
         if not 0 < size <= path.stat().st_size - 8:
             raise ValueError(f"{path} is not a safetensors file; is the download complete?")
-        header = json.loads(file.read(size))
-    header.pop("__metadata__", None)
+        try:
+            header = json.loads(file.read(size))
+            header.pop("__metadata__", None)
+        except (ValueError, TypeError, AttributeError):
+            raise ValueError(f"{path} has a damaged header; download it again") from None
     return header, 8 + size
 
 

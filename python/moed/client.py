@@ -1,9 +1,11 @@
 """Calls a daemon's layers."""
 
 import math
+import operator
 import os
 import ssl
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar, cast
 from urllib.parse import urlencode
@@ -24,6 +26,7 @@ T = TypeVar("T")  # a NumPy array or a torch tensor
 class Routing(Generic[T]):
     experts: T  # [..., top_k] of int32, heaviest first
     weights: T  # [..., top_k] of float32
+    logits: T | None = field(default=None, kw_only=True)  # [..., experts] of float32, if asked for
 
 
 @dataclass(slots=True)
@@ -34,7 +37,13 @@ class Result(Routing[T]):
 def query_of(**parameters: object) -> str:
     """Such as "?top_k=3", from the parameters that are not None; "" if all are None."""
     given = {name: value for name, value in parameters.items() if value is not None}
-    return f"?{urlencode(given)}" if given else ""
+    return f"?{urlencode(given, safe=',')}" if given else ""
+
+
+def router_query(top_k: int | None, exclude: Iterable[int] | None, logits: bool) -> str:
+    """The query that asks these of a layer's router."""
+    listed = ",".join(str(operator.index(e)) for e in (() if exclude is None else exclude))
+    return query_of(top_k=top_k, exclude=listed or None, logits="true" if logits else None)
 
 
 class Client:
@@ -92,25 +101,35 @@ class Client:
         top_k: int | None = None,
         experts: Any = None,
         weights: Any = None,
+        exclude: Iterable[int] | None = None,
+        logits: bool = False,
     ) -> Result[T]:
         """Runs x, of shape [..., d_model], through a layer. experts and weights, both
-        [..., top_k], replace its router. The results are of x's kind, and on its device."""
+        [..., top_k], replace its router. The results are of x's kind, and on its device. exclude
+        and logits are as for route."""
         inputs = {"tokens": as_floats(x)}
         if experts is not None:
             inputs["experts"] = as_integers(experts)
         if weights is not None:
             inputs["weights"] = as_floats(weights)
-        path = f"/v1/layers/{layer:d}/forward{query_of(top_k=top_k)}"
+        path = f"/v1/layers/{layer:d}/forward{router_query(top_k, exclude, logits)}"
         reply = self._call(path, inputs, self._etag(layer))
-        return Result(
-            like(x, reply["experts"]), like(x, reply["weights"]), like(x, reply["outputs"])
-        )
+        return Result(**{name: like(x, array) for name, array in reply.items()})
 
-    def route(self, layer: int, x: T, *, top_k: int | None = None) -> Routing[T]:
-        """Says which experts a layer would choose, without running them."""
-        path = f"/v1/layers/{layer:d}/route{query_of(top_k=top_k)}"
+    def route(
+        self,
+        layer: int,
+        x: T,
+        *,
+        top_k: int | None = None,
+        exclude: Iterable[int] | None = None,
+        logits: bool = False,
+    ) -> Routing[T]:
+        """Says which experts a layer would choose, without running them. It routes as if the
+        experts in exclude had been removed. With logits, the result has the router's logits too."""
+        path = f"/v1/layers/{layer:d}/route{router_query(top_k, exclude, logits)}"
         reply = self._call(path, {"tokens": as_floats(x)}, self._etag(layer))
-        return Routing(like(x, reply["experts"]), like(x, reply["weights"]))
+        return Routing(**{name: like(x, array) for name, array in reply.items()})
 
     def experts(
         self,

@@ -7,10 +7,6 @@ from typing import Any
 
 import transformers
 
-NO_ROUTER_LOGITS = (
-    "output_router_logits=True cannot be honoured, since moed does not return router logits; "
-    "Client.route gives each token's experts and their weights"
-)
 LOADER_OPTIONS = ("dtype", "torch_dtype", "quantization_config")  # named like a config's settings
 
 
@@ -41,12 +37,9 @@ def override(saved: Any, folder: Path, options: dict[str, Any]) -> Any:
         config.update(changes)
     else:
         config = type(saved).from_pretrained(given, **changes)
-    if changes.get("output_router_logits") or wants_router_logits(config) > wants_router_logits(
-        saved
-    ):
-        raise ValueError(NO_ROUTER_LOGITS)
-    if wants_router_logits(config):  # training leaves it on in many a published config.json
-        message = f"output_router_logits in {folder}/config.json is off: moed does not return them"
+    # Training leaves this on in many a published config.json, and generate then fails.
+    if wants_router_logits(saved) and "output_router_logits" not in changes:
+        message = f"output_router_logits in {folder}/config.json is turned off; pass it to a call"
         warnings.warn(message, stacklevel=3)
         for part in (config, config.get_text_config()):
             part.output_router_logits = False

@@ -4,6 +4,7 @@ A model calls once per layer for every token, and http.client would take longer 
 than the daemon takes over a small layer.
 """
 
+import ipaddress
 import re
 import socket
 import ssl
@@ -48,6 +49,15 @@ class Address:
         sock = socket.create_connection((self.host, self.port), timeout)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return self.tls.wrap_socket(sock, server_hostname=self.host) if self.tls else sock
+
+
+def is_same_machine(sock: socket.socket) -> bool:
+    """Whether a connected socket's peer is on this machine: by a Unix socket, by loopback, or at
+    the address that this end has."""
+    if sock.family not in (socket.AF_INET, socket.AF_INET6):
+        return True
+    peer = sock.getpeername()[0]
+    return peer == sock.getsockname()[0] or ipaddress.ip_address(peer).is_loopback
 
 
 class Connection:

@@ -10,19 +10,31 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
-# A library's handle also finds the symbols of those that it links: torch's own OpenMP, and libc.
-SPINS = sys.platform == "linux" and torch.backends.openmp.is_available()
-runtime = ctypes.PyDLL(torch._C.__file__) if SPINS else None
+LOCK_SYMBOLS = [f"pthread_rwlock_{verb}" for verb in ("init", "wrlock", "rdlock", "unlock")]
+SYMBOLS = ["GOMP_parallel_start", "GOMP_parallel_end", *LOCK_SYMBOLS]
 Lock = ctypes.c_int64 * 16  # at least a pthread_rwlock_t
+
+
+@cache
+def find_runtime() -> ctypes.PyDLL | None:
+    """torch's library, if it has all the SYMBOLS. A library's handle also finds the symbols of
+    those that it links, which here are torch's own OpenMP, and libc."""
+    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+        return None
+    library = ctypes.PyDLL(torch._C.__file__)
+    return library if all(hasattr(library, symbol) for symbol in SYMBOLS) else None
 
 
 @contextmanager
 def parked(wanted: bool) -> Iterator[None]:
-    """A context in which torch's workers sleep. An operation inside it runs on one thread."""
-    if not (wanted and runtime):
+    """A context in which torch's workers sleep, if that is wanted and possible. An operation inside
+    it runs on one thread."""
+    runtime = find_runtime() if wanted else None
+    if not runtime:
         yield
         return
     lock, threads = Lock(), torch.get_num_threads()

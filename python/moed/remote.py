@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
+from transformers.utils.output_capturing import _active_collector
 
 from . import adapters
 from .checkpoint import BLOCK_NAMES
-from .client import Client
-from .configs import NO_ROUTER_LOGITS, wants_router_logits
+from .client import Client, router_query
 from .errors import Error
 from .parking import parked
 from .tensors import as_floats, like
@@ -38,17 +38,36 @@ class RemoteBlock(torch.nn.Module):
         super().__init__()
         self.client, self.layer, self.etag = client, entry["index"], entry.get("etag")
         self.top_k, self.returns_pair = top_k, returns_pair
+        self.expert_count = entry["experts"]
+        self.excluded: frozenset[int] = frozenset()  # study.py sets these two
+        self.recordings: list[Any] = []
+
+    def _collected_logits(self) -> Any:
+        """The list in which transformers gathers each router's logits during a call with
+        output_router_logits=True. None in any other call, and for a dense block."""
+        collector = _active_collector.get()
+        return collector.get("router_logits") if collector and self.expert_count > 1 else None
 
     def extra_repr(self) -> str:
         return f"layer {self.layer} at {self.client.url}"
 
     @torch.compiler.disable
     def forward(self, hidden: torch.Tensor) -> Any:
-        path = f"/v1/layers/{self.layer}/forward?top_k={self.top_k}"
+        collected, recordings = self._collected_logits(), self.recordings
+        wants_logits = collected is not None or bool(recordings)
+        query = f"?top_k={self.top_k}"
+        if wants_logits or self.excluded:
+            query = router_query(self.top_k, self.excluded, wants_logits)
+        path = f"/v1/layers/{self.layer}/forward{query}"
         inputs = {"tokens": as_floats(hidden)}
-        with parked(hidden.is_cpu):
+        with parked(hidden.is_cpu and self.client._transport.is_local):
             reply = self.client._call(path, inputs, self.etag)
         outputs = like(hidden, reply["outputs"])
+        if collected is not None:
+            collected.append(like(hidden, reply["logits"]).flatten(0, -2))
+        for recording in recordings:
+            tensors = {name: like(hidden, array) for name, array in reply.items()}
+            recording.add(self.layer, tensors | {"tokens": hidden})
         if hidden.requires_grad:
             outputs = NoGradient.apply(hidden, outputs)
         return (outputs, None) if self.returns_pair else outputs
@@ -75,13 +94,6 @@ def block_names(layer: Any) -> list[str]:
     return [name for name in BLOCK_NAMES if getattr(layer, name, None) is not None]
 
 
-def refuse_router_logits(module: Any, _: Any, options: dict[str, Any]) -> None:
-    """A forward hook that raises if a call asks for router logits, which moed does not return."""
-    wanted = options.get("output_router_logits")
-    if wants_router_logits(module.config) if wanted is None else wanted:
-        raise ValueError(NO_ROUTER_LOGITS)
-
-
 def replace_blocks(
     model: Any, client: Client, entries: list[dict[str, Any]], top_ks: list[int]
 ) -> None:
@@ -100,9 +112,6 @@ def replace_blocks(
         ignored.add(rf"\.{entry['index']}\.({'|'.join(BLOCK_NAMES)})\.")
     model._keys_to_ignore_on_load_unexpected = ignored
     adapters.guard(model, layers)
-    if any(entry["experts"] > 1 for entry in entries):
-        for module in {model, decoder}:
-            module.register_forward_pre_hook(refuse_router_logits, with_kwargs=True)
 
 
 def builder(base: Any, client: Client, entries: list[dict[str, Any]], top_ks: list[int]) -> Any:

@@ -8,7 +8,7 @@ import ssl
 import time
 from typing import Any
 
-from .connection import Address, Connection, ProtocolError
+from .connection import Address, Connection, ProtocolError, is_same_machine
 from .errors import CheckpointMismatch, Error, Unavailable
 
 CONNECT_SECONDS = 5.0
@@ -46,6 +46,7 @@ class Transport:
         self._idle: list[Connection] = []
         self._process = os.getpid()
         self._contacted = False
+        self.is_local = False  # whether the latest connection led to this machine
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": []}  # a copy opens its own connections
@@ -134,4 +135,5 @@ class Transport:
     def _connect(self) -> socket.socket:
         sock = self._address.connect(min(self._timeout or CONNECT_SECONDS, CONNECT_SECONDS))
         sock.settimeout(self._timeout)
+        self.is_local = is_same_machine(sock)
         return sock

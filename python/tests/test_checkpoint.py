@@ -2,9 +2,10 @@
 
 import pytest
 from daemons import FIXTURES, Daemon
-from moed import agreement, configs
+from moed import agreement, configs, manifest
 from moed.checkpoint import Checkpoint
 from moed.files import Files
+from moed.thin import write_thin
 
 FOLDERS = sorted(
     path.parent.name
@@ -15,7 +16,7 @@ FOLDERS = sorted(
 
 @pytest.mark.parametrize("name", FOLDERS)
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
-def test_a_daemon_agrees_with_its_own_folder(name):
+def test_a_daemon_agrees_with_its_own_folder(name, tmp_path):
     checkpoint = Checkpoint(Files(str(FIXTURES / name), {}).weight_files())
     base = configs.model_class(FIXTURES / name)
     config = base.config_class.from_pretrained(FIXTURES / name)
@@ -25,6 +26,15 @@ def test_a_daemon_agrees_with_its_own_folder(name):
         assert top_ks == [layer["top_k"] for layer in layers]
         for layer in layers:
             assert checkpoint.fingerprint(layer["index"], layer["experts"]) == layer["fingerprint"]
+
+        write_thin(str(FIXTURES / name), tmp_path)
+        thin = Checkpoint([tmp_path / manifest.WEIGHTS])
+        assert agreement.check(daemon.client, layers, base, config, config, thin, True) == top_ks
+        left_out = manifest.read(tmp_path)
+        for layer in layers:
+            assert left_out[layer["index"]] == manifest.Block(
+                layer["experts"], layer["fingerprint"]
+            )
 
 
 def test_names_a_file_that_was_not_downloaded(tmp_path):

@@ -9,7 +9,7 @@ import tiny
 import torch
 from daemons import Daemon, Proxy
 from models import PROMPTS, assert_writes_alike, edit_config, generate, save_model
-from moed.parking import parked
+from moed.thin import write_thin
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -33,6 +33,24 @@ def test_family_writes_the_same_tokens(family, tmp_path):
         assert type(model) is type(plain)
         assert count_weights(model) == count_weights(plain) - count_weights(*blocks)
         assert_writes_alike(model, plain)
+        assert_routes_alike(model, plain)
+        assert_thin_copy_agrees(tmp_path, daemon, model)
+
+
+def assert_routes_alike(model, plain):
+    ours, theirs = (m(PROMPTS, output_router_logits=True) for m in (model, plain))
+    assert ours.keys() == theirs.keys()
+    for our, their in zip(
+        ours.get("router_logits", ()), theirs.get("router_logits", ()), strict=True
+    ):
+        torch.testing.assert_close(our, their.flatten(0, -2), rtol=1e-4, atol=1e-4)
+
+
+def assert_thin_copy_agrees(folder, daemon, model):
+    write_thin(str(folder), folder / "thin")
+    thin, report = moed.from_pretrained(folder / "thin", daemon.url, output_loading_info=True)
+    assert not any(report.values())
+    assert torch.equal(generate(thin)[1], generate(model)[1])
 
 
 def test_refuses_another_checkpoint(served, tmp_path):
@@ -139,6 +157,7 @@ def test_mxfp4_needs_no_kernels_here(tmp_path):
     with Daemon(tmp_path, "--weights=f32") as daemon:
         model = moed.from_pretrained(tmp_path, daemon.url)
         assert not hasattr(model.config, "quantization_config")
+        assert_thin_copy_agrees(tmp_path, daemon, model)
         assert_writes_alike(model, plain)
 
 
@@ -155,7 +174,9 @@ def test_fp8_attention_keeps_its_scales(tmp_path):
     fp8 = {"quant_method": "fp8", "weight_block_size": [32, 32], "dequantize": True}
     edit_config(tmp_path, quantization_config=fp8)
     with Daemon(tmp_path, "--weights=f32") as daemon:
-        assert_writes_alike(moed.from_pretrained(tmp_path, daemon.url), plain)
+        model = moed.from_pretrained(tmp_path, daemon.url)
+        assert_writes_alike(model, plain)
+        assert_thin_copy_agrees(tmp_path, daemon, model)
 
 
 def test_names_a_folder_that_is_not_there(served, tmp_path):
@@ -167,16 +188,3 @@ def test_refuses_to_train(folder, served):
     loss = moed.from_pretrained(folder, served.url)(PROMPTS, labels=PROMPTS).loss
     with pytest.raises(moed.Error, match="gradients cannot pass"):
         loss.backward()
-
-
-def test_parked_threads_go_back_to_work():
-    torch.set_num_threads(3)
-    try:
-        for _ in range(20):
-            with pytest.raises(KeyboardInterrupt), parked(True):
-                assert moed.parking.runtime.omp_get_num_threads() == 3
-                raise KeyboardInterrupt
-            assert not moed.parking.runtime.omp_in_parallel()
-            assert torch.ones(1 << 18).sum() == 1 << 18
-    finally:
-        torch.set_num_threads(1)

@@ -4,6 +4,7 @@ import families
 import moed
 import pytest
 import tiny
+import torch
 import transformers
 from daemons import FIXTURES, Daemon
 from models import PROMPTS, assert_writes_alike, copy_model, edit_config, load_plain, save_model
@@ -117,19 +118,11 @@ def test_refuses_a_gguf_file(folder, served):
         moed.from_pretrained(folder, served.url, gguf_file=next(FIXTURES.glob("*/*.gguf")))
 
 
-@pytest.mark.filterwarnings("ignore:.*max_length")
-def test_refuses_router_logits(folder, served, tmp_path):
-    refused = pytest.raises(ValueError, match="moed does not return router logits")
-    for way in ("argument", "config"):
-        with refused:
-            load(folder, served, way, {"output_router_logits": True}, tmp_path)
-    model = moed.from_pretrained(folder, served.url)
-    for call in (model, model.forward, model.model, model.generate):
-        with refused:
-            call(PROMPTS, output_router_logits=True)
-    model.config.output_router_logits = True
-    with refused:
-        model(PROMPTS)
+@pytest.mark.parametrize("way", ["argument", "config"])
+def test_router_logits_may_be_on_in_the_config(folder, plain, served, tmp_path, way):
+    model = load(folder, served, way, {"output_router_logits": True}, tmp_path)
+    expected = plain(PROMPTS, output_router_logits=True).router_logits
+    torch.testing.assert_close(model(PROMPTS).router_logits, expected)
 
 
 def test_router_logits_left_on_by_training_are_turned_off(folder, plain, served, tmp_path):
