@@ -1,3 +1,15 @@
+# The Python package's wheel, and its tests.
+
+# The package's build runs make too, and finds the programs here up to date. auditwheel then adds the
+# shared libraries that they need, and names the oldest glibc on which they run.
+wheel: $(PROGRAMS) $(VENV)/bin/uv ## Build a wheel with moed, moed-load and their libraries
+	$(PIP_INSTALL) auditwheel patchelf
+	rm -rf $(BUILD)/wheel $(BUILD)/moed-*.whl
+	+MOED_BUILD=$(BUILD) $(VENV)/bin/uv build --quiet --wheel --out-dir $(BUILD)/wheel python
+	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir $(BUILD) $(BUILD)/wheel/*.whl \
+	    2>$(BUILD)/wheel/log || { cat $(BUILD)/wheel/log >&2; exit 1; }
+	echo "  wheel  $$(ls $(BUILD)/moed-*.whl)"
+
 # The tests that need PyTorch or outside clients. ARGS go to pytest.
 
 # NVIDIA's later wheels of perf_analyzer need glibc 2.38. This one needs no GPU, only the library.
@@ -13,4 +25,4 @@ test-clients: $(BUILD)/moed $(PERF_ANALYZER)/bin/perf_analyzer ## Test the Pytho
 	MOED=$(BUILD)/moed PERF_ANALYZER=$(abspath $(PERF_ANALYZER)) PYTHONPATH=$(CURDIR)/python \
 	    $(VENV)/bin/pytest --quiet python/tests $(ARGS)
 
-.PHONY: test-clients
+.PHONY: wheel test-clients

@@ -48,9 +48,9 @@ pytest_deploy = MOED_BUILD=$(BUILD) $(VENV)/bin/pytest -q tests/deploy/$(subst -
 
 $(DEPLOY_TESTS): $(PROGRAMS) $(VENV)/bin/uv
 
-test-install: deb ## Test make install, the Debian package and the wheel
+test-install: deb wheel ## Test make install, the Debian package and the wheel
 	$(REQUIRE) git g++ mandoc systemd
-	$(PIP_INSTALL) pytest
+	$(PIP_INSTALL) pytest hatchling
 	$(pytest_deploy)
 
 test-manifests: ## Validate the Compose file and the Kubernetes manifests

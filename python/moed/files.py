@@ -62,7 +62,13 @@ class Files:
         return [self.folder / name for name in names]
 
     def _download(self, names: Iterable[str]) -> Path:
-        from huggingface_hub import snapshot_download
+        try:
+            from huggingface_hub import snapshot_download
+        except ModuleNotFoundError:
+            message = (
+                f"{self.name} is no folder; for a name on the Hub, pip install huggingface_hub"
+            )
+            raise ImportError(message) from None
 
         patterns = [glob.escape((self._subfolder / name).as_posix()) for name in names]
         try:

@@ -96,7 +96,7 @@ def test_a_daemon_with_other_weights_is_refused(thin, tmp_path):
     ],
 )
 def test_a_daemon_with_other_settings_is_refused(tmp_path, family, setting, text):
-    save_model(tmp_path / "whole", family, {"norm_topk_prob": False})
+    save_model(tmp_path / "whole", family, {})
     write_thin(str(tmp_path / "whole"), tmp_path / "thin")
     edit_config(tmp_path / "whole", **setting)
     with Daemon(tmp_path / "whole") as daemon, pytest.raises(moed.CheckpointMismatch, match=text):

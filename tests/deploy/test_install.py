@@ -5,15 +5,29 @@ import os
 import re
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
-from harness import DEMO_REQUEST, MOED, built_package, call, demo_reply, run, serving
+from harness import (
+    BUILD,
+    DEMO_REQUEST,
+    MOED,
+    built_package,
+    call,
+    demo_reply,
+    free_ports,
+    run,
+    running,
+    serving,
+    wait_until_ready,
+)
 
 UV = Path(sys.executable).with_name("uv")
 
 # Not those of the make that started these tests.
 ENVIRONMENT = {"PATH": os.environ["PATH"]}
+FROM_MAKE = ("MAKEFLAGS", "MAKELEVEL", "MFLAGS", "MOED_BUILD", "CFLAGS")
 
 
 def check_installation(prefix):
@@ -42,14 +56,28 @@ def run_the_manuals_program(folder, compiler, **variables):
 
 
 @pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    """The installation and the wheel from a clone of the last commit, which is then deleted."""
+def installations(tmp_path_factory):
+    """A folder with two installations of the last commit: in venv/, by pip from its git URL, and in
+    prefix/, by make from a clone. They share their objects, which are deleted with the clone."""
     folder = tmp_path_factory.mktemp("install")
-    run("git", "clone", Path.cwd().as_uri(), folder / "clone")
-    run("make", "install", f"PREFIX={folder}/prefix", cwd=folder / "clone", env=ENVIRONMENT)
-    run(UV, "build", "--wheel", "--out-dir", folder / "prefix", folder / "clone/python")
-    shutil.rmtree(folder / "clone")
-    return folder / "prefix"
+    url, clone, build = Path.cwd().as_uri(), folder / "clone", folder / "build"
+    run("git", "clone", url, clone)
+    create_venv(folder / "venv", f"git+{clone.as_uri()}#subdirectory=python", MOED_BUILD=str(build))
+    place = f"BUILD={build}", f"PREFIX={folder}/prefix"
+    run("make", "install", *place, cwd=clone, env=ENVIRONMENT)
+    shutil.rmtree(clone)
+    shutil.rmtree(build)
+    return folder
+
+
+@pytest.fixture
+def prefix(installations):
+    return installations / "prefix"
+
+
+@pytest.fixture
+def installed_from_git(installations):
+    return installations / "venv"
 
 
 def test_an_installed_clone_serves_the_demo_and_the_dashboard(prefix):
@@ -112,15 +140,96 @@ def test_the_library_exports_its_header_and_neither_prints_nor_speaks_http(prefi
     assert not imported & {"stdout", "stderr", "printf", "puts", "write", "exit"}
 
 
-def test_the_wheel_calls_the_installed_daemon(prefix, tmp_path):
-    run(UV, "venv", "--python", sys.executable, tmp_path)
-    run(UV, "pip", "install", "--python", tmp_path, *prefix.glob("*.whl"))
-    with serving(prefix / "bin/moed") as port:
+def create_venv(folder, *packages, **variables):
+    """A new environment, in which pip has installed the packages with these variables set."""
+    run(UV, "venv", "--seed", "--python", sys.executable, folder)
+    run(UV, "pip", "install", "--python", folder, "numpy")  # quicker than pip
+    inherited = {name: value for name, value in os.environ.items() if name not in FROM_MAKE}
+    run(folder / "bin/pip", "install", "--no-cache-dir", *packages, env=inherited | variables)
+    return folder
+
+
+def check_client(venv, moed):
+    with serving(moed) as port:
         client = f"moed.Client('http://127.0.0.1:{port}')"
         tokens = f"numpy.float32({DEMO_REQUEST}['tokens'])"
         script = f"import moed, numpy; print({client}.forward(0, {tokens}).outputs[0].tolist())"
-        outputs = json.loads(run(tmp_path / "bin/python", "-c", script, cwd="/"))
+        outputs = json.loads(run(venv / "bin/python", "-c", script, cwd="/"))
     assert outputs == pytest.approx(json.loads(demo_reply())["outputs"][0], rel=1e-6)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """An environment that has the wheel from `make wheel`."""
+    [built] = BUILD.glob("moed-*manylinux*.whl")
+    return create_venv(tmp_path_factory.mktemp("wheel"), built)
+
+
+def test_the_wheel_has_the_programs_and_the_client(wheel):
+    check_installation(wheel)
+    check_client(wheel, wheel / "bin/moed")
+
+
+@pytest.mark.parametrize("name", ["moed", "moed-load"])
+def test_the_wheel_carries_every_library_that_a_bare_system_lacks(wheel, name):
+    [program] = wheel.glob(f"lib/*/site-packages/moed/bin/{name}")
+    found = re.findall(r"(\S+)\.so\S* => (\S+)", run("ldd", program))
+    outside = {library for library, path in found if not path.startswith(str(wheel))}
+    assert "libc" in outside and outside <= {"libc", "libm", "libresolv", "libz", "libgcc_s"}
+
+
+def test_the_wheel_serves_and_thins_a_model_by_its_hub_name(wheel, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub/models--acme--tiny", "0" * 40
+    shutil.copytree("tests/fixtures/mixtral-sharded", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    with serving(wheel / "bin/moed", "acme/tiny") as port:
+        model = json.loads(call(port, "/v1/model").body)
+    assert model["name"] == "acme/tiny"
+
+    thin = wheel / "bin/moed-thin", "acme/tiny", tmp_path / "thin"
+    assert "pip install huggingface_hub" in run(*thin, status=1)
+    run(UV, "pip", "install", "--python", wheel, "huggingface_hub")
+    run(*thin)
+    left_out = json.loads((tmp_path / "thin/moed-thin.json").read_text())["layers"]
+    for layer in model["layers"]:
+        assert left_out[str(layer["index"])]["fingerprint"] == layer["fingerprint"]
+
+
+def test_the_wheels_daemon_gets_signals_itself(wheel):
+    [port] = free_ports(1)
+    with running(wheel / "bin/moed", "serve", "--port", port) as daemon:
+        wait_until_ready(port)
+        daemon.terminate()
+        assert daemon.wait(60) == 0
+
+
+def test_a_git_url_installs_the_programs_too(installed_from_git):
+    check_installation(installed_from_git)
+    check_client(installed_from_git, installed_from_git / "bin/moed")
+
+
+def test_without_a_compiler_the_client_installs_alone_and_says_so(prefix, tmp_path):
+    broken = {"CC": "no-such-compiler", "MOED_BUILD": str(tmp_path / "build")}
+    venv = create_venv(tmp_path / "venv", "./python", **broken)
+    check_client(venv, prefix / "bin/moed")
+    said = run(venv / "bin/moed", "serve", status=1, env={"PATH": str(venv / "bin")})
+    assert "only moed's Python client was installed" in said and "no-such-compiler" in said
+
+    both = {"PATH": f"{venv}/bin:{prefix}/bin"}  # it must not hide a daemon from elsewhere
+    assert run(venv / "bin/moed", "--version", env=both) == run(MOED, "--version")
+
+
+def test_on_another_system_the_wheel_is_the_client_alone(tmp_path):
+    script = (
+        "import sys, hatchling.build, hatchling.builders.wheel; sys.platform = 'darwin'; "
+        "hatchling.build.build_wheel(sys.argv[1])"
+    )
+    run(sys.executable, "-c", script, tmp_path, cwd="python")
+    [built] = tmp_path.glob("*-py3-none-any.whl")
+    [note] = zipfile.Path(built, "moed/bin/").iterdir()
+    assert note.read_text().endswith("because the daemon runs only on Linux")
 
 
 def test_the_manual_is_valid_and_has_every_option(prefix):
