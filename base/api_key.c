@@ -6,7 +6,7 @@
 #include "base/text.h"
 
 /* Some bytes of a text, from start up to end. */
-struct line {
+struct excerpt {
     const char *start, *end;
 };
 
@@ -15,7 +15,7 @@ static bool is_line_break(char c)
     return c == '\n' || c == '\r';
 }
 
-static struct line trimmed(struct line line)
+static struct excerpt trimmed(struct excerpt line)
 {
     while (line.start < line.end && (*line.start == ' ' || *line.start == '\t'))
         line.start++;
@@ -26,14 +26,14 @@ static struct line trimmed(struct line line)
 
 /* Moves the start of rest past its next line that holds a key, and sets *key to that key. Returns
  * false if there is no further key. */
-static bool next_key(struct line *rest, struct line *key)
+static bool next_key(struct excerpt *rest, struct excerpt *key)
 {
     while (rest->start < rest->end) {
         const char *end = rest->start +=
             byte_order_mark(rest->start, (size_t)(rest->end - rest->start));
         while (end < rest->end && !is_line_break(*end))
             end++;
-        *key = trimmed((struct line){rest->start, end});
+        *key = trimmed((struct excerpt){rest->start, end});
         rest->start = end + (end < rest->end);
         if (key->start < key->end && *key->start != '#')
             return true;
@@ -42,7 +42,7 @@ static bool next_key(struct line *rest, struct line *key)
 }
 
 /* Copies a line into a zeroed key. source names the file or variable, for messages. */
-static enum status set_key(struct api_key *key, struct line line, const char *source,
+static enum status set_key(struct api_key *key, struct excerpt line, const char *source,
                            struct error *err)
 {
     const size_t length = (size_t)(line.end - line.start);
@@ -61,8 +61,8 @@ static enum status set_key(struct api_key *key, struct line line, const char *so
 enum status api_keys_parse(struct api_keys *keys, const char *text, size_t size, const char *path,
                            struct error *err)
 {
-    const struct line whole = {text, text + size};
-    struct line rest = whole, key;
+    const struct excerpt whole = {text, text + size};
+    struct excerpt rest = whole, key;
     enum status status = OK;
     size_t count = 0;
 
@@ -109,6 +109,6 @@ enum status api_key_read(struct api_key *key, const char *text, const char *path
     if (!text)
         return OK;
     const size_t size = strlen(text);
-    return set_key(key, trimmed((struct line){text + byte_order_mark(text, size), text + size}),
+    return set_key(key, trimmed((struct excerpt){text + byte_order_mark(text, size), text + size}),
                    "MOED_API_KEY", err);
 }
