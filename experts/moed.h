@@ -73,6 +73,14 @@ struct moed_activation {
     float beta;  /* only MOED_SWISH reads it */
     float limit; /* unless 0, gate(x) is first capped at limit, and up(x) is kept within +-limit */
     float up_offset;
+
+    /* The limit caps function(gate(x)) instead of gate(x). */
+    bool limits_after;
+
+    /* Only for MOED_SWISH with a gate and no limit; 0 means none. A soft cap c turns t into c *
+     * tanh(t / c). The gate's applies to the factor t of t * sigmoid(beta * t), and not inside the
+     * sigmoid. */
+    float gate_soft_cap, up_soft_cap;
 };
 
 /* The manual's name for a block with this function, such as "swiglu"; NULL if there is none. */
@@ -131,6 +139,14 @@ struct moed_layer_info {
     size_t shared_d_hidden;             /* 0 if no expert is shared */
     bool gated;                         /* whether the experts have a gate matrix */
     const char *format;                 /* of the routed experts, such as "bf16" or "q4_k+q6_k" */
+
+    /* The width of a routed expert's inputs and outputs. It is d_model, unless the block projects
+     * its tokens into a narrower, latent space for those experts. */
+    size_t expert_d_model;
+
+    /* What the router needs in a span besides x. */
+    size_t vocab_size;   /* if not 0, token_ids, each below this; top_k must be the layer's own */
+    bool needs_router_x; /* router_x */
 
     /* NULL, or why moed knows neither the layer's router nor its activation. MOED_FORWARD and
      * MOED_ROUTE then fail, and MOED_EXPERTS must be given an activation. */
@@ -268,7 +284,7 @@ enum moed_operation {
     MOED_ROUTE,   /* chooses experts and weights, and runs no expert; y is not used */
 
     /* The given experts alone, with no router and no shared expert. If weights is NULL, nothing is
-     * summed, and y is [tokens][top_k][d_model]. */
+     * summed, and y is [tokens][top_k][d_model]. Here d_model means the layer's expert_d_model. */
     MOED_EXPERTS,
 
     /* One matrix of each given expert, without its scale or bias. x is [tokens][its inputs], y is
@@ -300,6 +316,10 @@ struct moed_span {
 
     const struct moed_activation *activation; /* NULL, or what replaces the routed experts' own */
     enum moed_projection projection;          /* for MOED_PROJECT */
+
+    /* Read only by a router that needs them, as moed_layer_info tells. */
+    const int32_t *token_ids; /* [tokens]: each token's number in the model's vocabulary */
+    const float *router_x;    /* [tokens][d_model]: what the router reads in place of x */
 
     size_t overflow; /* out: the first token that, or whose result, is not finite; else tokens */
 };

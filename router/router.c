@@ -100,6 +100,21 @@ static void softmax(const float *logits, unsigned count, float *scores)
         scores[e] /= sum;
 }
 
+/* Turns every expert's logit into its score, by any function but sparsemixer. */
+static void score_experts(const struct routing_rule *rule, const float *logits, float *scores)
+{
+    if (rule->score == SCORE_SOFTMAX) {
+        softmax(logits, rule->experts, scores);
+    } else if (rule->score == SCORE_SQRT_SOFTPLUS) {
+        for (unsigned e = 0; e < rule->experts; e++)
+            scores[e] = sqrtf(at_least(logits[e], 0) + log1pf(exp_f32(-fabsf(logits[e]))));
+    } else {
+#pragma omp simd
+        for (unsigned e = 0; e < rule->experts; e++)
+            scores[e] = sigmoid_f32(logits[e]);
+    }
+}
+
 /* A group's score: its largest key, plus its second largest if group_best is 2 and it has one. */
 static float rank_group(const float *keys, unsigned size, unsigned group_best)
 {
@@ -127,24 +142,18 @@ static void exclude_weak_groups(const struct routing_rule *rule, float *keys)
             keys[(size_t)order[weak] * size + i] = EXCLUDED;
 }
 
-/* Picks the top_k experts by softmax or sigmoid score, plus the bias if any, among the eligible
+/* Picks the top_k experts by their score, plus the bias if any, among the eligible
  * groups. Each weight is the expert's score without the bias, not yet normalized. */
 static void choose_by_score(const struct routing_rule *rule, const float *bias, const float *logits,
                             unsigned top_k, int32_t *experts, float *weights)
 {
     float scores[MAX_EXPERTS], keys[MAX_EXPERTS];
 
-    if (rule->score == SCORE_SOFTMAX) {
-        softmax(logits, rule->experts, scores);
-    } else {
-#pragma omp simd
-        for (unsigned e = 0; e < rule->experts; e++)
-            scores[e] = sigmoid_f32(logits[e]);
-    }
+    score_experts(rule, logits, scores);
 
     /* Scores saturate and then tie, so rank by logit wherever that gives the same order. */
     bool by_logit = !bias && (rule->groups <= 1 || rule->group_best < 2);
-    if (by_logit) {
+    if (by_logit || rule->biases_logits) {
         memcpy(keys, logits, rule->experts * sizeof *keys);
     } else {
 #pragma omp simd
@@ -206,6 +215,19 @@ static void sort_heaviest_first(int32_t *experts, float *weights, unsigned count
     }
 }
 
+/* Turns the chosen experts' scores into their weights, and sorts both arrays. */
+static void finish_weights(const struct routing_rule *rule, unsigned top_k, int32_t *experts,
+                           float *weights)
+{
+    float sum = 1e-20F + rule->epsilon; /* never 0, even if every score underflowed */
+
+    for (unsigned k = 0; k < top_k; k++)
+        sum += weights[k];
+    for (unsigned k = 0; k < top_k; k++)
+        weights[k] = (rule->normalize ? weights[k] / sum : weights[k]) * rule->scale;
+    sort_heaviest_first(experts, weights, top_k);
+}
+
 void route_token(const struct routing_rule *rule, const float *selection_bias, const float *logits,
                  unsigned top_k, int32_t *experts, float *weights)
 {
@@ -213,11 +235,23 @@ void route_token(const struct routing_rule *rule, const float *selection_bias, c
         choose_by_sparsemixer(rule, logits, top_k, experts, weights);
     else
         choose_by_score(rule, selection_bias, logits, top_k, experts, weights);
+    finish_weights(rule, top_k, experts, weights);
+}
 
-    float sum = 1e-20F + rule->epsilon; /* never 0, even if every score underflowed */
+void route_weigh(const struct routing_rule *rule, const float *logits, unsigned top_k,
+                 int32_t *experts, float *weights)
+{
+    float scores[MAX_EXPERTS];
+
+    score_experts(rule, logits, scores);
     for (unsigned k = 0; k < top_k; k++)
-        sum += weights[k];
+        weights[k] = scores[experts[k]];
+    finish_weights(rule, top_k, experts, weights);
+}
+
+void route_rescale(const float *factors, unsigned top_k, int32_t *experts, float *weights)
+{
     for (unsigned k = 0; k < top_k; k++)
-        weights[k] = (rule->normalize ? weights[k] / sum : weights[k]) * rule->scale;
+        weights[k] *= factors[experts[k]];
     sort_heaviest_first(experts, weights, top_k);
 }

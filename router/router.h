@@ -9,7 +9,8 @@ enum { MAX_EXPERTS = 4096 };
 enum score {
     SCORE_SOFTMAX, /* over all experts; with normalize, that equals a softmax over the chosen */
     SCORE_SIGMOID,
-    SCORE_SPARSEMIXER, /* each pick gets a softmax over the remaining logits that are near it */
+    SCORE_SPARSEMIXER,   /* each pick gets a softmax over the remaining logits that are near it */
+    SCORE_SQRT_SOFTPLUS, /* the square root of ln(1 + e^logit) */
 };
 
 struct routing_rule {
@@ -20,6 +21,8 @@ struct routing_rule {
     float epsilon;    /* added to that sum; 0 for most families */
     float scale;      /* multiplies the weights, last of all */
     float jitter;     /* sparsemixer: a logit is near if its relative gap is at most twice this */
+
+    bool biases_logits; /* the selection bias is added to the logits, and not to the scores */
 
     /* With groups > 1, the experts form that many equal runs, each ranked by the sum of its
      * group_best (1 or 2) best scores, and only the top_groups best runs are eligible. */
@@ -43,3 +46,11 @@ void routing_exclude(const struct routing_rule *rule, const bool *excluded, floa
  * is added to the scores for choosing and never enters the weights. */
 void route_token(const struct routing_rule *rule, const float *selection_bias, const float *logits,
                  unsigned top_k, int32_t *experts, float *weights);
+
+/* Weighs top_k experts that were chosen in another way, as route_token would have weighed them, and
+ * sorts both arrays heaviest first. The rule's score is not sparsemixer. */
+void route_weigh(const struct routing_rule *rule, const float *logits, unsigned top_k,
+                 int32_t *experts, float *weights);
+
+/* Multiplies each chosen expert's weight by that expert's factor, and sorts both arrays again. */
+void route_rescale(const float *factors, unsigned top_k, int32_t *experts, float *weights);

@@ -1,7 +1,8 @@
 /* Every folder of tests/fixtures/ against the results that transformers gave for it.
  *
  * expected.safetensors has `tokens`, and for each layer N to be served `N.outputs` and, unless it
- * is dense, `N.experts` and `N.weights`.
+ * is dense, `N.experts` and `N.weights`. A layer whose router needs more than the tokens has
+ * `N.token_ids` or `N.router_tokens`.
  */
 #include <glob.h>
 #include <limits.h>
@@ -12,6 +13,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "experts/load/model.h"
+#include "experts/run/block.h"
 #include "tests/support/test.h"
 #include "tests/support/tolerance.h"
 #include "wire/safetensors.h"
@@ -144,7 +146,11 @@ static void check_layer(const struct layer *layer, enum moed_weights kept_as,
                              .weights = weights};
 
     assert_int_equal(layer->d_model, tokens->cols);
-    layer_run(layer, workspace, &span, 1);
+    if (layer->token_experts)
+        span.token_ids = of_layer(e, layer->index, "token_ids")->integers;
+    if (layer->router_norm)
+        span.router_x = of_layer(e, layer->index, "router_tokens")->floats;
+    block_run(layer, workspace, &span, 1);
     if (layer->router.matrix.rows)
         check_routing(&span, of_layer(e, layer->index, "experts"),
                       of_layer(e, layer->index, "weights"));

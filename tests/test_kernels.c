@@ -154,10 +154,11 @@ static void activations_match_their_definitions(UNUSED void **state)
 {
     for (size_t i = 0; isa_available(i); i++) {
         for (enum moed_function function = 0; function <= MOED_IDENTITY; function++) {
-            check_activation(isa_available(i), (struct moed_activation){function, 1, 0, 0}, true);
-            check_activation(isa_available(i), (struct moed_activation){function, 1, 0, 0}, false);
-            check_activation(isa_available(i), (struct moed_activation){function, 1.702F, 7, 1},
-                             true);
+            check_activation(isa_available(i), (struct moed_activation){function, .beta = 1}, true);
+            check_activation(isa_available(i), (struct moed_activation){function, .beta = 1},
+                             false);
+            check_activation(isa_available(i),
+                             (struct moed_activation){function, 1.702F, 7, .up_offset = 1}, true);
         }
     }
 }

@@ -348,7 +348,9 @@ static void one_call_takes_spans_of_every_kind(UNUSED void **state)
         create_subject((struct reference_options){5, 50, 40, .types = {"F32", "F32", "F32"}}, NULL);
     struct moed_workspace *workspace = create_workspace(NULL, 2, 16);
     struct moed_activation activations[MOED_FUNCTION_COUNT + 3] = {
-        {MOED_SWISH, 1.702F, 0, 0}, {MOED_SWISH, 1.702F, 0.5F, 0}, {MOED_SWISH, 1.702F, 0.5F, 1}};
+        {MOED_SWISH, .beta = 1.702F},
+        {MOED_SWISH, 1.702F, .limit = 0.5F},
+        {MOED_SWISH, 1.702F, 0.5F, .up_offset = 1}};
     struct moed_span spans[COUNT_OF(activations) + 2 * REQUEST_COUNT];
 
     for (enum moed_function f = 0; f <= MOED_IDENTITY; f++)
@@ -762,7 +764,7 @@ static void check_own_activation(struct moed_workspace *workspace, const struct 
 
 static void a_loaded_layer_does_every_operation(UNUSED void **state)
 {
-    const struct moed_activation clamped = {MOED_GELU, 0, 0.5F, 1};
+    const struct moed_activation clamped = {MOED_GELU, 0, 0.5F, .up_offset = 1};
     struct moed_model *model = open_mixtral(NULL, MOED_WEIGHTS_STORED);
     struct moed_workspace *workspace = create_workspace(model, 2, 16);
     const struct moed_layer *layer = moed_find_layer(model, LAYER)->handle;

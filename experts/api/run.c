@@ -4,6 +4,7 @@
 
 #include "base/resources.h"
 #include "experts/api/handles.h"
+#include "experts/run/block.h"
 #include "experts/run/product.h"
 
 enum { DEFAULT_BATCH_TOKENS = 512 };
@@ -128,6 +129,12 @@ static enum status check_activation(const struct moed_layer *layer, const struct
         return fail(err, ERR_USAGE,
                     "an activation needs a known function, a finite beta and up_offset, and a "
                     "limit that is not negative");
+    if (a && (a->gate_soft_cap != 0 || a->up_soft_cap != 0) &&
+        (a->function != MOED_SWISH || a->limit != 0 ||
+         !isfinite(a->gate_soft_cap + a->up_soft_cap) || a->gate_soft_cap < 0 ||
+         a->up_soft_cap < 0))
+        return fail(err, ERR_USAGE,
+                    "soft caps must be finite and not negative, and need MOED_SWISH with no limit");
     return OK;
 }
 
@@ -182,6 +189,29 @@ static enum status check_experts(const int32_t *experts, size_t pairs, unsigned 
     return OK;
 }
 
+/* Checks what a span that uses the router must bring besides x, in the layers that need more. */
+static enum status check_router_inputs(const struct layer *layer, const struct moed_span *span,
+                                       struct error *err)
+{
+    if (layer->router_norm && !span->router_x)
+        return fail(err, ERR_USAGE, "layer %u routes by router_x, which is NULL", layer->index);
+    if (!layer->token_experts)
+        return OK;
+    if (!span->token_ids)
+        return fail(err, ERR_USAGE, "layer %u routes by token_ids, which is NULL", layer->index);
+    if (span->excluded)
+        return fail(err, ERR_USAGE, "layer %u routes by token_ids, so it excludes no expert",
+                    layer->index);
+    if (span->top_k && span->top_k != layer->rule.top_k)
+        return fail(err, ERR_USAGE, "top_k is %u, but layer %u gives each token id %u experts",
+                    span->top_k, layer->index, layer->rule.top_k);
+    for (size_t i = 0; i < span->tokens; i++)
+        if ((uint32_t)span->token_ids[i] >= layer->vocab_size)
+            return fail(err, ERR_USAGE, "token_ids[%zu] is %d, but ids run from 0 to %zu", i,
+                        span->token_ids[i], layer->vocab_size - 1);
+    return OK;
+}
+
 static enum status check_span(const struct moed_layer *handle, const struct moed_span *span,
                               struct error *err)
 {
@@ -199,7 +229,7 @@ static enum status check_span(const struct moed_layer *handle, const struct moed
     if (missing)
         return fail(err, ERR_USAGE, "a span's %s is NULL", missing);
     if (uses_router(span))
-        return OK;
+        return check_router_inputs(handle->layer, span, err);
     return check_experts(span->experts, span->tokens * (span->top_k ? span->top_k : rule->top_k),
                          rule->experts, err);
 }
@@ -210,18 +240,22 @@ struct moed_span moed_slice(const struct moed_layer_info *layer, const struct mo
                             size_t first_token, size_t tokens)
 {
     const size_t first_pair = first_token * span->top_k;
-    size_t inputs = layer->d_model, outputs = inputs;
+    const bool is_latent = span->operation > MOED_ROUTE && layer->expert_d_model;
+    const size_t width = is_latent ? layer->expert_d_model : layer->d_model;
+    size_t inputs = width, outputs = width;
     struct moed_span slice = *span;
 
     if (span->operation == MOED_PROJECT) {
-        inputs = span->projection == MOED_DOWN ? layer->d_hidden : layer->d_model;
-        outputs = span->top_k * (span->projection == MOED_DOWN ? layer->d_model : layer->d_hidden);
+        inputs = span->projection == MOED_DOWN ? layer->d_hidden : width;
+        outputs = span->top_k * (span->projection == MOED_DOWN ? width : layer->d_hidden);
     } else if (span_is_unmerged(span)) {
         outputs *= span->top_k;
     }
     slice.tokens = tokens;
     slice.x += first_token * inputs;
     slice.y = span->y ? span->y + first_token * outputs : NULL;
+    slice.token_ids = span->token_ids ? span->token_ids + first_token : NULL;
+    slice.router_x = span->router_x ? span->router_x + first_token * width : NULL;
     slice.experts += first_pair;
     slice.weights = span->weights ? span->weights + first_pair : NULL;
     slice.logits = span->logits ? span->logits + first_token * layer->experts : NULL;
@@ -232,7 +266,7 @@ struct moed_span moed_slice(const struct moed_layer_info *layer, const struct mo
 static void flush(struct moed_workspace *ws, const struct layer *layer)
 {
     if (ws->slice_count)
-        layer_run(layer, ws->workspace, ws->slices, ws->slice_count);
+        block_run(layer, ws->workspace, ws->slices, ws->slice_count);
     for (size_t i = 0; i < ws->slice_count; i++) {
         struct origin origin = ws->origins[i];
         if (ws->slices[i].overflow < ws->slices[i].tokens)
@@ -245,8 +279,10 @@ static void flush(struct moed_workspace *ws, const struct layer *layer)
 
 static bool same_activation(const struct moed_activation *a, const struct moed_activation *b)
 {
-    return a == b || (a && b && a->function == b->function && a->beta == b->beta &&
-                      a->limit == b->limit && a->up_offset == b->up_offset);
+    return a == b ||
+           (a && b && a->function == b->function && a->beta == b->beta && a->limit == b->limit &&
+            a->up_offset == b->up_offset && a->limits_after == b->limits_after &&
+            a->gate_soft_cap == b->gate_soft_cap && a->up_soft_cap == b->up_soft_cap);
 }
 
 /* Adds a span's tokens to the batch, and runs the batch whenever it is full. */
@@ -254,7 +290,8 @@ static void add_span(struct moed_workspace *ws, const struct moed_layer *layer,
                      struct moed_span *span)
 {
     const struct moed_layer_info widths = {.d_model = layer->layer->d_model,
-                                           .experts = layer->layer->rule.experts};
+                                           .experts = layer->layer->rule.experts,
+                                           .expert_d_model = layer->layer->experts->up.matrix.cols};
     struct moed_span whole = *span;
 
     whole.top_k = span->top_k ? span->top_k : layer->layer->rule.top_k;

@@ -11,9 +11,9 @@ struct expert_layout {
     const struct model_config *config;
     const struct spelling *spelling;
     struct moed_activation activation;
-    size_t width;
-    size_t stack;        /* the number of experts that share a tensor; 0 if each has its own */
-    bool biased, scaled; /* whether each matrix must have a bias, and a scale */
+    size_t d_model, width; /* of the experts' tokens, and of their hidden values */
+    size_t stack;          /* the number of experts that share a tensor; 0 if each has its own */
+    bool biased, scaled;   /* whether each matrix must have a bias, and a scale */
     bool transposed, interleaved;
     struct error *err;
 };
@@ -57,8 +57,8 @@ static enum status read_fused(const struct expert_layout *layout, unsigned index
 {
     struct stored_projection *halves[] = {&e->gate, &e->up};
 
-    TRY(read_projection(layout, layout->spelling->up, index, 2 * layout->width,
-                        layout->config->d_model, &e->up));
+    TRY(read_projection(layout, layout->spelling->up, index, 2 * layout->width, layout->d_model,
+                        &e->up));
     e->gate = e->up;
     for (unsigned half = 0; half < 2; half++) {
         TRY(take_half(&halves[half]->matrix, half, layout->interleaved, layout->err));
@@ -73,7 +73,7 @@ static enum status read_expert(const struct expert_layout *layout, unsigned inde
                                struct stored_expert *e)
 {
     const struct spelling *names = layout->spelling;
-    size_t d_model = layout->config->d_model;
+    size_t d_model = layout->d_model;
 
     e->activation = layout->activation;
     if (strcmp(names->gate, names->up) == 0) {
@@ -111,7 +111,7 @@ static enum status detect_transposed(struct expert_layout *layout)
 
     TRY(last_length(layout, layout->spelling->up, &up));
     TRY(last_length(layout, layout->spelling->down, &down));
-    layout->transposed = up == 2 * layout->width && down == layout->config->d_model;
+    layout->transposed = up == 2 * layout->width && down == layout->d_model;
     return OK;
 }
 
@@ -138,13 +138,14 @@ static enum status find_layout(const struct scope *scope, const struct model_con
         .scope = scope,
         .config = config,
         .spelling = names,
-        .activation = model_config_activation(config, layer),
-        .width = kind == EXPERT_SHARED ? config->d_shared : config->d_hidden,
-        .stack = stacked ? config->rule.experts : 0,
+        .activation = model_config_activation(config, layer, kind == EXPERT_SHARED),
+        .d_model = kind == EXPERT_ROUTED && config->d_latent ? config->d_latent : config->d_model,
+        .width = kind == EXPERT_SHARED ? config->d_shared : model_config_d_hidden(config, layer),
+        .stack = stacked ? model_config_rule(config, layer).experts : 0,
         .biased = config->traits & (kind == EXPERT_SHARED ? TRAIT_SHARED_BIAS : TRAIT_EXPERT_BIAS),
         .scaled = scope->catalog->part_error && has_scales(scope->catalog),
         .transposed = stacked && config->traits & TRAIT_TRANSPOSED,
-        .interleaved = stacked && config->traits & TRAIT_INTERLEAVED,
+        .interleaved = names->interleaved || (stacked && config->traits & TRAIT_INTERLEAVED),
         .err = err,
     };
     if (config->traits & TRAIT_NEVER_FUSED && strcmp(names->gate, names->up) == 0)
@@ -164,24 +165,100 @@ enum status assemble_experts(const struct scope *scope, const struct model_confi
                              unsigned layer, enum expert_kind kind, struct stored_expert *experts,
                              struct error *err)
 {
+    const unsigned count = kind == EXPERT_ROUTED ? model_config_rule(config, layer).experts : 1;
     struct expert_layout layout;
 
     TRY(find_layout(scope, config, layer, kind, &layout, err));
-    for (unsigned i = 0; i < (kind == EXPERT_ROUTED ? config->rule.experts : 1); i++)
+    for (unsigned i = 0; i < count; i++)
         TRY(read_expert(&layout, i, &experts[i]));
     return OK;
 }
 
-/* Locates the router, and whichever of these the family has: the router's bias, the selection bias
- * and the shared expert's gate. */
+/* Locates the vector of this many values that has a role in the block. */
+static enum status read_vector(const struct scope *scope, enum block_role role, size_t length,
+                               struct stored *vector, struct error *err)
+{
+    struct name name;
+
+    TRY(scope_role(scope, role, &name, err));
+    return locate_vector(scope->catalog,
+                         &(struct wanted){.name = name.text, .rows = 1, .cols = length}, vector,
+                         err);
+}
+
+static bool has_role(const struct scope *scope, enum block_role role)
+{
+    return scope_role(scope, role, &(struct name){""}, &(struct error){""}) == OK;
+}
+
+/* Locates what chooses a layer's experts besides the router's scores: a selection bias, or a table
+ * by token id. A layer with a table may have a bias too, which has no effect. */
+static enum status read_selection(const struct scope *scope, const struct model_config *config,
+                                  struct stored_layer *layer, struct error *err)
+{
+    const struct catalog *c = scope->catalog;
+    const bool by_token_id = config->by_layer[layer->index].by_token_id;
+    const bool optional =
+        by_token_id || (config->traits & TRAIT_SELECTION_BIAS_AS_STORED && !c->part_error);
+    struct name name;
+
+    if (config->traits & TRAIT_SCORE_ASSUMED &&
+        scope_role(scope, ROLE_SELECTION_BIAS, &name, err) == OK)
+        return fail(err, ERR_INVALID,
+                    "%s: %s.expert_gating_func is missing, which means softmax, but tensor %s "
+                    "belongs to a sigmoid router; add \"scoring_func\": \"sigmoid\" to the model's "
+                    "config.json and convert it again",
+                    c->path, config->model_type, name.text);
+    if (optional ? has_role(scope, ROLE_SELECTION_BIAS)
+                 : config->traits & (TRAIT_SELECTION_BIAS | TRAIT_SELECTION_BIAS_AS_STORED))
+        TRY(read_vector(scope, ROLE_SELECTION_BIAS, layer->rule.experts, &layer->selection_bias,
+                        err));
+    if (!by_token_id)
+        return OK;
+    layer->selection_bias = (struct stored){0};
+    TRY(scope_role(scope, ROLE_TOKEN_EXPERTS, &name, err));
+    return locate_table(scope->catalog, name.text, layer->rule.top_k, &layer->token_experts, err);
+}
+
+/* Locates the vectors of Gemma 4's router. A GGUF has the weights' factors as the scales of the
+ * experts' down matrices instead. */
+static enum status read_router_scales(const struct scope *scope, const struct model_config *config,
+                                      struct stored_layer *layer, struct error *err)
+{
+    TRY(read_vector(scope, ROLE_ROUTER_NORM, config->d_model, &layer->router_norm, err));
+    if (config->traits & TRAIT_SCALE_AS_STORED)
+        return OK;
+    return read_vector(scope, ROLE_WEIGHT_FACTORS, layer->rule.experts, &layer->weight_factors,
+                       err);
+}
+
+/* Locates the projections into and out of the routed experts' latent space. They have biases if the
+ * shared expert does. */
+static enum status read_latent(const struct scope *scope, const struct model_config *config,
+                               struct stored_layer *layer, struct error *err)
+{
+    struct expert_layout layout;
+    struct name in, out;
+    const size_t prefix = strlen(scope->layer.text); /* without it, a name is a pattern */
+
+    TRY(find_layout(scope, config, layer->index, EXPERT_SHARED, &layout, err));
+    TRY(scope_role(scope, ROLE_LATENT_IN, &in, err));
+    TRY(scope_role(scope, ROLE_LATENT_OUT, &out, err));
+    TRY(read_projection(&layout, in.text + prefix, 0, config->d_latent, config->d_model,
+                        &layer->latent_in));
+    return read_projection(&layout, out.text + prefix, 0, config->d_model, config->d_latent,
+                           &layer->latent_out);
+}
+
+/* Locates the router, all that the family's routing needs besides, and the shared expert's gate. */
 static enum status read_routing(const struct scope *scope, const struct model_config *config,
                                 struct stored_layer *layer, struct error *err)
 {
     struct catalog *c = scope->catalog;
     struct name name;
     struct wanted router = {
-        .name = name.text, .rows = config->rule.experts, .cols = config->d_model};
-    struct wanted bias = {.name = name.text, .rows = 1, .cols = config->rule.experts};
+        .name = name.text, .rows = layer->rule.experts, .cols = config->d_model};
+    struct wanted bias = {.name = name.text, .rows = 1, .cols = layer->rule.experts};
     struct wanted gate = {.name = name.text, .rows = 1, .cols = config->d_model};
 
     TRY(scope_role(scope, ROLE_ROUTER, &name, err));
@@ -190,17 +267,9 @@ static enum status read_routing(const struct scope *scope, const struct model_co
         name = bias_name(name.text);
         TRY(locate_vector(c, &bias, &layer->router.bias, err));
     }
-    if (config->traits & TRAIT_SCORE_ASSUMED &&
-        scope_role(scope, ROLE_SELECTION_BIAS, &name, err) == OK)
-        return fail(err, ERR_INVALID,
-                    "%s: %s.expert_gating_func is missing, which means softmax, but tensor %s "
-                    "belongs to a sigmoid router; add \"scoring_func\": \"sigmoid\" to the model's "
-                    "config.json and convert it again",
-                    c->path, config->model_type, name.text);
-    if (config->traits & TRAIT_SELECTION_BIAS) {
-        TRY(scope_role(scope, ROLE_SELECTION_BIAS, &name, err));
-        TRY(locate_vector(c, &bias, &layer->selection_bias, err));
-    }
+    TRY(read_selection(scope, config, layer, err));
+    if (config->traits & TRAIT_BESIDE_DENSE)
+        TRY(read_router_scales(scope, config, layer, err));
     if (config->traits & TRAIT_SHARED_GATE) {
         TRY(scope_role(scope, ROLE_SHARED_GATE, &name, err));
         TRY(locate_matrix(c, config, &gate, &layer->shared_gate.matrix, err));
@@ -223,5 +292,7 @@ enum status assemble_layer(struct catalog *c, const struct model_config *config,
                          layer->experts, err));
     if (config->d_shared)
         TRY(assemble_experts(&scope, config, layer->index, EXPERT_SHARED, &layer->shared, err));
+    if (config->d_latent)
+        TRY(read_latent(&scope, config, layer, err));
     return scope_refuse_leftovers(&scope, err);
 }

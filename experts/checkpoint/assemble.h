@@ -7,15 +7,15 @@
 #include "experts/checkpoint/model_config.h"
 #include "experts/checkpoint/names.h"
 
-/* Fills experts with a layer's experts of one kind: config->rule.experts of them if the kind is
+/* Fills experts with a layer's experts of one kind: as many as its rule has if the kind is
  * EXPERT_ROUTED, and otherwise one. */
 MUST_CHECK enum status assemble_experts(const struct scope *scope,
                                         const struct model_config *config, unsigned layer,
                                         enum expert_kind kind, struct stored_expert *experts,
                                         struct error *err);
 
-/* Fills in a layer's router, routed experts and shared expert. The layer must have its index and a
- * zeroed array of experts. Fails if the block has a tensor that the config does not account for,
- * since ignoring that tensor could change the result. */
+/* Fills in a layer's router, routed experts and shared expert. The layer must have its index, its
+ * rule and a zeroed array of experts. Fails if the block has a tensor that the config does not
+ * account for, since ignoring that tensor could change the result. */
 MUST_CHECK enum status assemble_layer(struct catalog *c, const struct model_config *config,
                                       struct stored_layer *layer, struct error *err);

@@ -112,7 +112,10 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
     TRY(set_name(o, file, gguf_stem_length(file), err));
     TRY(gguf_check_content(o->catalog.path, o->json, err));
     o->is_gguf_model = true;
-    return model_config_from_gguf(o->catalog.path, o->json, &o->config, err);
+    TRY(model_config_from_gguf(o->catalog.path, o->json, &o->config, err));
+    if (o->config.traits & TRAIT_LAYERS_AS_STORED)
+        gguf_find_expert_layers(&o->catalog, &o->config);
+    return OK;
 }
 
 /* Reads a config file and, unless the weights are random, lists the safetensors beside it. */
@@ -251,8 +254,10 @@ static enum status make_layer(struct open_checkpoint *o, unsigned index, struct 
     layer->weights_scale_input = config->traits & TRAIT_SCALES_INPUT;
     if (config->traits & TRAIT_EXPERTS_ONLY)
         return gguf_experts_layer(&o->catalog, o->json, config, layer, err);
-    layer->rule = config->rule;
-    layer->experts = arena_alloc(&o->arena, config->rule.experts, sizeof *layer->experts);
+    layer->rule = model_config_rule(config, index);
+    layer->averages_shared = config->traits & TRAIT_AVERAGES_SHARED;
+    layer->router_norm_epsilon = config->router_norm_epsilon;
+    layer->experts = arena_alloc(&o->arena, layer->rule.experts, sizeof *layer->experts);
     if (!layer->experts)
         return no_memory_to_open(err);
     if (!o->checkpoint.random_weights)

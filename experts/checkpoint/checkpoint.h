@@ -27,7 +27,10 @@ struct stored_layer {
     bool top_k_unknown; /* the GGUF does not give top_k, so rule.top_k is 1 */
     struct stored_projection router;
     struct stored selection_bias;
-    bool weights_scale_input;
+    struct stored weight_factors, token_experts, router_norm;
+    float router_norm_epsilon;
+    bool weights_scale_input, averages_shared;
+    struct stored_projection latent_in, latent_out;
     struct stored_expert *experts; /* [rule.experts] */
     struct stored_expert shared;
     struct stored_projection shared_gate;

@@ -5,6 +5,7 @@
  * activation key that a row does not read must agree with the row, or known_keys.c refuses the
  * model.
  */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -21,6 +22,75 @@ static void amend_deepseek_v2(struct reader *r, struct model_config *config)
     else if (strcmp(method, "group_limited_greedy") != 0)
         reader_refuse(r, "topk_method is \"%s\"; moed knows greedy and group_limited_greedy",
                       method);
+}
+
+/* DeepSeek-V4's first layers route by token id. Its config has their number, or calls each
+ * "hash_moe". V4.1 has none. */
+static void amend_deepseek_v4(struct reader *r, struct model_config *config)
+{
+    const json_t *kinds = reader_get(r, "mlp_layer_types");
+    bool is_v41 = starts_with(config->model_type, "deepseek_v41");
+
+    config->vocab_size = reader_count(r, (struct setting){"vocab_size", 129280}, 1, MAX_VOCAB_SIZE);
+    if (!kinds)
+        read_hash_layers(r, (struct setting){"num_hash_layers", is_v41 ? 0 : 3}, config);
+    for (unsigned i = 0; kinds && i < config->layers; i++) {
+        const char *kind = json_string_value(json_array_get(kinds, i));
+        config->by_layer[i].by_token_id = kind && strcmp(kind, "hash_moe") == 0;
+    }
+}
+
+static void amend_gemma4(struct reader *r, struct model_config *config)
+{
+    config->router_norm_epsilon = reader_real(r, (struct setting){"rms_norm_eps", 1e-6});
+}
+
+/* Step-3.5 is published with the layers that have experts in one string, such as "3,4,5". */
+static void amend_step(struct reader *r, struct model_config *config)
+{
+    const char *list = json_string_value(reader_get(r, "moe_layers_enum"));
+
+    if (!list || reader_get(r, "mlp_layer_types"))
+        return;
+    memset(config->servable, 0, sizeof config->servable);
+    for (char *end; *(list += strspn(list, ", ")); list = end) {
+        unsigned long layer = strtoul(list, &end, 10);
+        if (end == list) {
+            reader_refuse(r, "moe_layers_enum must list layer numbers");
+            return;
+        }
+        if (layer < config->layers)
+            config->servable[layer] = true;
+    }
+}
+
+/* Cohere's softmax is over the chosen experts, so it is always normalized. Its shared experts are
+ * averaged with the routed ones, unless the config says to add them. */
+static void amend_cohere(struct reader *r, struct model_config *config)
+{
+    const char *strategy = reader_text(r, "shared_expert_combination_strategy", "average");
+
+    config->rule.normalize |= config->rule.score == SCORE_SOFTMAX;
+    if (strcmp(strategy, "average") == 0)
+        config->traits |= TRAIT_AVERAGES_SHARED;
+    else if (strcmp(strategy, "sum") != 0)
+        reader_refuse(r, "shared_expert_combination_strategy is \"%s\"; moed knows average and sum",
+                      strategy);
+}
+
+/* Without mlp_only_layers, the first two layers are dense. */
+static void amend_two_dense(struct reader *r, struct model_config *config)
+{
+    if (!reader_get(r, "mlp_only_layers"))
+        config->servable[0] = config->servable[1] = false;
+}
+
+/* In dots3, each shared expert has a width of its own. */
+static void amend_dots3(struct reader *r, struct model_config *config)
+{
+    config->d_shared *= reader_count(r, (struct setting){"n_shared_experts", 1}, 0, MAX_EXPERTS);
+    if (config->d_shared > MOED_MAX_WIDTH)
+        reader_refuse(r, "its shared experts are wider than the limit of %d", MOED_MAX_WIDTH);
 }
 
 /* Jamba has experts in one layer of every expert_layer_period, starting at expert_layer_offset. */
@@ -98,8 +168,14 @@ static void amend_t5(struct reader *r, struct model_config *config)
 #define V3_ROUTER(factor) BIASED_SIGMOID, GROUPS(1, 1, 2), NORMALIZE(true), SCALE(factor)
 #define CLAMPED_SWIGLU .beta = {"swiglu_alpha", 1.702}, .limit = {"swiglu_limit", 7}, .up_offset = 1
 #define QWEN_LAYERS .moe_step = {"decoder_sparse_step", 1}, .dense_list = "mlp_only_layers"
-#define QWEN_SHARED(n) \
-    .d_shared = {"shared_expert_intermediate_size", n}, .traits = TRAIT_SHARED_GATE
+#define SHARED_WIDTH(n) .d_shared = {"shared_expert_intermediate_size", n}
+#define QWEN_SHARED(n)  SHARED_WIDTH(n), .traits = TRAIT_SHARED_GATE
+#define KOLIBRI \
+    EXPERTS(LOCAL, 384, 6), MOE_WIDTH(512), HIDDEN_ACT, BIASED_SIGMOID, .biases_logits = true, \
+    NORMALIZE(false), SHARED_WIDTH(512)
+#define HY_V4(width) \
+    EXPERTS(ROUTED, 256, 8), MOE_WIDTH(width), V3_ROUTER(2.827), SHARED(1), FIRST_MOE(1), \
+    LAYER_KINDS, .limit = {"swiglu_limit", 10}, .shared_limit = {"swiglu_limits_shared", 0}
 
 #define LOCAL      "num_experts num_local_experts"
 #define UNPREFIXED "num_local_experts num_experts"
@@ -126,6 +202,8 @@ const struct family config_families[] = {
     {"qwen3_vl_moe qwen3_vl_moe_text",
      EXPERTS(UNPREFIXED, 60, 4), MOE_WIDTH(1408), HIDDEN_ACT, NORMALIZE(true), QWEN_LAYERS,
      .traits = TRAIT_MAYBE_TRANSPOSED},
+    {"qwen3_omni_moe qwen3_omni_moe_thinker qwen3_omni_moe_text",
+     EXPERTS("num_experts", 128, 8), MOE_WIDTH(768), HIDDEN_ACT, NORMALIZE(true), QWEN_LAYERS},
     {"qwen3_next",
      EXPERTS("num_experts", 512, 10), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true),
      QWEN_SHARED(512), QWEN_LAYERS},
@@ -157,6 +235,19 @@ const struct family config_families[] = {
      EXPERTS(ROUTED " num_experts", 256, 8), MOE_WIDTH(2048), HIDDEN_ACT, BIASED_SIGMOID,
      SCORING_FUNC, GROUPS(8, 4, 2), NORMALIZE(true), SCALE(2.5), SHARED(1), FIRST_MOE(3),
      LAYER_FREQ, LAYER_KINDS},
+    {"deepseek_v4 deepseek_v41 deepseek_v41_text",
+     EXPERTS(ROUTED, 256, 6), .d_hidden = {"intermediate_size moe_intermediate_size", 2048},
+     HIDDEN_ACT, .score = SCORE_SQRT_SOFTPLUS, SCORING_FUNC, .traits = TRAIT_SELECTION_BIAS,
+     .normalize = ALWAYS, SCALE(1.5), .shared_count = {NULL, 1}, .limit = {"swiglu_limit", 10},
+     LAYER_KINDS, BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS), .amend = amend_deepseek_v4},
+    {"deepseek_ocr2 deepseek_ocr2_text",
+     EXPERTS("num_experts n_routed_experts", 64, 0), MOE_WIDTH(1407), HIDDEN_ACT, GROUPS(1, 1, 1),
+     SCALE(1), SHARED(2), FIRST_MOE(0), LAYER_KINDS, .overridden = "n_group topk_group",
+     .amend = amend_deepseek_v2},
+    {"unlimited_ocr unlimited_ocr_text",
+     EXPERTS("num_experts n_routed_experts", 64, 6), MOE_WIDTH(896), HIDDEN_ACT, GROUPS(1, 1, 1),
+     SCALE(1), SHARED(2), FIRST_MOE(1), LAYER_KINDS, .overridden = "n_group topk_group",
+     .amend = amend_deepseek_v2},
     {"glm4_moe glm4v_moe glm4v_moe_text",
      EXPERTS(ROUTED, 128, 8), MOE_WIDTH(1408), HIDDEN_ACT, V3_ROUTER(1), SHARED(1), FIRST_MOE(1)},
     {"glm4_moe_lite",
@@ -190,11 +281,38 @@ const struct family config_families[] = {
     {"mistral4",
      EXPERTS(ROUTED, 128, 4), MOE_WIDTH(2048), HIDDEN_ACT, GROUPS(1, 1, 2), NORMALIZE(true),
      SCALE(1), SHARED(1), FIRST_MOE(0)},
+    {"mistral_large4 mistral_large4_text",
+     EXPERTS("num_experts " ROUTED, 128, 4), MOE_WIDTH(6144), HIDDEN_ACT, GROUPS(1, 1, 2),
+     .normalize = ALWAYS, SCALE(1), SHARED(1), FIRST_MOE(1), LAYER_KINDS},
+    {"axk2",
+     EXPERTS(ROUTED, 128, 8), MOE_WIDTH(512), HIDDEN_ACT, V3_ROUTER(2.5), SHARED(1), FIRST_MOE(1),
+     LAYER_FREQ, LAYER_KINDS},
+    {"minicpm5_moe",
+     EXPERTS(ROUTED, 160, 16), MOE_WIDTH(512), HIDDEN_ACT, V3_ROUTER(3.66), SHARED(1), FIRST_MOE(1),
+     LAYER_KINDS},
+    {"dots3_note dots3_note_text",
+     EXPERTS(ROUTED, 256, 8), MOE_WIDTH(1536), HIDDEN_ACT, V3_ROUTER(1), FIRST_MOE(1), LAYER_FREQ,
+     LAYER_KINDS, .d_shared = {"shared_experts_intermediate_size", 1536}, .amend = amend_dots3},
+    {"beam",
+     EXPERTS("num_experts", 256, 8), MOE_WIDTH(2560), HIDDEN_ACT, BIASED_SIGMOID, GROUPS(8, 4, 2),
+     NORMALIZE(true), SCALE(2.5), .first_moe = {NULL, 3}, LAYER_KINDS},
+    {"hy_v4",
+     HY_V4(768)},
+    {"hy_v4_vl hy_v4_vl_text",
+     HY_V4(2048)},
+    {"bailing_hybrid",
+     .experts = {LOCAL, 512}, .top_k = {"num_experts_per_token num_experts_per_tok", 8},
+     MOE_WIDTH(768), HIDDEN_ACT, BIASED_SIGMOID, .groups = {"num_expert_group n_group", 8},
+     .top_groups = {"topk_group", 4}, .group_best = 2, SCALE(2.5), FIRST_MOE(2), LAYER_KINDS,
+     .normalize = {"moe_renormalize norm_topk_prob", true}, .limits_after = true,
+     .shared_count = {"num_shared_experts n_shared_experts", 1},
+     .limit = {"expert_swiglu_limit_list swiglu_limits", 0},
+     .shared_limit = {"share_expert_swiglu_limit_list swiglu_limits_shared", 0}},
     {"nemotron_h",
      EXPERTS(ROUTED, 8, 2), MOE_WIDTH(7688), .activation_key = "mlp_hidden_act",
      .activation = "relu2", .traits = TRAIT_SELECTION_BIAS | TRAIT_UNGATED, .score = SCORE_SIGMOID,
      GROUPS(1, 1, 2), NORMALIZE(true), SCALE(1), BIAS_IF("mlp_bias", TRAIT_SHARED_BIAS),
-     .d_shared = {"moe_shared_expert_intermediate_size", 7688},
+     .d_shared = {"moe_shared_expert_intermediate_size", 7688}, .d_latent = {"moe_latent_size", 0},
      .kind_list = "layers_block_type hybrid_override_pattern"},
 
     {"gpt_oss",
@@ -233,6 +351,40 @@ const struct family config_families[] = {
      .shared_count = {"moe_num_shared_experts", 2}, BIAS_IF("use_bias", TRAIT_SHARED_BIAS),
      .first_moe = {"moe_layer_start_index", 1}, .moe_step = {"moe_layer_interval", 1},
      .amend = amend_ernie},
+    {"step3p5 step3p7",
+     .experts = {"moe_num_experts " ROUTED, 288}, .top_k = {"moe_top_k num_experts_per_tok", 8},
+     MOE_WIDTH(1280), HIDDEN_ACT, BIASED_SIGMOID, .normalize = ALWAYS,
+     .scale = {"moe_router_scaling_factor", 1}, .first_moe = {NULL, 3}, LAYER_KINDS,
+     .d_shared = {"share_expert_dims share_expert_dim", 1280}, .limits_after = true,
+     .limit = {"swiglu_limits", 0}, .shared_limit = {"swiglu_limits_shared", 0},
+     .amend = amend_step},
+    {"laguna",
+     EXPERTS("num_experts", 256, 8), MOE_WIDTH(512), HIDDEN_ACT, BIASED_SIGMOID, .normalize = ALWAYS,
+     .scale = {"moe_routed_scaling_factor", 1}, SHARED_WIDTH(512), .first_moe = {NULL, 1},
+     LAYER_KINDS},
+    {"cohere2_moe",
+     EXPERTS("num_experts", 8, 2), WIDTH(22528), HIDDEN_ACT, .score_key = "expert_selection_fn",
+     NORMALIZE(true), .shared_count = {"num_shared_experts", 0}, FIRST_MOE(0), LAYER_KINDS,
+     .overridden = "norm_topk_prob", .amend = amend_cohere},
+    {"flint",
+     EXPERTS("num_experts", 256, 6), MOE_WIDTH(512), HIDDEN_ACT, .score = SCORE_SIGMOID,
+     NORMALIZE(true), SHARED_WIDTH(1024), QWEN_LAYERS, .amend = amend_two_dense},
+    {"lara_mini",
+     EXPERTS("num_experts", 128, 4), MOE_WIDTH(512), HIDDEN_ACT, NORMALIZE(true), SHARED_WIDTH(512)},
+    {"kolibri1",
+     KOLIBRI},
+    {"kolibri1_1",
+     KOLIBRI, .dense_list = "mlp_only_layers", .amend = amend_two_dense},
+    {"inkling2 inkling2_text",
+     EXPERTS(ROUTED, 384, 8), .d_hidden = {"intermediate_size moe_intermediate_size", 2304},
+     BIASED_SIGMOID, SCORING_FUNC, .normalize = ALWAYS,
+     .scale = {"routed_scaling_factor route_scale", 8},
+     .gate_soft_cap = {"mlp_gate_softcap", 4}, .up_soft_cap = {"mlp_up_softcap", 25}},
+    {"gemma4 gemma4_text",
+     .enabled_by = "enable_moe_block", .experts = {"num_experts", 0}, .top_k = {"top_k_experts", 0},
+     .d_hidden = {"moe_intermediate_size expert_intermediate_size", 0}, .normalize = ALWAYS,
+     .activation_key = "hidden_activation", .activation = "gelu_pytorch_tanh",
+     .traits = TRAIT_BESIDE_DENSE, .overridden = "use_double_wide_mlp", .amend = amend_gemma4},
 
     {"llama granite",
      WIDTH(11008), HIDDEN_ACT, BIAS_IF("mlp_bias", TRAIT_EXPERT_BIAS)},

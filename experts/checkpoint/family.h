@@ -8,20 +8,27 @@ struct family {
     const char *types; /* model types or GGUF architectures, separated by spaces */
     unsigned traits;
 
+    /* The first three may be lists, with a number for each layer. */
     struct setting experts, top_k; /* without experts, the family is dense */
     struct setting d_hidden;       /* if left out, WIDTH_AS_STORED */
     struct setting d_shared;       /* the shared expert's width */
     struct setting shared_count;   /* if not 0, replaces d_shared with this many d_hidden */
+    struct setting d_latent;       /* if not 0, the width of the routed experts' tokens */
+    const char *enabled_by;        /* NULL, or a flag without which the model has no experts */
 
     /* The routing rule, as in router.h. */
     const char *score_key;
     enum score score; /* if score_key is absent */
     unsigned group_best;
     float epsilon;
+    bool biases_logits;
     struct setting normalize, scale, jitter, groups, top_groups;
 
     const char *activation_key, *activation; /* the key, and its default; SiLU if left out */
-    struct setting beta, limit; /* the limit may be a list, with a number for each layer */
+    struct setting beta, limit;  /* the limit may be a list, with a number for each layer */
+    struct setting shared_limit; /* the shared expert's; if left out, limit */
+    bool limits_after;
+    struct setting gate_soft_cap, up_soft_cap;
     float up_offset;
 
     /* If the config's value for flag is true, flag_traits are added to traits. */
@@ -58,6 +65,9 @@ void read_activation_name(struct reader *r, const char *key, const char *fallbac
 /* Makes config's layers the encoder's, and adds a decoder's layers after them: as many as count_key
  * says, or as many as the encoder has. */
 void add_decoder(struct reader *r, const char *count_key, struct model_config *config);
+
+/* Makes the first layers route by token id: as many as the setting says. */
+void read_hash_layers(struct reader *r, struct setting count, struct model_config *config);
 
 /* Reads the hand-written description of docs/blocks.md. */
 void read_description(struct reader *r, struct model_config *config);

@@ -37,6 +37,8 @@ bool score_by_name(const char *name, enum score *score)
         *score = SCORE_SIGMOID;
     else if (strcmp(name, "softmax") == 0)
         *score = SCORE_SOFTMAX;
+    else if (strcmp(name, "sqrtsoftplus") == 0)
+        *score = SCORE_SQRT_SOFTPLUS;
     else
         return false;
     return true;

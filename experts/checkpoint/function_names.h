@@ -4,8 +4,14 @@
 #include "experts/moed.h"
 #include "router/router.h"
 
-/* A GGUF's expert_gating_func. The last is a softmax over the chosen experts alone. */
-enum gating { GATING_UNSTATED, GATING_SOFTMAX, GATING_SIGMOID, GATING_SOFTMAX_OF_CHOSEN };
+/* A GGUF's expert_gating_func. */
+enum gating {
+    GATING_UNSTATED,
+    GATING_SOFTMAX,
+    GATING_SIGMOID,
+    GATING_SOFTMAX_OF_CHOSEN, /* over the chosen experts alone */
+    GATING_SQRT_SOFTPLUS,
+};
 
 /* Sets the function and its beta from transformers' name for it, such as "silu". Returns false, and
  * changes nothing, if the name is unknown. */

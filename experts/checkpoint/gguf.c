@@ -214,7 +214,7 @@ static struct gguf_tensor take_tensor(struct cursor *c, char name[MAX_STRING])
     uint64_t type = take_uint(c, 4);
     if (type < GGUF_TYPES && storage_types[type].name) {
         t.type_name = storage_types[type].name;
-        t.storage = storage_types[type].decode ? (enum storage)type : STORAGE_COUNT;
+        t.storage = storage_types[type].block_bytes ? (enum storage)type : STORAGE_COUNT;
     }
     t.offset = take_uint(c, 8);
     return t;

@@ -14,7 +14,7 @@
 static const char *const projections[] = {GATE, UP, GATE_UP, DOWN};
 
 /* The traits of a known family that stay true of its experts when its routing is refused. */
-enum { KEPT_TRAITS = TRAIT_EXPERT_BIAS | TRAIT_NEVER_FUSED | TRAIT_SCALES_INPUT };
+enum { KEPT_TRAITS = TRAIT_EXPERT_BIAS | TRAIT_NEVER_FUSED | TRAIT_SCALES_INPUT | TRAIT_UNGATED };
 
 /* A tensor of [count][rows][cols]. */
 struct stack_shape {
@@ -55,6 +55,17 @@ bool gguf_has_experts(struct catalog *c)
         if (layer_has_experts(c, layer))
             return true;
     return false;
+}
+
+void gguf_find_expert_layers(struct catalog *c, struct model_config *config)
+{
+    for (unsigned layer = 0; layer < config->layers; layer++) {
+        const struct scope scope = layer_scope(c, layer);
+        bool may_be_missing = c->part_error && !first_of(&scope, "@down.");
+
+        config->servable[layer] =
+            layer_has_experts(c, layer) || first_of(&scope, "@gate_inp.") || may_be_missing;
+    }
 }
 
 /* A tensor's shape as a stack of matrices, or zeros if its rank is not 2 or 3. ggml drops leading
@@ -192,7 +203,8 @@ enum status gguf_experts_layer(struct catalog *c, json_t *metadata,
     if (!layer->experts)
         return no_memory_to_open(err);
 
-    /* The experts of every known architecture have a gate, so there a missing one is damage. */
+    /* A known architecture says whether its experts have a gate, so there a missing one is damage.
+     */
     bool ungated =
         config->traits & TRAIT_UNKNOWN && !first_of(&scope, GATE) && !first_of(&scope, GATE_UP);
     const struct model_config own = {

@@ -13,6 +13,11 @@
 /* Whether any layer has a tensor such as blk.0.ffn_up_exps.weight. */
 bool gguf_has_experts(struct catalog *c);
 
+/* Marks the layers that have a router or experts as servable, for an architecture whose metadata
+ * does not tell. If a part of the file is missing, so is every layer that is not seen to be dense,
+ * since its experts may be in that part. */
+void gguf_find_expert_layers(struct catalog *c, struct model_config *config);
+
 /* Turns config, as model_config_from_gguf left it, into that of an experts-only model. Exactly the
  * layers with expert tensors become servable, including those for multi-token prediction.
  * rule.experts becomes the most experts that any layer has. */

@@ -44,6 +44,25 @@ static void amend_deepseek(struct reader *r, struct model_config *config)
     }
 }
 
+static void amend_deepseek4(struct reader *r, struct model_config *config)
+{
+    read_hash_layers(r, (struct setting){"hash_layer_count", 0}, config);
+}
+
+static void amend_gemma4(struct reader *r, struct model_config *config)
+{
+    config->router_norm_epsilon =
+        reader_real(r, (struct setting){"attention.layer_norm_rms_epsilon", 1e-6});
+}
+
+/* As in a folder, Cohere's softmax is always normalized. Its router has no selection bias. */
+static void amend_cohere(struct reader *r, struct model_config *config)
+{
+    read_gating(r, GATING_SIGMOID, config);
+    config->traits &= ~(unsigned)TRAIT_SELECTION_BIAS;
+    config->rule.normalize |= config->rule.score == SCORE_SOFTMAX;
+}
+
 /* Adds the decoder's layers after the encoder's. */
 static void amend_t5(struct reader *r, struct model_config *config)
 {
@@ -56,33 +75,77 @@ static void amend_t5(struct reader *r, struct model_config *config)
     .experts = {"expert_count", 0}, .top_k = {"expert_used_count", 0}, \
     .scale = {"expert_weights_scale", 0}
 #define WIDTH .d_hidden = {"feed_forward_length", 0}
-#define AS_STATED                                                                            \
-    .normalize = {"expert_weights_norm", false}, .groups = {"expert_group_count", 1},        \
-    .top_groups = {"expert_group_used_count", 1}, .shared_count = {"expert_shared_count", 0}, \
-    .first_moe = {"leading_dense_block_count", 0}
-#define QWEN_SHARED .shared_count = {NULL, 1}, .traits = TRAIT_SHARED_GATE
+#define GROUPS \
+    .groups = {"expert_group_count", 1}, .top_groups = {"expert_group_used_count", 1}, .group_best = 2
+#define NORMALIZE(on) .normalize = {"expert_weights_norm", on}
+#define SHARED        .shared_count = {"expert_shared_count", 0}
+#define ALWAYS_SHARED .shared_count = {NULL, 1}
+#define FIRST_MOE     .first_moe = {"leading_dense_block_count", 0}
+#define AS_STATED     NORMALIZE(false), GROUPS, SHARED, FIRST_MOE
+#define QWEN_SHARED   ALWAYS_SHARED, .traits = TRAIT_SHARED_GATE
+#define SIGMOID       .score = SCORE_SIGMOID
+#define CLAMPS \
+    .limit = {"swiglu_clamp_exp", 0}, .shared_limit = {"swiglu_clamp_shexp swiglu_clamp_exp", 0}
+#define OWN_CLAMPS .limit = {"swiglu_clamp_exp", 0}, .shared_limit = {"swiglu_clamp_shexp", 0}
+#define CLAMPED_SWIGLU .beta = {NULL, 1.702}, .limit = {NULL, 7}, .up_offset = 1
 
 const struct family gguf_families[] = {
-    {"llama", EXPERTS, WIDTH, .normalize = ALWAYS},
+    {"llama minimax-01", EXPERTS, WIDTH, .normalize = ALWAYS},
     {"phimoe", EXPERTS, WIDTH, .score = SCORE_SPARSEMIXER, .jitter = {NULL, 0.01}},
     {"olmoe", EXPERTS, WIDTH},
     {"qwen2moe", EXPERTS, QWEN_SHARED},
     {"qwen3moe qwen3vlmoe", EXPERTS, .normalize = ALWAYS},
     {"qwen3next qwen35moe qwen4exp", EXPERTS, .normalize = ALWAYS, QWEN_SHARED},
-    {"granitemoe granitehybrid", EXPERTS, WIDTH, .normalize = ALWAYS,
+    {"mellum", EXPERTS, NORMALIZE(true), .traits = TRAIT_LAYERS_AS_STORED},
+    {"jamba", EXPERTS, WIDTH, .traits = TRAIT_LAYERS_AS_STORED},
+    {"hunyuan-moe", EXPERTS, .normalize = ALWAYS, ALWAYS_SHARED},
+    {"ernie4_5-moe", EXPERTS, .normalize = ALWAYS, SHARED,
+     .traits = TRAIT_SELECTION_BIAS_AS_STORED | TRAIT_LAYERS_AS_STORED},
+    {"granitemoe granitehybrid granite_swa", EXPERTS, WIDTH, .normalize = ALWAYS,
      .d_shared = {"expert_shared_feed_forward_length", 0}},
     {"deepseek2", EXPERTS, AS_STATED, .amend = amend_deepseek},
-    {"glm4moe", EXPERTS, AS_STATED, .amend = amend_sigmoid_by_default},
+    {"deepseek deepseek2-ocr bailingmoe mistral4 mistral-large4", EXPERTS, AS_STATED},
+    {"glm4moe deepseek32 glm-dsa dots1 dots3note afmoe exaone-moe beam bailingmoe2", EXPERTS,
+     AS_STATED, .amend = amend_sigmoid_by_default},
+    {"glm5-next", EXPERTS, AS_STATED, CLAMPS, .amend = amend_sigmoid_by_default},
+    {"hy_v4", EXPERTS, AS_STATED, OWN_CLAMPS, .amend = amend_sigmoid_by_default},
+    {"bailingmoe3", EXPERTS, AS_STATED, OWN_CLAMPS, .limits_after = true,
+     .amend = amend_sigmoid_by_default},
+    {"deepseek4 deepseek41", EXPERTS, NORMALIZE(false), ALWAYS_SHARED, CLAMPS,
+     .score = SCORE_SQRT_SOFTPLUS, .traits = TRAIT_SELECTION_BIAS, .amend = amend_deepseek4},
+    {"kimi-linear", EXPERTS, .normalize = ALWAYS, GROUPS, SHARED, FIRST_MOE,
+     .amend = amend_sigmoid_by_default},
+    {"hy_v3 laguna", EXPERTS, NORMALIZE(false), ALWAYS_SHARED, SIGMOID,
+     .traits = TRAIT_SELECTION_BIAS | TRAIT_LAYERS_AS_STORED},
+    {"step35", EXPERTS, NORMALIZE(false), ALWAYS_SHARED, SIGMOID, OWN_CLAMPS, .limits_after = true,
+     .traits = TRAIT_SELECTION_BIAS | TRAIT_LAYERS_AS_STORED},
+    {"mimo2", EXPERTS, .normalize = ALWAYS, GROUPS, SIGMOID,
+     .traits = TRAIT_SELECTION_BIAS | TRAIT_LAYERS_AS_STORED},
+    {"lfm2moe", EXPERTS, .normalize = ALWAYS, .epsilon = 1e-6F, SIGMOID, FIRST_MOE,
+     .traits = TRAIT_SELECTION_BIAS_AS_STORED},
+    {"nemotron_h_moe", EXPERTS, NORMALIZE(false), GROUPS, ALWAYS_SHARED, SIGMOID,
+     .activation = "relu2", .d_latent = {"moe_latent_size", 0},
+     .traits = TRAIT_SELECTION_BIAS | TRAIT_UNGATED | TRAIT_LAYERS_AS_STORED},
+    {"flint", EXPERTS, NORMALIZE(false), ALWAYS_SHARED, SIGMOID, FIRST_MOE,
+     .traits = TRAIT_SELECTION_BIAS_AS_STORED},
+    {"kolibri1", EXPERTS, NORMALIZE(false), ALWAYS_SHARED, SIGMOID, .biases_logits = true,
+     .traits = TRAIT_SELECTION_BIAS | TRAIT_LAYERS_AS_STORED},
+    {"cohere2moe", EXPERTS, AS_STATED, .traits = TRAIT_AVERAGES_SHARED,
+     .overridden = "expert_weights_norm", .amend = amend_cohere},
+    {"inkling2", EXPERTS, .normalize = ALWAYS, SIGMOID, .traits = TRAIT_SELECTION_BIAS_AS_STORED,
+     .gate_soft_cap = {"activation.situ_beta", 4}, .up_soft_cap = {"activation.situ_linear_beta", 0}},
+    {"gemma4", EXPERTS, .normalize = ALWAYS, .activation = "gelu_pytorch_tanh",
+     .traits = TRAIT_BESIDE_DENSE, .amend = amend_gemma4},
     {"minimax-m2", EXPERTS, WIDTH, .normalize = ALWAYS, .amend = amend_sigmoid_by_default},
+    {"minimax-m3", EXPERTS, AS_STATED, CLAMPED_SWIGLU, .amend = amend_sigmoid_by_default},
     {"gpt-oss gptoss" /* Ollama's name */, EXPERTS, .normalize = ALWAYS,
-     .traits = TRAIT_ROUTER_BIAS | TRAIT_EXPERT_BIAS | TRAIT_NEVER_FUSED,
-     .beta = {NULL, 1.702}, .limit = {NULL, 7}, .up_offset = 1},
+     .traits = TRAIT_ROUTER_BIAS | TRAIT_EXPERT_BIAS | TRAIT_NEVER_FUSED, CLAMPED_SWIGLU},
     {"llama4", EXPERTS, .score = SCORE_SIGMOID, .traits = TRAIT_SCALES_INPUT,
-     .shared_count = {NULL, 1}, .moe_step = {"interleave_moe_layer_step", 1}},
+     ALWAYS_SHARED, .moe_step = {"interleave_moe_layer_step", 1}},
 
-    {"llama granite granitehybrid mistral3 qwen2 qwen3 qwen35 olmo2 phi3 glm4",
+    {"llama granite granitehybrid granite_swa mistral3 qwen2 qwen3 qwen35 olmo2 phi3 glm4",
      .traits = TRAIT_BIAS_AS_STORED},
-    {"gemma gemma2 gemma3", .activation = "gelu_pytorch_tanh"},
+    {"gemma gemma2 gemma3 gemma4", .activation = "gelu_pytorch_tanh"},
     {"t5encoder", .activation = "gelu_new"},
     {"t5", .activation = "gelu_new", .amend = amend_t5},
     {0},

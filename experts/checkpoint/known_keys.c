@@ -38,6 +38,12 @@ static const char *text_of(const json_t *value)
     return json_is_string(value) ? json_string_value(value) : "";
 }
 
+/* Whether value is a layer's number, or a list whose entry for the layer is that number. */
+static bool is_in_layer(const json_t *value, unsigned layer, float number)
+{
+    return is_number(json_is_array(value) ? json_array_get(value, layer) : value, number);
+}
+
 /* Whether the router keeps a token out of some groups of experts. */
 static bool limits_groups(const struct model_config *config)
 {
@@ -46,7 +52,11 @@ static bool limits_groups(const struct model_config *config)
 
 static bool same_top_k(const json_t *value, const struct model_config *config)
 {
-    return is_everywhere(value, (float)config->rule.top_k);
+    for (unsigned i = 0; i < config->layers; i++)
+        if (config->servable[i] &&
+            !is_in_layer(value, i, (float)model_config_rule(config, i).top_k))
+            return false;
+    return true;
 }
 
 static bool same_score(const json_t *value, const struct model_config *config)
@@ -68,6 +78,8 @@ static bool same_gating(const json_t *value, const struct model_config *config)
         return true;
     if (config->rule.score == SCORE_SIGMOID)
         return is_number(value, GATING_SIGMOID);
+    if (config->rule.score == SCORE_SQRT_SOFTPLUS)
+        return is_number(value, GATING_SQRT_SOFTPLUS);
     return is_number(value, GATING_SOFTMAX) ||
            (is_number(value, GATING_SOFTMAX_OF_CHOSEN) && config->rule.normalize);
 }
@@ -148,18 +160,58 @@ static bool same_up_offset(const json_t *value, const struct model_config *confi
     return is_everywhere(value, config->activation.up_offset);
 }
 
-/* Whether a clamp, or a list with a clamp for each layer, agrees in every layer that is served. */
-static bool same_limits(const json_t *value, const struct model_config *config)
+/* Whether a clamp, or a list with a clamp for each layer, agrees with that of the routed or the
+ * shared experts in every layer that is served. */
+static bool has_limits(const json_t *value, const struct model_config *config, bool shared)
 {
-    for (unsigned i = 0; i < config->layers; i++) {
-        const json_t *limit = json_is_array(value) ? json_array_get(value, i) : value;
-        if (config->servable[i] && !is_number(limit, config->limits[i]))
+    for (unsigned i = 0; i < config->layers; i++)
+        if (config->servable[i] &&
+            !is_in_layer(value, i, model_config_activation(config, i, shared).limit))
             return false;
-    }
     return true;
 }
 
-/* For a feature that moed always has: the key must be true. */
+static bool same_limits(const json_t *value, const struct model_config *config)
+{
+    return has_limits(value, config, false);
+}
+
+static bool same_shared_limits(const json_t *value, const struct model_config *config)
+{
+    return has_limits(value, config, true);
+}
+
+static bool same_gate_soft_cap(const json_t *value, const struct model_config *config)
+{
+    return is_everywhere(value, config->activation.gate_soft_cap);
+}
+
+static bool same_up_soft_cap(const json_t *value, const struct model_config *config)
+{
+    return is_everywhere(value, config->activation.up_soft_cap);
+}
+
+static bool same_latent_width(const json_t *value, const struct model_config *config)
+{
+    return is_everywhere(value, (float)config->d_latent);
+}
+
+/* Whether a count of leading layers that route by token id agrees. */
+static bool same_hash_layers(const json_t *value, const struct model_config *config)
+{
+    for (unsigned i = 0; i < config->layers; i++)
+        if (config->by_layer[i].by_token_id != (i < json_number_value(value)))
+            return false;
+    return json_is_number(value) || json_is_false(value);
+}
+
+/* Whether Gemma 4's enable_moe_block agrees. */
+static bool same_use_of_experts(const json_t *value, const struct model_config *config)
+{
+    return is_number(value, (config->traits & TRAIT_BESIDE_DENSE) != 0);
+}
+
+/* For a feature that moed always has: the key must be true or 1. */
 static bool is_on(const json_t *value, const struct model_config *config)
 {
     (void)config;
@@ -200,22 +252,25 @@ static const struct known_keys routing_keys[] = {
                           "use_moe_router_bias"},
     {same_method,         "topk_method"},
     {same_weighting,      "moe_apply_router_weight_on_input"},
-    {is_on,               "use_moe"},
-    {is_off,              "moe_router_logit_softcapping router_logit_softcapping num_hash_layers "
-                          "zero_expert_num moe_latent_size routed_expert_hidden_size "
-                          "expert_latent_length expert_group_scale"},
+    {is_on,               "use_moe gate_temp"},
+    {same_hash_layers,    "num_hash_layers hash_layer_count"},
+    {same_latent_width,   "moe_latent_size routed_expert_hidden_size expert_latent_length"},
+    {is_off,              "moe_router_logit_softcapping router_logit_softcapping "
+                          "zero_expert_num expert_group_scale"},
     {0},
 };
 
 static const struct known_keys activation_keys[] = {
-    {same_function,  "hidden_act hidden_activation mlp_hidden_act"},
-    {same_beta,      "swiglu_alpha"},
-    {same_up_offset, "swiglu_beta"},
-    {same_limits,    "swiglu_limit swiglu_limits swiglu_limits_shared expert_swiglu_limit_list "
-                     "share_expert_swiglu_limit_list swiglu_clamp swiglu_clamp_exp "
-                     "swiglu_clamp_shexp"},
-    {is_off,         "activation_sparsity_pattern enable_moe_block use_double_wide_mlp "
-                     "activation.situ_beta activation.situ_linear_beta"},
+    {same_function,       "hidden_act hidden_activation mlp_hidden_act"},
+    {same_beta,           "swiglu_alpha"},
+    {same_up_offset,      "swiglu_beta"},
+    {same_limits,         "swiglu_limit swiglu_limits expert_swiglu_limit_list swiglu_clamp "
+                          "swiglu_clamp_exp"},
+    {same_shared_limits,  "swiglu_limits_shared share_expert_swiglu_limit_list swiglu_clamp_shexp"},
+    {same_gate_soft_cap,  "mlp_gate_softcap activation.situ_beta"},
+    {same_up_soft_cap,    "mlp_up_softcap activation.situ_linear_beta"},
+    {same_use_of_experts, "enable_moe_block"},
+    {is_off,              "activation_sparsity_pattern use_double_wide_mlp"},
     {0},
 };
 // clang-format on

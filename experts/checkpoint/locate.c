@@ -170,7 +170,7 @@ static enum status locate_plain(const struct matrix_search *s, struct stored *m)
 
     TRY(use_companion(s, "", &t));
     bool fp8 = has_type(t, "F8_E4M3") && t->storage == STORAGE_COUNT; /* GGUF's needs no scales */
-    if (!fp8 && t->storage == STORAGE_COUNT)
+    if (!fp8 && (t->storage == STORAGE_COUNT || !storage_types[t->storage].decode))
         return refuse_type(t, s->err);
     TRY(expect_shape(t, grid_shape(w, w->rows, w->cols), s->err));
     m->values = view_of(t, w, fp8 ? STORAGE_E4M3 : t->storage, w->rows);
@@ -260,6 +260,24 @@ enum status locate_vector(struct catalog *c, const struct wanted *w, struct stor
         return refuse_type(t, err);
     TRY(expect_shape(t, grid_shape(w, 1, w->cols), err));
     *vector = (struct stored){.rows = 1, .cols = w->cols, .values = view_of(t, w, t->storage, 1)};
+    return OK;
+}
+
+enum status locate_table(struct catalog *c, const char *name, size_t cols, struct stored *table,
+                         struct error *err)
+{
+    const struct wanted unstacked = {0};
+    const struct tensor *t;
+
+    TRY(catalog_use(c, name, &t, err));
+    if (!has_type(t, "I32") && !has_type(t, "I64"))
+        return refuse_type(t, err);
+    size_t rows = min_size(max_size(t->shape[0], 1), MAX_VOCAB_SIZE);
+    TRY(expect_shape(t, grid_shape(&unstacked, rows, cols), err));
+    *table = (struct stored){
+        .rows = rows,
+        .cols = cols,
+        .values = view_of(t, &unstacked, has_type(t, "I32") ? STORAGE_I32 : STORAGE_I64, rows)};
     return OK;
 }
 

@@ -21,6 +21,10 @@ MUST_CHECK enum status locate_matrix(struct catalog *c, const struct model_confi
 MUST_CHECK enum status locate_vector(struct catalog *c, const struct wanted *w,
                                      struct stored *vector, struct error *err);
 
+/* The same for a table of whole numbers, with cols in each of up to MAX_VOCAB_SIZE rows. */
+MUST_CHECK enum status locate_table(struct catalog *c, const char *name, size_t cols,
+                                    struct stored *table, struct error *err);
+
 /* Narrows a fused matrix to its gate rows (half 0) or its up rows (half 1). If interleaved is set,
  * the two alternate row by row. Otherwise all the gate's rows come first. */
 MUST_CHECK enum status take_half(struct stored *matrix, unsigned half, bool interleaved,

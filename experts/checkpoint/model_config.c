@@ -8,31 +8,59 @@
 #include "experts/checkpoint/known_keys.h"
 #include "experts/checkpoint/quantization.h"
 
-/* Reads the activation's function, its beta and up offset, and each layer's clamp. */
+/* Reads one layer's clamp. A limit of 0 usually means no clamp. But a family that always clamps
+ * would take 0 literally and output nothing, so there it is refused. */
+static float read_limit(struct reader *r, struct setting setting, unsigned layer)
+{
+    float limit = reader_layer_real(r, setting, layer);
+    bool always_clamps = setting.fallback != 0;
+
+    if (limit < 0 || (limit == 0 && always_clamps))
+        reader_refuse(r, "%s must be %s", setting.keys, always_clamps ? "above 0" : "0 or more");
+    return limit;
+}
+
+/* Reads the activation's function, its beta, up offset and soft caps, and each layer's clamps. */
 static void read_activation(struct reader *r, const struct family *f, struct model_config *config)
 {
     read_activation_name(r, f->activation_key, f->activation ? f->activation : "silu", config);
     if (f->beta.fallback != 0)
         config->activation.beta = reader_real(r, f->beta);
     config->activation.up_offset = f->up_offset;
+    config->activation.limits_after = f->limits_after;
+    config->activation.gate_soft_cap = read_limit(r, f->gate_soft_cap, 0);
+    config->activation.up_soft_cap = read_limit(r, f->up_soft_cap, 0);
 
-    /* A limit of 0 usually means no clamp. But a family that always clamps would take 0 literally
-     * and output nothing, so there it is refused. */
-    bool always_clamps = f->limit.fallback != 0;
     for (unsigned i = 0; i < config->layers; i++) {
-        config->limits[i] = reader_layer_real(r, f->limit, i);
-        if (config->limits[i] < 0 || (config->limits[i] == 0 && always_clamps))
-            reader_refuse(r, "%s must be %s", f->limit.keys,
-                          always_clamps ? "above 0" : "0 or more");
+        config->by_layer[i].limit = read_limit(r, f->limit, i);
+        config->by_layer[i].shared_limit =
+            read_limit(r, f->shared_limit.keys ? f->shared_limit : f->limit, i);
     }
 }
 
-struct moed_activation model_config_activation(const struct model_config *config, unsigned layer)
+struct moed_activation model_config_activation(const struct model_config *config, unsigned layer,
+                                               bool shared)
 {
     struct moed_activation activation = config->activation;
 
-    activation.limit = config->limits[layer];
+    activation.limit =
+        shared ? config->by_layer[layer].shared_limit : config->by_layer[layer].limit;
     return activation;
+}
+
+struct routing_rule model_config_rule(const struct model_config *config, unsigned layer)
+{
+    const struct layer_config *own = &config->by_layer[layer];
+    struct routing_rule rule = config->rule;
+
+    rule.experts = own->experts ? own->experts : rule.experts;
+    rule.top_k = own->top_k ? own->top_k : rule.top_k;
+    return rule;
+}
+
+size_t model_config_d_hidden(const struct model_config *config, unsigned layer)
+{
+    return config->by_layer[layer].d_hidden ? config->by_layer[layer].d_hidden : config->d_hidden;
 }
 
 /* Reads a count of up to most, for which an absent key and 0 both mean 1. */
@@ -50,11 +78,13 @@ static void read_rule(struct reader *r, const struct family *f, struct routing_r
     *rule = (struct routing_rule){.score = f->score, .group_best = f->group_best == 2 ? 2 : 1};
     const char *score = reader_text(r, f->score_key, NULL);
     if (score && !score_by_name(score, &rule->score))
-        reader_refuse(r, "%s is \"%s\"; moed knows softmax and sigmoid", f->score_key, score);
-    rule->experts = dense ? 1 : reader_count(r, f->experts, 1, MAX_EXPERTS);
-    rule->top_k = dense ? 1 : reader_count(r, f->top_k, 1, MAX_EXPERTS);
+        reader_refuse(r, "%s is \"%s\"; moed knows softmax, sigmoid and sqrtsoftplus", f->score_key,
+                      score);
+    rule->experts = dense ? 1 : reader_largest_count(r, f->experts, 1, MAX_EXPERTS);
+    rule->top_k = dense ? 1 : reader_largest_count(r, f->top_k, 1, MAX_EXPERTS);
     rule->normalize = dense || reader_flag(r, f->normalize);
     rule->epsilon = f->epsilon;
+    rule->biases_logits = f->biases_logits;
     rule->jitter = reader_real(r, f->jitter);
     rule->groups = count_or_one(r, f->groups, MAX_EXPERTS);
     rule->top_groups = count_or_one(r, f->top_groups, MAX_EXPERTS);
@@ -81,16 +111,21 @@ static void check_rule(struct reader *r, const struct routing_rule *rule)
                       rule->top_k, group * rule->top_groups);
 }
 
-/* Reads d_hidden and d_shared. Several shared experts count as one, of their total width. */
+/* Reads d_hidden, d_shared and d_latent. Several shared experts count as one, of their total width.
+ */
 static void read_widths(struct reader *r, const struct family *f, struct model_config *config)
 {
     size_t shared_count = reader_count(r, f->shared_count, 0, MAX_EXPERTS);
 
+    config->d_latent = reader_count(r, f->d_latent, 0, MOED_MAX_WIDTH);
     config->d_shared = reader_count(r, f->d_shared, 0, MOED_MAX_WIDTH);
-    config->d_hidden =
-        f->d_hidden.keys ? reader_count(r, f->d_hidden, 1, MOED_MAX_WIDTH) : WIDTH_AS_STORED;
+    config->d_hidden = f->d_hidden.keys ? reader_largest_count(r, f->d_hidden, 1, MOED_MAX_WIDTH)
+                                        : WIDTH_AS_STORED;
     if (shared_count)
         config->d_shared = f->d_hidden.keys ? shared_count * config->d_hidden : WIDTH_AS_STORED;
+    if (config->d_latent > config->d_model)
+        reader_refuse(r, "%s is %zu, which is wider than the model", f->d_latent.keys,
+                      config->d_latent);
     if (config->d_shared > MOED_MAX_WIDTH && config->d_shared != WIDTH_AS_STORED)
         reader_refuse(r, "its shared experts are %zu wide, and the limit is %d", config->d_shared,
                       MOED_MAX_WIDTH);
@@ -119,14 +154,15 @@ static bool lists_index(const json_t *list, unsigned layer)
 }
 
 /* Whether kinds says that this layer has experts. kinds has one entry for each layer: a letter of a
- * string ('E' means experts), a word ("sparse" or "moe" does), or a number (any but 0 does). */
+ * string ('E' means experts), a word ("sparse", "moe" or "hash_moe" does), or a number (any but 0
+ * does). */
 static bool kind_is_moe(const json_t *kinds, unsigned layer)
 {
     if (json_is_string(kinds))
         return layer < json_string_length(kinds) && json_string_value(kinds)[layer] == 'E';
     const json_t *kind = json_array_get(kinds, layer);
     if (json_is_string(kind))
-        return is_among(json_string_value(kind), "sparse moe");
+        return is_among(json_string_value(kind), "sparse moe hash_moe");
     return json_number_value(kind) != 0;
 }
 
@@ -150,6 +186,41 @@ static void read_schedule(struct reader *r, const struct family *f, struct model
     }
 }
 
+void read_hash_layers(struct reader *r, struct setting count, struct model_config *config)
+{
+    unsigned layers = reader_count(r, count, 0, MOED_MAX_LAYERS);
+
+    for (unsigned i = 0; i < layers; i++)
+        config->by_layer[i].by_token_id = true;
+}
+
+/* A layer's entry in a list of counts, or 0 if the setting is no list. Where only the tensors tell
+ * which layers have experts, the entry of a layer without them may be 0. */
+static unsigned own_count(struct reader *r, struct setting setting, unsigned layer, unsigned most,
+                          const struct model_config *config)
+{
+    unsigned least = config->traits & TRAIT_LAYERS_AS_STORED ? 0 : 1;
+
+    if (!json_is_array(reader_get(r, setting.keys)))
+        return 0;
+    return reader_layer_count(r, setting, layer, least, most);
+}
+
+/* Reads the counts that are lists with a number for each layer, and checks each layer's rule. */
+static void read_layer_counts(struct reader *r, const struct family *f, struct model_config *config)
+{
+    for (unsigned i = 0; i < config->layers; i++) {
+        if (!config->servable[i])
+            continue;
+        config->by_layer[i].experts = own_count(r, f->experts, i, MAX_EXPERTS, config);
+        config->by_layer[i].top_k = own_count(r, f->top_k, i, MAX_EXPERTS, config);
+        config->by_layer[i].d_hidden = own_count(r, f->d_hidden, i, MOED_MAX_WIDTH, config);
+
+        struct routing_rule rule = model_config_rule(config, i);
+        check_rule(r, &rule);
+    }
+}
+
 /* Reads all that a family's row describes, and then checks the rule and the known keys. config must
  * already have its d_model and its number of layers. */
 static void read_family(struct reader *r, const struct family *f, struct model_config *config)
@@ -163,7 +234,7 @@ static void read_family(struct reader *r, const struct family *f, struct model_c
     read_schedule(r, f, config);
     if (f->amend)
         f->amend(r, config);
-    check_rule(r, &config->rule);
+    read_layer_counts(r, f, config);
     refuse_unapplied_keys(r, config, f->overridden);
 }
 
@@ -177,17 +248,20 @@ static const struct family *find_family(const struct family *f, const char *type
         if (!is_among(type, f->types))
             continue;
         found = f;
-        if (reader_real(r, f->experts) != 0)
+        bool enabled = !f->enabled_by || reader_flag(r, (struct setting){f->enabled_by, false});
+        if (enabled && reader_largest_count(r, f->experts, 0, MAX_EXPERTS) != 0)
             break;
     }
     return found;
 }
 
 /* Reads a config.json that names a family in model_type. A multimodal model keeps its language
- * model's settings under text_config, so r is moved there. */
+ * model's settings under text_config, so r is moved there. Qwen3-Omni has that under
+ * thinker_config. */
 static void read_known_config(struct reader *r, struct model_config *config)
 {
-    json_t *text_config = reader_get(r, "text_config");
+    json_t *thinker = reader_get(r, "thinker_config");
+    json_t *text_config = json_object_get(thinker ? thinker : r->json, "text_config");
 
     if (json_is_object(text_config))
         r->json = text_config;

@@ -7,6 +7,9 @@
 
 enum { MAX_SCALE_BLOCKS = 8 };
 
+/* A token id in JSON is read as a float, which holds whole numbers up to this exactly. */
+enum { MAX_VOCAB_SIZE = 1 << 24 };
+
 /* Stands for a width that the config does not give, and that is taken from the tensors. */
 #define WIDTH_AS_STORED SIZE_MAX
 
@@ -35,6 +38,14 @@ enum trait {
     TRAIT_SCALE_AS_STORED = 1 << 14, /* a GGUF's NAME.scale multiplies the product of NAME.weight */
     TRAIT_UNKNOWN = 1 << 15,         /* no family has the GGUF's architecture */
     TRAIT_EXPERTS_ONLY = 1 << 16,    /* see gguf_experts.h */
+
+    TRAIT_SELECTION_BIAS_AS_STORED = 1 << 17, /* there is one if the tensor is there */
+    TRAIT_LAYERS_AS_STORED = 1 << 18,         /* a GGUF's tensors tell which layers have experts */
+    TRAIT_AVERAGES_SHARED = 1 << 19,          /* the sum of routed and shared experts is halved */
+
+    /* Gemma 4's block. It stands beside a dense one, which is not served, and its router has a norm
+     * and an input of its own. */
+    TRAIT_BESIDE_DENSE = 1 << 20,
 };
 
 /* The size of a rectangle of quantized weights that share one scale. */
@@ -42,24 +53,42 @@ struct scale_block {
     size_t rows, cols;
 };
 
+/* The settings in which a model's layers may differ. */
+struct layer_config {
+    unsigned experts, top_k; /* these three are 0 where they are the model's */
+    size_t d_hidden;
+    float limit, shared_limit; /* the clamps of the routed and the shared experts, or 0 for none */
+    bool by_token_id;          /* a table gives each token's experts */
+};
+
 struct model_config {
     const char *model_type; /* borrowed from the JSON */
     unsigned traits;
     size_t d_model, d_hidden, d_shared; /* d_shared is 0 if no expert is shared */
-    struct routing_rule rule;
+    size_t d_latent;   /* the routed experts' inputs and outputs; 0 means d_model */
+    size_t vocab_size; /* only for drawing a random table of experts */
+    float router_norm_epsilon;
+    struct routing_rule rule; /* with the most experts and the largest top_k of any layer */
     struct moed_activation activation; /* without its limit: see model_config_activation */
 
     unsigned layers;
     unsigned encoder_layers;        /* if not 0, the decoder's layers are numbered after these */
     bool servable[MOED_MAX_LAYERS]; /* the layers with experts; all, in a dense model */
-    float limits[MOED_MAX_LAYERS];  /* each layer's clamp, or 0 for none */
+    struct layer_config by_layer[MOED_MAX_LAYERS];
 
     struct scale_block scale_blocks[MAX_SCALE_BLOCKS]; /* the sizes that the config names */
     size_t scale_block_count;
 };
 
-/* The activation of a layer's routed and shared experts, with that layer's clamp. */
-struct moed_activation model_config_activation(const struct model_config *config, unsigned layer);
+/* The activation of a layer's routed experts, or of its shared one, with that layer's clamp. */
+struct moed_activation model_config_activation(const struct model_config *config, unsigned layer,
+                                               bool shared);
+
+/* A layer's routing rule, with its own number of experts and its own top_k. */
+struct routing_rule model_config_rule(const struct model_config *config, unsigned layer);
+
+/* The width of a layer's routed experts, or WIDTH_AS_STORED. */
+size_t model_config_d_hidden(const struct model_config *config, unsigned layer);
 
 /* Fills config from a parsed config.json, of a known family or hand-written. path is for messages.
  * The quantization settings are read and checked only if with_weights is set. */

@@ -25,24 +25,37 @@ static const struct stack decoder_stacks[] = {
 
 /* What families call the feed-forward block: the text that @ may stand for. */
 static const char *const blocks[] = {
-    "block_sparse_moe.", "mlp.",        "feed_forward.", "mixer.",
+    "block_sparse_moe.", "mlp.",        "feed_forward.", "mixer.", "moe.", "ffn.",
     "DenseReluDense.",   "shared_mlp.", "ffn_",
 };
 
-/* The prefixes of all of a block's tensors. The last two lie outside the block's own name. */
-static const char *const block_patterns[] = {"@", "shared_mlp.", "exp_probs_b."};
+/* The prefixes of all of a block's tensors. Most lie outside the block's own name. */
+static const char *const block_patterns[] = {"@", "shared_mlp.", "share_expert.", "exp_probs_b.",
+                                             NULL};
+
+/* The same for a block that has no name, so that its tensors lie directly under the layer. */
+static const char *const bare_patterns[] = {"router.", "gate.", "experts.", "shared_experts.",
+                                            NULL};
+
+/* The same for a GGUF's block that stands beside a dense one, whose names begin with ffn_ too. */
+static const char *const gguf_expert_patterns[] = {
+    "@gate_inp.", "@gate_exps.", "@up_exps.", "@gate_up_exps.", "@down_exps.", NULL,
+};
 
 /* What PEFT and MLX put in the names of a module that has an adapter. */
 static const char *const adapter_marks[] = {".base_layer.", ".lora_", ".modules_to_save."};
 
-/* Endings of tensors that do not change what the block computes in float32. */
+/* Endings of tensors that do not change what the block computes in float32. Inkling 2's
+ * ffn_post_conv and ffn_res_query act outside the block, and DeepSeek-V4's bias_vl routes only
+ * image tokens. */
 static const char *const harmless[] = {
-    "ffn_norm.weight", "ffn_norm.bias",    "weight_shape",     "input_scale",
-    "input_scale_ub",  "input_zero_point", "activation_scale",
+    "ffn_norm.weight",      "ffn_norm.bias",    "weight_shape",     "input_scale",
+    "input_scale_ub",       "input_zero_point", "activation_scale", "ffn_post_conv.weight",
+    "ffn_res_query.weight", "gate.bias_vl",
 };
 
 // clang-format off
-#define THREE(in, gate, up, down) {in gate ".weight", in up ".weight", in down ".weight"}
+#define THREE(in, gate, up, down) {in gate ".weight", in up ".weight", in down ".weight", false}
 #define PROJECTIONS(in)           THREE(in, "gate_proj", "up_proj", "down_proj")
 #define NUMBERED(in)              THREE(in, "w1", "w3", "w2")
 #define FUSED(in)                 THREE(in, "gate_up_proj", "gate_up_proj", "down_proj")
@@ -56,18 +69,23 @@ static const struct spelling *const spellings[] = {
         PROJECTIONS("@switch_mlp."), /* MLX has these three */
         PROJECTIONS("@experts."),
         THREE("@switch_mlp.", "gate_proj", "fc1", "fc2"),
-        {"@experts.gate_up_proj", "@experts.gate_up_proj", "@experts.down_proj"},
-        {"@experts.gate_proj", "@experts.up_proj", "@experts.down_proj"},
+        {"@experts.gate_up_proj", "@experts.gate_up_proj", "@experts.down_proj", false},
+        {"@experts.gate_proj", "@experts.up_proj", "@experts.down_proj", false},
+        {"@experts.w13_weight", "@experts.w13_weight", "@experts.w2_weight", true},
         LINEARS("@"),
         THREE("@", "gate_exps", "up_exps", "down_exps"),
         THREE("@", "gate_up_exps", "gate_up_exps", "down_exps"),
         THREE("@", "gate.#", "up.#", "down.#"),
+        PROJECTIONS("@"), /* Step-3.5's, in a block named "moe." */
         {0},
     },
     [EXPERT_SHARED] = (const struct spelling[]){
         PROJECTIONS("@shared_experts."),
         PROJECTIONS("@shared_expert."),
         PROJECTIONS("@shared_mlp."),
+        PROJECTIONS("share_expert."),
+        NUMBERED("@shared_experts."),
+        THREE("@shared_experts.", "linear_gate", "up_proj", "down_proj"),
         FUSED("@shared_experts."),
         LINEARS("shared_mlp."),
         THREE("@", "gate_shexp", "up_shexp", "down_shexp"),
@@ -86,17 +104,27 @@ static const struct spelling *const spellings[] = {
 };
 
 static const struct {
-    const char *what, *patterns[8];
+    const char *what, *patterns[16];
 } roles[] = {
     [ROLE_ROUTER] = {"router", {
+        "@gate_inp.weight" /* first, since Gemma 4's ffn_gate is its dense block's */,
         "@gate.weight", "@router.weight", "@router.layer.weight", "@router.gate.weight",
-        "@gate.wg.weight", "@gate_inp.weight"}},
+        "@gate.wg.weight", "@router.proj.weight"}},
     [ROLE_SELECTION_BIAS] = {"selection bias", {
         "@gate.e_score_correction_bias", "@e_score_correction_bias", "@expert_bias",
         "@moe_statics.e_score_correction_bias", "@gate.moe_statics.e_score_correction_bias",
-        "exp_probs_b.bias"}},
+        "@experts.e_score_correction_bias", "@gate.expert_bias", "@router_bias", "@gate.bias",
+        "moe.router.expert_bias", "exp_probs_b.bias", "exp_probs_b" /* hy_v3 */}},
     [ROLE_SHARED_GATE] = {"shared expert's gate", {
         "@shared_expert_gate.weight", "@gate_inp_shexp.weight"}},
+    [ROLE_TOKEN_EXPERTS] = {"table of each token id's experts", {
+        "@gate.tid2eid", "@gate_tid2eid.weight"}},
+    [ROLE_ROUTER_NORM] = {"scale of the router's input", {"@router.scale", "@gate_inp.scale"}},
+    [ROLE_WEIGHT_FACTORS] = {"scale of each expert's weight", {"@router.per_expert_scale"}},
+    [ROLE_LATENT_IN] = {"projection into the latent space", {
+        "@fc1_latent_proj.weight", "@latent_down.weight"}},
+    [ROLE_LATENT_OUT] = {"projection out of the latent space", {
+        "@fc2_latent_proj.weight", "@latent_up.weight"}},
 };
 // clang-format on
 
@@ -174,6 +202,20 @@ static bool has(const struct scope *scope, const char *pattern)
     return catalog_first(scope->catalog, scope_name(scope, pattern, 0).text) != NULL;
 }
 
+/* Gives the scope this block's name and these patterns, and returns the first tensor that one of
+ * the patterns finds, or NULL. */
+static const struct tensor *try_block(struct scope *scope, const char *block,
+                                      const char *const *patterns)
+{
+    const struct tensor *t = NULL;
+
+    scope->block = block;
+    scope->patterns = patterns;
+    for (; *patterns && !t; patterns++)
+        t = catalog_first(scope->catalog, scope_name(scope, *patterns, 0).text);
+    return t;
+}
+
 /* Sets the scope to the prefixes that the catalog uses for this layer, and returns the first tensor
  * of the layer's block. NULL if the layer has no block. */
 static const struct tensor *enter_layer(struct catalog *c, const struct model_config *config,
@@ -190,7 +232,11 @@ static const struct tensor *enter_layer(struct catalog *c, const struct model_co
     *scope = (struct scope){.catalog = c};
     snprintf(scope->layer.text, sizeof scope->layer.text, "%s%u%s", stack->before,
              decoder ? layer - config->encoder_layers : layer, stack->after);
+    t = try_block(scope, "", bare_patterns); /* first, since its layer may have an ffn_norm */
+    if (!t && config->traits & TRAIT_BESIDE_DENSE)
+        return try_block(scope, "ffn_", gguf_expert_patterns);
     for (size_t i = 0; i < COUNT_OF(blocks) && !t; i++) {
+        scope->patterns = block_patterns;
         scope->block = blocks[i];
         t = catalog_first(c, scope_name(scope, "@", 0).text);
     }
@@ -241,8 +287,8 @@ static enum status refuse_unmerged_adapter(const struct scope *scope, struct err
 {
     struct catalog *c = scope->catalog;
 
-    for (size_t i = 0; i < COUNT_OF(block_patterns); i++) {
-        struct name prefix = scope_name(scope, block_patterns[i], 0);
+    for (const char *const *pattern = scope->patterns; *pattern; pattern++) {
+        struct name prefix = scope_name(scope, *pattern, 0);
         for (struct tensor *t = catalog_first(c, prefix.text); t;
              t = catalog_next(c, prefix.text, t))
             for (size_t mark = 0; mark < COUNT_OF(adapter_marks); mark++)
@@ -320,8 +366,8 @@ enum status scope_refuse_leftovers(const struct scope *scope, struct error *err)
 {
     struct catalog *c = scope->catalog;
 
-    for (size_t i = 0; i < COUNT_OF(block_patterns); i++) {
-        struct name prefix = scope_name(scope, block_patterns[i], 0);
+    for (const char *const *pattern = scope->patterns; *pattern; pattern++) {
+        struct name prefix = scope_name(scope, *pattern, 0);
         for (struct tensor *t = catalog_first(c, prefix.text); t;
              t = catalog_next(c, prefix.text, t))
             if (!t->used && !is_harmless(t->key))

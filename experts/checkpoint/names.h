@@ -27,15 +27,28 @@ struct scope {
     struct catalog *catalog;
     struct name layer; /* such as "layers.3." */
     const char *block; /* such as "mlp." */
+
+    /* The patterns with which the names of all the block's tensors begin, and then NULL. */
+    const char *const *patterns;
 };
 
 /* The patterns of one expert's three matrices. If gate and up are equal, one tensor holds both. */
 struct spelling {
     const char *gate, *up, *down;
+    bool interleaved; /* the rows of gate and up alternate in that tensor */
 };
 
 enum expert_kind { EXPERT_ROUTED, EXPERT_SHARED, EXPERT_DENSE };
-enum block_role { ROLE_ROUTER, ROLE_SELECTION_BIAS, ROLE_SHARED_GATE };
+enum block_role {
+    ROLE_ROUTER,
+    ROLE_SELECTION_BIAS,
+    ROLE_SHARED_GATE,
+    ROLE_TOKEN_EXPERTS,
+    ROLE_ROUTER_NORM,
+    ROLE_WEIGHT_FACTORS,
+    ROLE_LATENT_IN,
+    ROLE_LATENT_OUT,
+};
 
 /* Finds the prefixes of a layer's feed-forward block. Fails if the layer has no such block, or if
  * the block was saved with an adapter that is not merged. */

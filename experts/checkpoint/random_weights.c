@@ -6,7 +6,6 @@
 struct random_source {
     enum storage type;
     uint64_t seed;
-    struct moed_activation activation;
 };
 
 /* Describes rows x cols normally distributed values, and takes the source's next seed for them. */
@@ -39,33 +38,59 @@ static struct stored_projection random_projection(struct random_source *source, 
     return p;
 }
 
-static void random_expert(struct random_source *source, const struct model_config *config,
-                          size_t width, bool biased, struct stored_expert *e)
+/* A random expert, with no activation yet, on tokens of d_model values. */
+static struct stored_expert random_expert(struct random_source *source, unsigned traits,
+                                          size_t d_model, size_t width, bool biased)
 {
-    if (!(config->traits & TRAIT_UNGATED))
-        e->gate = random_projection(source, width, config->d_model, biased);
-    e->up = random_projection(source, width, config->d_model, biased);
-    e->down = random_projection(source, config->d_model, width, biased);
-    e->activation = source->activation;
+    struct stored_expert e = {0};
+
+    if (!(traits & TRAIT_UNGATED))
+        e.gate = random_projection(source, width, d_model, biased);
+    e.up = random_projection(source, width, d_model, biased);
+    e.down = random_projection(source, d_model, width, biased);
+    return e;
+}
+
+/* Gives a layer what only a few families have: a table, a router's norm or latent projections. */
+static void random_extras(struct random_source *source, const struct model_config *config,
+                          struct stored_layer *layer)
+{
+    const bool biased = config->traits & TRAIT_SHARED_BIAS;
+
+    if (config->by_layer[layer->index].by_token_id)
+        layer->token_experts = random_array(source, config->vocab_size, layer->rule.top_k, 1);
+    if (config->traits & TRAIT_BESIDE_DENSE)
+        layer->router_norm =
+            random_array(source, 1, config->d_model, sqrtf((float)config->d_model));
+    if (config->d_latent) {
+        layer->latent_in = random_projection(source, config->d_latent, config->d_model, biased);
+        layer->latent_out = random_projection(source, config->d_model, config->d_latent, biased);
+    }
 }
 
 void random_layer(const struct model_config *config, enum storage type, struct stored_layer *layer)
 {
-    struct random_source source = {type, (uint64_t)layer->index << 32,
-                                   model_config_activation(config, layer->index)};
-    unsigned experts = config->rule.experts, traits = config->traits;
+    struct random_source source = {type, (uint64_t)layer->index << 32};
+    const unsigned index = layer->index, experts = layer->rule.experts, traits = config->traits;
+    const size_t d_expert = config->d_latent ? config->d_latent : config->d_model;
 
-    for (unsigned i = 0; i < experts; i++)
-        random_expert(&source, config, config->d_hidden, traits & TRAIT_EXPERT_BIAS,
-                      &layer->experts[i]);
+    for (unsigned i = 0; i < experts; i++) {
+        layer->experts[i] =
+            random_expert(&source, traits, d_expert, model_config_d_hidden(config, index),
+                          traits & TRAIT_EXPERT_BIAS);
+        layer->experts[i].activation = model_config_activation(config, index, false);
+    }
     if (!(traits & TRAIT_DENSE))
         layer->router =
             random_projection(&source, experts, config->d_model, traits & TRAIT_ROUTER_BIAS);
     if (traits & TRAIT_SELECTION_BIAS)
         layer->selection_bias = random_bias(&source, experts);
-    if (config->d_shared)
-        random_expert(&source, config, config->d_shared, traits & TRAIT_SHARED_BIAS,
-                      &layer->shared);
+    if (config->d_shared) {
+        layer->shared = random_expert(&source, traits, config->d_model, config->d_shared,
+                                      traits & TRAIT_SHARED_BIAS);
+        layer->shared.activation = model_config_activation(config, index, true);
+    }
     if (config->d_shared && traits & TRAIT_SHARED_GATE)
         layer->shared_gate = random_projection(&source, 1, config->d_model, false);
+    random_extras(&source, config, layer);
 }

@@ -68,10 +68,11 @@ static double number_in(const json_t *value)
     return json_is_number(first) ? json_number_value(first) : NAN;
 }
 
-unsigned reader_count(struct reader *r, struct setting setting, unsigned least, unsigned most)
+/* Reads an entry's value as a whole number from least to most. */
+static unsigned count_in(struct reader *r, struct entry entry, double fallback, unsigned least,
+                         unsigned most)
 {
-    struct entry entry = look_up(r, setting.keys);
-    double count = entry.value ? number_in(entry.value) : setting.fallback;
+    double count = entry.value ? number_in(entry.value) : fallback;
 
     if (count >= least && count <= most && count == floor(count))
         return (unsigned)count;
@@ -83,6 +84,37 @@ unsigned reader_count(struct reader *r, struct setting setting, unsigned least, 
         reader_refuse(r, "%s is %.15g; it must be a whole number from %u to %u", entry.key, count,
                       least, most);
     return least;
+}
+
+unsigned reader_count(struct reader *r, struct setting setting, unsigned least, unsigned most)
+{
+    return count_in(r, look_up(r, setting.keys), setting.fallback, least, most);
+}
+
+unsigned reader_layer_count(struct reader *r, struct setting setting, unsigned layer,
+                            unsigned least, unsigned most)
+{
+    struct entry entry = look_up(r, setting.keys);
+
+    if (json_is_array(entry.value)) {
+        size_t used = strlen(entry.key);
+        snprintf(entry.key + used, sizeof entry.key - used, "[%u]", layer);
+        entry.value = json_array_get(entry.value, layer);
+        setting.fallback = NAN;
+    }
+    return count_in(r, entry, setting.fallback, least, most);
+}
+
+unsigned reader_largest_count(struct reader *r, struct setting setting, unsigned least,
+                              unsigned most)
+{
+    struct entry entry = look_up(r, setting.keys);
+    const json_t *list = entry.value;
+
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (i == 0 || json_number_value(json_array_get(list, i)) > json_number_value(entry.value))
+            entry.value = json_array_get(list, i);
+    return count_in(r, entry, setting.fallback, least, most);
 }
 
 float reader_real(struct reader *r, struct setting setting)

@@ -34,6 +34,14 @@ json_t *reader_get(const struct reader *r, const char *keys);
 /* Reads a whole number from least to most. If the fallback is below least, the key is required. */
 unsigned reader_count(struct reader *r, struct setting setting, unsigned least, unsigned most);
 
+/* Like reader_count, but if the key holds a list, this reads the list's entry for the layer. */
+unsigned reader_layer_count(struct reader *r, struct setting setting, unsigned layer,
+                            unsigned least, unsigned most);
+
+/* Like reader_count, but if the key holds a list, this reads the list's largest entry. */
+unsigned reader_largest_count(struct reader *r, struct setting setting, unsigned least,
+                              unsigned most);
+
 /* Reads a number that is finite as a float. */
 float reader_real(struct reader *r, struct setting setting);
 

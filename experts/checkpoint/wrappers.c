@@ -6,6 +6,7 @@
  * the start of a name. */
 static const char *const containers[] = {
     "model.", "language_model.", "backbone.", "base_model.", "pretrained_model.",
+    "llm.",   "thinker.",
 };
 
 /* The length of a name's first word with its dot, or 0 if that word is the name's last. */

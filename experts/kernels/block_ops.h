@@ -46,7 +46,9 @@ static ALWAYS_INLINE float apply(enum moed_function function, float beta, float 
 static ALWAYS_INLINE void activate_with(enum moed_function function, struct moed_activation a,
                                         const float *gate, float *up, size_t values)
 {
-    float limit = a.limit > 0 ? a.limit : INFINITY;
+    const float limit = a.limit > 0 ? a.limit : INFINITY;
+    const float before = a.limits_after ? INFINITY : limit;
+    const float after = a.limits_after ? limit : INFINITY;
 
     if (!gate) {
 #pragma omp simd
@@ -56,8 +58,31 @@ static ALWAYS_INLINE void activate_with(enum moed_function function, struct moed
     }
 #pragma omp simd
     for (size_t i = 0; i < values; i++)
-        up[i] = apply(function, a.beta, at_most(gate[i], limit)) *
+        up[i] = at_most(apply(function, a.beta, at_most(gate[i], before)), after) *
                 (at_least(at_most(up[i], limit), -limit) + a.up_offset);
+}
+
+/* cap * tanh(x / cap), or x if cap is 0. Near 0, where the exponential's form would lose digits, it
+ * takes tanh's series. */
+static ALWAYS_INLINE float soft_cap(float x, float cap)
+{
+    float t = x * (cap > 0 ? 1 / cap : 0), square = t * t;
+    float series = multiply_add(square, 62.0F / 2835, -17.0F / 315);
+
+    series = multiply_add(series, square, 2.0F / 15);
+    series = multiply_add(series, square, -1.0F / 3);
+    series = multiply_add(series, square, 1);
+    return fabsf(t) < 0.3F ? x * series : cap * (1 - 2 / (1 + exp_f32(2 * t)));
+}
+
+/* activate_with for a gated Swish that has soft caps. */
+static void activate_soft_capped(struct moed_activation a, const float *gate, float *up,
+                                 size_t values)
+{
+#pragma omp simd
+    for (size_t i = 0; i < values; i++)
+        up[i] = soft_cap(gate[i], a.gate_soft_cap) * sigmoid_f32(a.beta * gate[i]) *
+                (soft_cap(up[i], a.up_soft_cap) + a.up_offset);
 }
 
 static void activate(const struct moed_activation *activation, const float *gate, float *up,
@@ -68,6 +93,10 @@ static void activate(const struct moed_activation *activation, const float *gate
         activate_with(function, *activation, gate, up, count *STEP); \
         break
 
+    if (gate && (activation->gate_soft_cap > 0 || activation->up_soft_cap > 0)) {
+        activate_soft_capped(*activation, gate, up, count * STEP);
+        return;
+    }
     switch (activation->function) {
         CASE(MOED_SWISH);
         CASE(MOED_GELU);

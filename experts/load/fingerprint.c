@@ -85,7 +85,8 @@ static void add_numbers(uint64_t *hash, const double *numbers, size_t count)
 
 static void add_activation(uint64_t *hash, struct moed_activation a)
 {
-    ADD_NUMBERS(hash, a.function, a.beta, a.limit, a.up_offset);
+    ADD_NUMBERS(hash, a.function, a.beta, a.limit, a.up_offset, a.limits_after, a.gate_soft_cap,
+                a.up_soft_cap);
 }
 
 uint64_t layer_etag(const struct stored_layer *layer, const struct placement *placements,
@@ -96,7 +97,8 @@ uint64_t layer_etag(const struct stored_layer *layer, const struct placement *pl
 
     ADD_NUMBERS(&hash, rule->score, rule->experts, rule->top_k, rule->normalize, rule->epsilon,
                 rule->scale, rule->jitter, rule->groups, rule->top_groups, rule->group_best,
-                layer->weights_scale_input, layer->selection_bias.rows);
+                layer->weights_scale_input, layer->selection_bias.rows, rule->biases_logits,
+                layer->averages_shared, layer->router_norm_epsilon);
     add_activation(&hash, layer->experts->activation);
     add_activation(&hash, layer->shared.activation);
     for (const struct placement *p = placements; p < placements + count; p++) {

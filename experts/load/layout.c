@@ -28,6 +28,16 @@ void layout_add_vector(struct layout *layout, const struct stored *from, const f
     append(layout, from, round_up(from->cols, STEP) * sizeof(float))->vector = vector;
 }
 
+void layout_add_table(struct layout *layout, const struct stored *from, unsigned experts,
+                      const int32_t **table)
+{
+    struct placement *placement =
+        append(layout, from, round_up(from->rows * from->cols * sizeof **table, CACHE_LINE));
+
+    placement->table = table;
+    placement->experts = experts;
+}
+
 size_t layout_block_bytes(const struct layout *layout)
 {
     return layout->bytes + bf12_most_spilled(layout->bf12_bytes);

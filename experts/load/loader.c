@@ -7,6 +7,8 @@
 #include <omp.h>
 
 #include "base/pages.h"
+#include "base/random.h"
+#include "experts/storage/indexes.h"
 #include "experts/storage/quantize.h"
 #include "experts/storage/transcode.h"
 
@@ -41,7 +43,8 @@ static void size_load(struct load *load)
 
     for (const struct placement *p = layout->placements; p < layout->placements + layout->count;
          p++)
-        load->scratch_bytes = max_size(load->scratch_bytes, scan_room(p->from));
+        if (!p->table)
+            load->scratch_bytes = max_size(load->scratch_bytes, scan_room(p->from));
 
     load->stretch_bytes = MOST_STRETCH;
     while (load->stretch_bytes > LEAST_STRETCH &&
@@ -69,6 +72,24 @@ static enum status load_vector(struct load *load, struct placement *p, void *scr
 {
     TRY(transcode_vector(p->from, (void *)(load->block + p->offset), &p->notes, scratch, err));
     return report(load, round_up(p->from->cols, STEP) * sizeof(float), err);
+}
+
+/* Reads a table of experts into its place in the block, and checks and sums it. In a random table,
+ * each row is a run of consecutive experts. */
+static enum status load_table(struct load *load, struct placement *p, struct error *err)
+{
+    const struct stored *from = p->from;
+    const size_t count = from->rows * from->cols;
+    int32_t *table = (void *)(load->block + p->offset);
+
+    if (from->values.name)
+        TRY(indexes_read(&from->values, count, p->experts, "experts", table, err));
+    for (size_t i = 0; i < count; i++) {
+        if (!from->values.name)
+            table[i] = (int32_t)((random_word(from->seed, i / from->cols) / 2 + i) % p->experts);
+        p->notes.checksum += random_word((uint64_t)table[i], i);
+    }
+    return report(load, round_up(count * sizeof *table, CACHE_LINE), err);
 }
 
 /* How many of a matrix's panels belong to tasks before this offset in the block. Panels are read in
@@ -117,7 +138,7 @@ static struct placement *placement_at(const struct layout *layout, size_t offset
     return &layout->placements[low];
 }
 
-/* Loads the vectors and the groups of panels that begin in one stretch of the block. */
+/* Loads the vectors, the tables and the groups of panels that begin in one stretch of the block. */
 static enum status load_stretch(struct load *load, size_t stretch, struct error *err)
 {
     const struct layout *layout = load->layout;
@@ -129,7 +150,7 @@ static enum status load_stretch(struct load *load, size_t stretch, struct error 
         if (p->matrix)
             TRY(load_panels(load, p, panels_before(p, begin), panels_before(p, end), scratch, err));
         else if (p->offset >= begin)
-            TRY(load_vector(load, p, scratch, err));
+            TRY(p->table ? load_table(load, p, err) : load_vector(load, p, scratch, err));
     }
     return OK;
 }
@@ -154,7 +175,7 @@ static void run_task(struct load *load, size_t task)
 
 /* The load ----------------------------------------------------------------------------------- */
 
-/* Points each matrix and vector of the layout at its place in the block. */
+/* Points each matrix, vector and table of the layout at its place in the block. */
 static void point_into_block(const struct layout *layout, uint8_t *block)
 {
     for (const struct placement *p = layout->placements; p < layout->placements + layout->count;
@@ -163,6 +184,8 @@ static void point_into_block(const struct layout *layout, uint8_t *block)
 
         if (p->matrix)
             p->matrix->panels = place;
+        else if (p->table)
+            *p->table = place;
         else
             *p->vector = place;
     }

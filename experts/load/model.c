@@ -10,8 +10,8 @@
 #include "experts/load/gaps.h"
 
 /* Upper bounds. An expert has a matrix, a bias and a scale for each of three projections. A layer
- * also has a router and a shared expert's gate, each with a bias, and a selection bias. */
-enum { PLACEMENTS_PER_EXPERT = 9, OTHER_PLACEMENTS_PER_LAYER = 5 };
+ * also has up to four other projections, three vectors for its router, and a table. */
+enum { PLACEMENTS_PER_EXPERT = 9, OTHER_PLACEMENTS_PER_LAYER = 16 };
 
 struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights weights,
                                  const struct isa *isa)
@@ -99,9 +99,13 @@ static bool plan_layer(struct model *model, const struct stored_layer *from,
 {
     *to = (struct layer){
         .index = from->index,
-        .d_model = from->experts->up.matrix.cols,
+        .d_model =
+            (from->latent_in.matrix.rows ? &from->latent_in : &from->experts->up)->matrix.cols,
         .rule = from->rule,
         .weights_scale_input = from->weights_scale_input,
+        .averages_shared = from->averages_shared,
+        .vocab_size = from->token_experts.rows,
+        .router_norm_epsilon = from->router_norm_epsilon,
         .experts = calloc(from->rule.experts, sizeof *to->experts),
     };
     if (!to->experts)
@@ -109,7 +113,14 @@ static bool plan_layer(struct model *model, const struct stored_layer *from,
 
     plan_projection(model, &from->router, MOED_WEIGHTS_F32, &to->router);
     plan_vector(model, &from->selection_bias, &to->selection_bias);
+    plan_vector(model, &from->router_norm, &to->router_norm);
+    plan_vector(model, &from->weight_factors, &to->weight_factors);
+    if (from->token_experts.rows)
+        layout_add_table(&model->layout, &from->token_experts, from->rule.experts,
+                         &to->token_experts);
+    plan_projection(model, &from->latent_in, weights, &to->latent_in);
     plan_routed(model, from, weights, to);
+    plan_projection(model, &from->latent_out, weights, &to->latent_out);
     plan_expert(model, &from->shared, weights, &to->shared);
     plan_projection(model, &from->shared_gate, MOED_WEIGHTS_F32, &to->shared_gate);
     return true;

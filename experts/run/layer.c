@@ -75,9 +75,9 @@ static void encode_token(const struct batch *batch, size_t token)
     size_t d_model = batch->layer->d_model;
     const float *x = token_values(ws, token, d_model);
 
-    /* A router's logits show up a token that is not finite. Without one, an activation could hide
-     * it. */
-    if ((ws->places[token].span->routed || !batch->router_panels) &&
+    /* A router's logits show up a token that is not finite. If no router read the token, an
+     * activation could hide it. */
+    if ((ws->places[token].span->routed || !batch->router_panels || batch->layer->router_norm) &&
         !ws->isa->ops->copy_finite(NULL, x, d_model, PANEL_ROWS))
         note_overflow(ws->places[token]);
     for (unsigned operand = OPERAND_F32 + 1; operand < OPERAND_COUNT; operand++) {
@@ -126,7 +126,16 @@ static void choose_experts(const struct batch *batch, size_t token)
                layer->rule.experts * sizeof *logits);
     if (place.span->excluded)
         routing_exclude(&layer->rule, place.span->excluded, logits);
-    route_token(&layer->rule, layer->selection_bias, logits, place.span->top_k, experts, weights);
+    if (layer->token_experts) {
+        size_t id = (size_t)place.span->token_ids[place.index];
+        memcpy(experts, layer->token_experts + id * top_k, top_k * sizeof *experts);
+        route_weigh(&layer->rule, logits, place.span->top_k, experts, weights);
+    } else {
+        route_token(&layer->rule, layer->selection_bias, logits, place.span->top_k, experts,
+                    weights);
+    }
+    if (layer->weight_factors)
+        route_rescale(layer->weight_factors, place.span->top_k, experts, weights);
 }
 
 static void list_pairs(const struct batch *batch, uint32_t token)
@@ -134,16 +143,18 @@ static void list_pairs(const struct batch *batch, uint32_t token)
     struct place place = batch->ws->places[token];
     struct pair *pair = batch->ws->pairs + place.first_pair;
     size_t top_k = place.span->top_k;
+    bool shared = runs_shared(batch->layer, place.span);
+    float factor = shared && batch->layer->averages_shared ? 0.5F : 1;
 
     if (!place.span->y)
         return;
     for (size_t at = place.index * top_k; at < (place.index + 1) * top_k; at++)
         *pair++ = (struct pair){token, (uint32_t)place.span->experts[at],
-                                place.span->weights ? place.span->weights[at] : 1};
-    if (runs_shared(batch->layer, place.span)) {
+                                place.span->weights ? factor * place.span->weights[at] : 1};
+    if (shared) {
         const float *logit = batch->ws->shared_logits + (size_t)token * PANEL_ROWS;
         *pair = (struct pair){token, batch->layer->rule.experts,
-                              batch->gates_shared ? sigmoid_f32(*logit) : 1};
+                              batch->gates_shared ? sigmoid_f32(*logit) : factor};
     }
 }
 

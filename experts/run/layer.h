@@ -33,6 +33,23 @@ struct layer {
     const float *selection_bias; /* NULL or [experts] */
     bool weights_scale_input;    /* routing weights multiply an expert's input, not its output */
 
+    const float *weight_factors; /* NULL, or [experts]: each multiplies its expert's weight */
+    bool averages_shared;        /* the block's output is half of the routed and shared sum */
+
+    /* NULL, or [vocab_size][rule.top_k]: the experts of each token id. The router only weighs them.
+     */
+    const int32_t *token_experts;
+    size_t vocab_size;
+
+    /* NULL, or [d_model]. The router then reads router_x, divided by its root mean square and by
+     * the square root of d_model, and multiplied by this. The epsilon is added to the mean square.
+     */
+    const float *router_norm;
+    float router_norm_epsilon;
+
+    /* None, or the projections into and out of the space in which the routed experts work. */
+    struct projection latent_in, latent_out;
+
     struct expert *experts;        /* [rule.experts], all of one shape */
     struct expert shared;          /* runs for every token, if it has an up matrix */
     struct projection shared_gate; /* none, or f32 [1][d_model]: its sigmoid weighs shared */
@@ -81,6 +98,7 @@ struct demands {
     size_t routed_hidden, shared_hidden; /* the bytes of one token's hidden values, once encoded */
     size_t operands;                     /* a bit for each operand in which a token is taken */
     size_t shared;                       /* 1 if any layer has a shared expert */
+    size_t latent_steps;                 /* of a token in a latent space, or 0 */
     size_t least_steps;                  /* the one minimum: of a token, or 0 if no layer merges */
 };
 
@@ -115,6 +133,7 @@ struct batch_limit workspace_limit(const struct workspace *workspace);
  * and cannot fail. Call it from one thread only: every caller would get a team of its own.
  *
  * The spans are valid, and all have the same activation. None is MOED_PROJECT. Each states its
- * top_k, has routed set if its experts are given, and has no y if it only routes. */
+ * top_k, has routed set if its experts are given, and has no y if it only routes. A layer with
+ * latent projections needs block_run instead. */
 void layer_run(const struct layer *layer, struct workspace *workspace, struct moed_span *spans,
                size_t span_count);

@@ -1,5 +1,6 @@
 #include "experts/run/projection.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "experts/run/matmul.h"
@@ -103,13 +104,45 @@ static void project_inputs(const struct worker *worker, const struct projection 
     adjust(job, weighted ? pairs : NULL, projection);
 }
 
+/* Lines up count tokens' router_x, from first on, normalized as layer.h says. A token whose experts
+ * are given has no router_x, and gets zeros. */
+static const uint8_t *gather_normalized(const struct worker *worker, size_t first, size_t count)
+{
+    const struct layer *layer = worker->layer;
+    const size_t cols = layer->d_model;
+    float *blocks = (void *)worker->scratch->gathered;
+
+    worker->scratch->gathered_pairs = NULL;
+    memset(blocks, 0, round_up(cols, STEP) * count * sizeof *blocks);
+    for (size_t t = 0; t < count; t++) {
+        struct place place = worker->ws->places[first + t];
+        if (place.span->routed)
+            continue;
+        const float *x = place.span->router_x + place.index * cols;
+        double squares = 0;
+
+#pragma omp simd reduction(+ : squares)
+        for (size_t i = 0; i < cols; i++)
+            squares += (double)x[i] * x[i];
+        float factor = (float)(1 / sqrt(squares + (double)cols * layer->router_norm_epsilon));
+        for (size_t left = 0; left < cols; left += STEP)
+            for (size_t i = 0; i < min_size(STEP, cols - left); i++)
+                blocks[left * count + t * STEP + i] =
+                    x[left + i] * factor * layer->router_norm[left + i];
+    }
+    return worker->scratch->gathered;
+}
+
 void project_logits(const struct worker *worker, const struct projection *projection, size_t first,
                     size_t count, struct task task, float *logits)
 {
     struct matmul job = job_for(worker, projection, task, count, worker->scratch->up);
     size_t row_panels = matrix_panels(&projection->matrix);
 
-    project_inputs(worker, projection, &job, worker->ws->in_order + first, false);
+    job.x = worker->layer->router_norm ? gather_normalized(worker, first, count)
+                                       : gather(worker, &job, worker->ws->in_order + first);
+    matmul(&job);
+    adjust(&job, NULL, projection);
     for (size_t t = 0; t < count; t++)
         for (size_t p = 0; p < task.panels; p++)
             memcpy(logits + ((first + t) * row_panels + task.first_panel + p) * PANEL_ROWS,

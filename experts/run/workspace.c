@@ -34,6 +34,8 @@ static struct demands demands_of_layer(const struct layer *layer, const struct i
             .hidden_panels = matrix_panels(&layer->experts->up.matrix),
             .routed_hidden = steps * operand_bytes(operand_of(isa, &layer->experts->up)),
         };
+    if (has_matrix(&layer->latent_in))
+        most.least_steps = most.latent_steps = matrix_panels(&layer->latent_in.matrix);
     for (size_t e = 0; e <= layer->rule.experts; e++) {
         const struct expert *expert = layer_expert(layer, e);
         size_t *hidden = expert == &layer->shared ? &most.shared_hidden : &most.routed_hidden;
@@ -58,6 +60,7 @@ bool demands_merge(struct demands *demands, const struct demands *more)
         .shared_hidden = max_size(before.shared_hidden, more->shared_hidden),
         .operands = before.operands | more->operands,
         .shared = before.shared | more->shared,
+        .latent_steps = max_size(before.latent_steps, more->latent_steps),
         .least_steps = min_size(before.least_steps - 1, more->least_steps - 1) + 1, /* 0 wraps */
     };
     return memcmp(demands, &before, sizeof before) != 0;
@@ -111,6 +114,20 @@ static void carve_scratch(struct workspace *ws, struct carver *carver, const str
     }
 }
 
+static struct latent_buffers carve_latent(struct carver *carver, size_t tokens,
+                                          const struct demands *most)
+{
+    struct latent_buffers buffers;
+
+    buffers.spans = carve(carver, tokens, sizeof *buffers.spans);
+    buffers.tokens = carve(carver, tokens * most->steps, WORD_PLANE);
+    buffers.routed = carve(carver, tokens * most->steps, WORD_PLANE);
+    buffers.latent = carve(carver, tokens * most->latent_steps, WORD_PLANE);
+    buffers.experts = carve(carver, tokens, sizeof *buffers.experts);
+    buffers.weights = carve(carver, tokens, sizeof *buffers.weights);
+    return buffers;
+}
+
 static struct workspace lay_out(const struct workspace_options *options, void *memory)
 {
     const struct demands most = options->demands;
@@ -149,6 +166,8 @@ static struct workspace lay_out(const struct workspace_options *options, void *m
     ws.down_tasks.tasks = carve(&carver, bundles * most.steps, sizeof(struct task));
     ws.merge_tasks.tasks = carve(&carver, most.steps, sizeof(struct task));
     carve_scratch(&ws, &carver, &most);
+    if (most.latent_steps)
+        ws.latent = carve_latent(&carver, tokens, &most);
     ws.bytes = carver.used;
     return ws;
 }

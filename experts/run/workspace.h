@@ -31,6 +31,15 @@ struct scratch {
     float *gate, *up; /* each [TASK_PANELS][BUNDLE_TOKENS][PANEL_ROWS] */
 };
 
+/* What block.c keeps between the stages of a layer with latent projections. */
+struct latent_buffers {
+    struct moed_span *spans; /* [token]: the batch's spans, rewritten for one stage */
+    float *tokens, *routed; /* [token][d_model]: x and then the shared expert's sum; latent_out's */
+    float *latent;          /* [token][the latent width] */
+    int32_t *experts;       /* [token], and weights likewise: the shared expert's trivial routing */
+    float *weights;
+};
+
 struct workspace {
     const struct isa *isa;
     unsigned threads;
@@ -51,6 +60,7 @@ struct workspace {
     float *totals;          /* for each merge task, [token][its columns] */
     struct schedule router_tasks, up_tasks, down_tasks, merge_tasks;
     struct scratch *scratch; /* [thread] */
+    struct latent_buffers latent;
 };
 
 /* While columns are plenty, a thread that merges some computes them too, expert by expert. With

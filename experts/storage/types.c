@@ -293,12 +293,14 @@ const struct storage_type storage_types[STORAGE_COUNT] = {
     [42]           = {"Q2_0",     64,  18,  FORMAT_Q2_0,    decode_q2_0},
     [STORAGE_E2M1] = {"E2M1",      2,   1,  FORMAT_MXFP4,   decode_nibbles},
     [STORAGE_INT4] = {"INT4",      2,   1,  FORMAT_INT4,    decode_nibbles},
+    [STORAGE_I32]  = {"I32",       1,   4,  FORMAT_F32,     NULL},
+    [STORAGE_I64]  = {"I64",       1,   8,  FORMAT_F32,     NULL},
     [STORAGE_E8M0] = {"F8_E8M0",   1,   1,  FORMAT_F32,     NULL},
 
     /* Only so that they are refused by name. */
     [9].name  = "Q8_1",   [15].name = "Q8_K",   [19].name = "IQ1_S",  [24].name = "I8",
-    [25].name = "I16",    [26].name = "I32",    [27].name = "I64",    [28].name = "F64",
-    [29].name = "IQ1_M",  [34].name = "TQ1_0",  [35].name = "TQ2_0",  [41].name = "Q1_0",
+    [25].name = "I16",    [28].name = "F64",    [29].name = "IQ1_M",  [34].name = "TQ1_0",
+    [35].name = "TQ2_0",  [41].name = "Q1_0",
 };
 // clang-format on
 

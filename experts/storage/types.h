@@ -8,6 +8,8 @@ enum storage {
     /* GGUF's types have the numbers that they have in its files. */
     STORAGE_F32 = 0,
     STORAGE_F16 = 1,
+    STORAGE_I32 = 26, /* this and the next only hold indexes, and have no decoder */
+    STORAGE_I64 = 27,
     STORAGE_BF16 = 30,
     STORAGE_E4M3 = 43, /* in safetensors, it has scales in another tensor */
     GGUF_TYPES = 64,

@@ -5,6 +5,7 @@
 
 #include "base/arena.h"
 #include "base/clock.h"
+#include "experts/run/block.h"
 #include "experts/run/workspace.h"
 #include "experts/storage/normal.h"
 
@@ -95,9 +96,21 @@ static struct rates measure_rates(const struct timing_setup *setup, const struct
     return (struct rates){probe_bandwidth(setup->probe), peak};
 }
 
+/* Fits a span to a layer. If the layer routes by token id, the span is to be given random experts.
+ * If its experts are latent, they run alone. */
+static struct moed_span span_for(const struct layer *layer, struct moed_span span)
+{
+    span.top_k = layer->rule.top_k;
+    span.router_x = span.x;
+    if (has_matrix(&layer->latent_in))
+        span.operation = MOED_EXPERTS;
+    span.routed = span.operation == MOED_EXPERTS || layer->token_experts;
+    return span;
+}
+
 /* Runs batches until the time is up, records the figures of each, and returns the number of runs. A
  * model that could stay in the caches is evicted before every run, by measuring the rates. */
-static size_t collect(const struct timing_setup *setup, struct moed_span span, float *x,
+static size_t collect(const struct timing_setup *setup, struct moed_span asked, float *x,
                       double figures[FIGURES][MOST_RUNS])
 {
     const struct model *model = setup->model;
@@ -109,6 +122,7 @@ static size_t collect(const struct timing_setup *setup, struct moed_span span, f
 
     for (; run < FEWEST_RUNS || (run < MOST_RUNS && clock_now() - began < setup->seconds); run++) {
         const struct layer *layer = &model->layers[run % model->layer_count];
+        struct moed_span span = span_for(layer, asked);
         double bytes, operations;
 
         /* Use the better of the last two measurements, since an interruption only lowers a rate. */
@@ -120,11 +134,10 @@ static size_t collect(const struct timing_setup *setup, struct moed_span span, f
             measured = clock_now();
         }
         draw_tokens(setup, run, span.tokens, layer->d_model, x);
-        span.top_k = layer->rule.top_k;
-        if (span.operation == MOED_EXPERTS)
+        if (span.routed)
             draw_routing(setup, run, layer->rule.experts, &span);
         double start = clock_now();
-        layer_run(layer, ws, &span, 1);
+        block_run(layer, ws, &span, 1);
         figures[SECONDS][run] = clock_now() - start;
 
         count_work(layer, &ws->plan, &bytes, &operations);

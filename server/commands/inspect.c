@@ -13,6 +13,7 @@ static const char *const score_names[] = {
     [SCORE_SOFTMAX] = "softmax",
     [SCORE_SIGMOID] = "sigmoid",
     [SCORE_SPARSEMIXER] = "sparsemixer",
+    [SCORE_SQRT_SOFTPLUS] = "sqrtsoftplus",
 };
 
 /* Counts of weights: all of them, and those that one token uses. */
@@ -47,7 +48,9 @@ static size_t count_expert(const struct stored_expert *e)
 static struct parameters count_layer(const struct stored_layer *layer)
 {
     size_t always = count_projection(&layer->router) + count_values(&layer->selection_bias) +
-                    count_expert(&layer->shared) + count_projection(&layer->shared_gate);
+                    count_expert(&layer->shared) + count_projection(&layer->shared_gate) +
+                    count_projection(&layer->latent_in) + count_projection(&layer->latent_out) +
+                    count_values(&layer->router_norm) + count_values(&layer->weight_factors);
     size_t each = count_expert(layer->experts);
 
     return (struct parameters){always + each * layer->rule.experts,
@@ -223,8 +226,12 @@ static void print_experts(const struct checkpoint *c)
            grouped(e->up.matrix.rows).text, activation_name(e));
     if (e->activation.function == MOED_SWISH && e->activation.beta != 1)
         printf(", beta %g", e->activation.beta);
+    if (e->activation.gate_soft_cap != 0)
+        printf(", soft caps %g and %g", e->activation.gate_soft_cap, e->activation.up_soft_cap);
     print_clamps(c);
     printf("%s%s\n", has_biases(e) ? ", with biases" : "", has_scales(e) ? ", with scales" : "");
+    if (layer->latent_in.matrix.rows)
+        printf("latent       the experts' tokens are %s wide\n", grouped(e->up.matrix.cols).text);
     if (layer->shared.up.matrix.rows)
         printf("shared       %s wide%s\n", grouped(layer->shared.up.matrix.rows).text,
                layer->shared_gate.matrix.rows ? ", behind a sigmoid gate" : "");
@@ -240,6 +247,10 @@ static void print_routing(const struct stored_layer *layer)
         return;
     }
     printf("routing      top %u by %s", rule->top_k, score_names[rule->score]);
+    if (layer->token_experts.rows)
+        printf(", chosen by token_ids in the first layers");
+    if (layer->router_norm.rows)
+        printf(" of router_tokens");
     if (layer->selection_bias.rows)
         printf(" plus a selection bias");
     if (rule->groups > 1)

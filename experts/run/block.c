@@ -1,0 +1,186 @@
+/* block.c - a layer whose routed experts work in a latent space runs in stages, each of which is a
+ * plain layer or a product:
+ *
+ *     x -+-> router ----------------.
+ *        +-> latent_in -> routed experts -> latent_out -.
+ *        '-> shared expert -----------------------------+-> y
+ *
+ * Only MOED_FORWARD takes every stage. MOED_ROUTE ends after the router, and MOED_EXPERTS brings
+ * latent tokens of its own. The forward spans' tokens lie one after another in latent_buffers.
+ */
+#include "experts/run/block.h"
+
+#include <string.h>
+
+#include "experts/run/product.h"
+#include "experts/run/workspace.h"
+
+struct latent_batch {
+    const struct layer *layer;
+    struct workspace *ws;
+    struct moed_span *spans;
+    size_t span_count;
+    size_t tokens; /* of the forward spans */
+};
+
+enum stage { STAGE_ROUTER, STAGE_ROUTED, STAGE_SHARED };
+
+static bool is_forward(const struct moed_span *span)
+{
+    return span->y && span->operation != MOED_EXPERTS;
+}
+
+/* The plain layer that a stage runs. shared is where it may keep its only expert. */
+static struct layer stage_layer(const struct layer *layer, enum stage stage, struct expert *shared)
+{
+    *shared = layer->shared;
+    if (stage == STAGE_ROUTER)
+        return *layer;
+    if (stage == STAGE_SHARED)
+        return (struct layer){.d_model = layer->d_model, .rule.experts = 1, .experts = shared};
+    return (struct layer){
+        .d_model = layer->latent_in.matrix.rows, .rule = layer->rule, .experts = layer->experts};
+}
+
+/* What a span does in a stage; it has no tokens if it takes no part. first is the number of forward
+ * tokens before it. */
+static struct moed_span stage_span(const struct latent_batch *batch, enum stage stage,
+                                   struct moed_span span, size_t first)
+{
+    const struct latent_buffers *buffers = &batch->ws->latent;
+
+    if (stage == STAGE_ROUTER) {
+        span.y = NULL;
+        span.tokens = span.routed ? 0 : span.tokens;
+    } else if (!is_forward(&span)) {
+        span.tokens = stage == STAGE_ROUTED && span.y ? span.tokens : 0;
+    } else if (stage == STAGE_ROUTED) {
+        span.operation = MOED_EXPERTS;
+        span.routed = true;
+        span.x = span.y = buffers->latent + first * batch->layer->latent_in.matrix.rows;
+    } else {
+        float *tokens = buffers->tokens + first * batch->layer->d_model;
+        span = (struct moed_span){.tokens = span.tokens,
+                                  .top_k = 1,
+                                  .x = tokens,
+                                  .y = tokens,
+                                  .experts = buffers->experts + first,
+                                  .weights = buffers->weights + first};
+    }
+    return span;
+}
+
+/* Runs one stage for all the spans, and passes any overflow on to them. */
+static void run_stage(const struct latent_batch *batch, enum stage stage)
+{
+    struct expert shared;
+    const struct layer layer = stage_layer(batch->layer, stage, &shared);
+    struct moed_span *staged = batch->ws->latent.spans;
+
+    for (size_t i = 0, first = 0; i < batch->span_count; i++) {
+        staged[i] = stage_span(batch, stage, batch->spans[i], first);
+        first += is_forward(&batch->spans[i]) ? batch->spans[i].tokens : 0;
+    }
+    layer_run(&layer, batch->ws, staged, batch->span_count);
+    for (size_t i = 0; i < batch->span_count; i++)
+        if (staged[i].overflow < staged[i].tokens)
+            batch->spans[i].overflow = min_size(batch->spans[i].overflow, staged[i].overflow);
+}
+
+/* Whether a loop over the forward tokens' values is long enough to share among the threads. */
+static bool worth_a_team(const struct latent_batch *batch)
+{
+    return batch->tokens * batch->layer->d_model * sizeof(float) >= WORTH_A_TEAM;
+}
+
+/* Sets y to the projection of x, with its scale and bias, for each forward token. */
+static void project(const struct latent_batch *batch, const struct projection *projection,
+                    const float *x, float *y)
+{
+    struct expert only = {.up = *projection};
+    const struct layer bare = {.rule.experts = 1, .experts = &only};
+    const struct moed_span span = {
+        .projection = MOED_UP, .tokens = batch->tokens, .top_k = 1, .x = x, .y = y};
+    const size_t rows = projection->matrix.rows;
+    const float *bias = projection->bias, scale = projection->scale ? *projection->scale : 1;
+
+    product_run(&bare, batch->ws, &span); /* the next stage sees any overflow */
+    if (!bias && scale == 1)
+        return;
+#pragma omp parallel for num_threads(batch->ws->threads) if (worth_a_team(batch))
+    for (size_t token = 0; token < batch->tokens; token++)
+        for (size_t i = 0; i < rows; i++)
+            y[token * rows + i] = y[token * rows + i] * scale + (bias ? bias[i] : 0);
+}
+
+/* Records in the workspace's places where each forward token comes from. */
+static void place_tokens(struct latent_batch *batch)
+{
+    batch->tokens = 0;
+    for (struct moed_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
+        for (uint32_t index = 0; is_forward(span) && index < span->tokens; index++)
+            batch->ws->places[batch->tokens++] = (struct place){span, index, 0};
+}
+
+static void read_tokens(struct latent_batch *batch)
+{
+    const struct workspace *ws = batch->ws;
+    const size_t d_model = batch->layer->d_model;
+
+    place_tokens(batch);
+#pragma omp parallel for num_threads(ws->threads) if (worth_a_team(batch))
+    for (size_t token = 0; token < batch->tokens; token++)
+        memcpy(ws->latent.tokens + token * d_model, token_values(ws, token, d_model),
+               d_model * sizeof(float));
+}
+
+/* Gives each forward token the sum of its routed experts and of the shared one, if there is one. */
+static void write_outputs(struct latent_batch *batch)
+{
+    const struct workspace *ws = batch->ws;
+    const size_t d_model = batch->layer->d_model;
+    const bool has_shared = has_matrix(&batch->layer->shared.up);
+
+    place_tokens(batch);
+#pragma omp parallel for num_threads(ws->threads) if (worth_a_team(batch))
+    for (size_t token = 0; token < batch->tokens; token++) {
+        struct place place = ws->places[token];
+        float *sums = ws->latent.routed + token * d_model;
+
+        for (size_t i = 0; has_shared && i < d_model; i++)
+            sums[i] += ws->latent.tokens[token * d_model + i];
+        if (ws->isa->ops->copy_finite(place.span->y + place.index * d_model, sums, d_model,
+                                      PANEL_ROWS))
+            continue;
+#pragma omp critical(overflow)
+        place.span->overflow = min_size(place.span->overflow, place.index);
+    }
+}
+
+static void run_latent(struct latent_batch *batch)
+{
+    const struct layer *layer = batch->layer;
+    const struct latent_buffers *buffers = &batch->ws->latent;
+
+    for (size_t i = 0; i < batch->span_count; i++)
+        batch->spans[i].overflow = batch->spans[i].tokens;
+    run_stage(batch, STAGE_ROUTER);
+    read_tokens(batch);
+    project(batch, &layer->latent_in, buffers->tokens, buffers->latent);
+    run_stage(batch, STAGE_ROUTED);
+    if (batch->tokens == 0)
+        return;
+    project(batch, &layer->latent_out, buffers->latent, buffers->routed);
+    if (has_matrix(&layer->shared.up))
+        run_stage(batch, STAGE_SHARED);
+    write_outputs(batch);
+}
+
+void block_run(const struct layer *layer, struct workspace *workspace, struct moed_span *spans,
+               size_t span_count)
+{
+    if (has_matrix(&layer->latent_in))
+        run_latent(&(struct latent_batch){layer, workspace, spans, span_count, 0});
+    else
+        layer_run(layer, workspace, spans, span_count);
+}
