@@ -3,8 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-static const char *const input_names[INPUT_COUNT] = {"tokens", "experts", "weights", "top_k",
-                                                     "exclude"};
+static const char *const input_names[INPUT_COUNT] = {
+    "tokens", "experts", "weights", "top_k", "exclude", "token_ids", "router_tokens"};
 
 enum status request_input(struct request *request, const char *name, struct array_view **input,
                           struct error *err)
@@ -18,7 +18,7 @@ enum status request_input(struct request *request, const char *name, struct arra
     }
     return fail(err, ERR_INVALID,
                 "unknown key \"%.100s\"; a request holds tokens, and may hold top_k and exclude, "
-                "or experts and weights",
+                "or experts and weights; some routers need token_ids or router_tokens",
                 name);
 }
 
@@ -68,7 +68,7 @@ enum status request_check_size(const struct request *request, const struct array
     const struct moed_layer_info *layer = request->layer;
     size_t max_pairs = max_size(request->max_tokens * layer->top_k, layer->experts);
 
-    if (input != &request->inputs[INPUT_TOKENS]) {
+    if (input != &request->inputs[INPUT_TOKENS] && input != &request->inputs[INPUT_ROUTER_TOKENS]) {
         if (values > max_pairs)
             return fail(err, ERR_TOO_LARGE, "%s has %zu values, but the limit is %zu; split it",
                         input->name, values, max_pairs);
@@ -105,12 +105,12 @@ static enum status floats_of(struct request *request, enum input which, float **
     return view_to_f32(&sent, *values, request->workers, err);
 }
 
-/* Fails unless an input has the right kind of type: floats for tokens and weights, and integers for
- * the others. */
+/* Fails unless an input has the right kind of type: floats for tokens, router_tokens and weights,
+ * and integers for the others. */
 static enum status check_type(const struct request *request, enum input which, struct error *err)
 {
     const struct array_view *input = &request->inputs[which];
-    bool is_float = which == INPUT_TOKENS || which == INPUT_WEIGHTS;
+    bool is_float = which == INPUT_TOKENS || which == INPUT_WEIGHTS || which == INPUT_ROUTER_TOKENS;
     bool from_text = request->held[which].bytes; /* JSON has one kind of number */
 
     if (!input->data || from_text || dtype_is_float(input->dtype) == is_float)
@@ -150,6 +150,34 @@ static enum status check_forward_inputs(const struct request *request, struct er
     return OK;
 }
 
+/* Checks that the router gets what it needs besides the tokens. Any layer accepts token_ids, so
+ * that a client can send the same keys to each. But router_tokens that nothing reads are refused.
+ */
+static enum status check_router_inputs(const struct request *request, struct error *err)
+{
+    const struct moed_layer_info *layer = request->layer;
+    const struct array_view *inputs = request->inputs;
+    const bool uses_router = !inputs[INPUT_EXPERTS].data;
+
+    if (uses_router && layer->vocab_size && !inputs[INPUT_TOKEN_IDS].data)
+        return fail(err, ERR_INVALID,
+                    "token_ids is missing; layer %u chooses experts by each token's id in the "
+                    "vocabulary, so send the ids with the tokens, in JSON or safetensors",
+                    layer->index);
+    if (layer->vocab_size && inputs[INPUT_EXCLUDE].data)
+        return fail(err, ERR_INVALID,
+                    "layer %u takes no exclude; each token id has its own experts", layer->index);
+    if (uses_router && layer->needs_router_x && !inputs[INPUT_ROUTER_TOKENS].data)
+        return fail(err, ERR_INVALID,
+                    "router_tokens is missing; the router of layer %u reads the residual stream "
+                    "before its norm, so send that with the tokens, in JSON or safetensors",
+                    layer->index);
+    if (inputs[INPUT_ROUTER_TOKENS].data && !layer->needs_router_x)
+        return fail(err, ERR_INVALID,
+                    "layer %u takes no router_tokens; its router reads the tokens", layer->index);
+    return OK;
+}
+
 /* Checks which inputs were sent, and their types, against what the request's operation takes. */
 static enum status check_inputs(const struct request *request, struct error *err)
 {
@@ -157,6 +185,7 @@ static enum status check_inputs(const struct request *request, struct error *err
         return fail(err, ERR_INVALID, "tokens is missing");
     TRY(is_experts_call(request) ? check_experts_inputs(request, err)
                                  : check_forward_inputs(request, err));
+    TRY(check_router_inputs(request, err));
     for (enum input i = 0; i < INPUT_COUNT; i++)
         TRY(check_type(request, i, err));
     return OK;
@@ -215,6 +244,9 @@ static enum status read_top_k(struct request *request, struct error *err)
     if (!is_whole(top_k, 1, most))
         return fail(err, ERR_INVALID, "top_k is %.9g; layer %u takes a whole number from 1 to %u",
                     top_k, layer->index, most);
+    if (layer->vocab_size && top_k != layer->top_k)
+        return fail(err, ERR_INVALID, "top_k is %.9g, but layer %u gives each token id %u experts",
+                    top_k, layer->index, layer->top_k);
     request->span.top_k = (unsigned)top_k;
     return OK;
 }
@@ -334,6 +366,60 @@ static enum status take_logits(struct request *request, struct error *err)
     return OK;
 }
 
+/* Fails unless an input that was sent has width values for each token. It may have the tokens'
+ * leading dimensions or just one, and a width of 1 needs no dimension of its own. */
+static enum status check_row_for_each_token(const struct request *request, enum input which,
+                                            size_t width, struct error *err)
+{
+    const struct array_view *input = &request->inputs[which];
+    const struct shape *tokens = &request->inputs[INPUT_TOKENS].shape;
+    const struct shape wanted[] = {with_last_length(*tokens, width),
+                                   {2, {request->span.tokens, width}}};
+
+    if (!input->data || request->span.tokens + shape_values(&input->shape) == 0)
+        return OK;
+    for (size_t i = 0; i < COUNT_OF(wanted); i++) {
+        struct shape bare = wanted[i];
+        bare.rank -= width == 1;
+        if (same_shape(input->shape, wanted[i]) || same_shape(input->shape, bare))
+            return OK;
+    }
+    return fail(err, ERR_INVALID,
+                "%s has shape [%s], but needs %zu value%s for each token, and tokens has [%s]",
+                input->name, shape_text(&input->shape).text, width, width == 1 ? "" : "s",
+                shape_text(tokens).text);
+}
+
+/* Copies the token_ids input to the span. Each must be in the layer's vocabulary. */
+static enum status read_token_ids(struct request *request, struct error *err)
+{
+    const struct array_view *given = &request->inputs[INPUT_TOKEN_IDS];
+    const size_t last_id = request->layer->vocab_size - 1, count = request->span.tokens;
+
+    TRY(buffer_take(&request->token_ids, request->budget, count * sizeof(int32_t), err));
+    int32_t *ids = (int32_t *)request->token_ids.bytes;
+    for (size_t i = 0; i < count; i++) {
+        double value = view_value(given, i);
+        if (!is_whole(value, 0, (double)last_id))
+            return fail(err, ERR_INVALID, "token_ids%s is %.9g; layer %u takes ids from 0 to %zu",
+                        shape_place(&given->shape, i).text, value, request->layer->index, last_id);
+        ids[i] = (int32_t)value;
+    }
+    request->span.token_ids = ids;
+    return OK;
+}
+
+/* Gives the span what its layer's router reads besides the tokens. */
+static enum status fill_router_inputs(struct request *request, struct error *err)
+{
+    float *router_x = NULL;
+
+    if (request->layer->needs_router_x)
+        TRY(floats_of(request, INPUT_ROUTER_TOKENS, &router_x, err));
+    request->span.router_x = router_x;
+    return request->layer->vocab_size ? read_token_ids(request, err) : OK;
+}
+
 /* The tokens' own shape, or for unmerged outputs [..., top_k, an expert's outputs]. */
 static struct shape outputs_shape(const struct request *request)
 {
@@ -343,7 +429,8 @@ static struct shape outputs_shape(const struct request *request)
     if (!is_unmerged(request))
         return shape;
     shape = with_last_length(shape, request->span.top_k);
-    shape.lengths[shape.rank++] = is_hidden ? request->layer->d_hidden : request->layer->d_model;
+    shape.lengths[shape.rank++] =
+        is_hidden ? request->layer->d_hidden : request->layer->expert_d_model;
     return shape;
 }
 
@@ -381,6 +468,7 @@ static enum status fill_span(struct request *request, struct error *err)
     }
     TRY(buffer_take(&request->weights, request->budget, routing_bytes, err));
     span->weights = (float *)request->weights.bytes;
+    TRY(fill_router_inputs(request, err));
     if (request->inputs[INPUT_EXCLUDE].data)
         TRY(read_excluded(request, err));
     return request->wants_logits ? take_logits(request, err) : OK;
@@ -395,6 +483,8 @@ enum status request_prepare(struct request *request, struct error *err)
 
     TRY(check_inputs(request, err));
     TRY(count_tokens(request, err));
+    TRY(check_row_for_each_token(request, INPUT_TOKEN_IDS, 1, err));
+    TRY(check_row_for_each_token(request, INPUT_ROUTER_TOKENS, request->layer->d_model, err));
     span->routed = request->inputs[INPUT_EXPERTS].data;
     TRY(span->routed ? measure_routing(request, err) : read_top_k(request, err));
     TRY(check_work(request, err));
@@ -423,6 +513,7 @@ void request_release(struct request *request)
     buffer_release(&request->weights);
     buffer_release(&request->logits);
     buffer_release(&request->excluded);
+    buffer_release(&request->token_ids);
     buffer_release(&request->unmerged);
     json_decref(request->notes);
     request->notes = NULL;

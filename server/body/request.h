@@ -8,7 +8,16 @@
 #include "wire/array.h"
 #include "wire/array_view.h"
 
-enum input { INPUT_TOKENS, INPUT_EXPERTS, INPUT_WEIGHTS, INPUT_TOP_K, INPUT_EXCLUDE, INPUT_COUNT };
+enum input {
+    INPUT_TOKENS,
+    INPUT_EXPERTS,
+    INPUT_WEIGHTS,
+    INPUT_TOP_K,
+    INPUT_EXCLUDE,
+    INPUT_TOKEN_IDS,
+    INPUT_ROUTER_TOKENS,
+    INPUT_COUNT
+};
 
 struct request {
     /* The caller sets these. The later members start as zeros. */
@@ -35,7 +44,7 @@ struct request {
     struct moed_span span;
     struct named_array results[4]; /* outputs, experts, weights and logits, or some of them */
     size_t result_count;
-    struct buffer experts, weights, logits, excluded;
+    struct buffer experts, weights, logits, excluded, token_ids;
     struct buffer unmerged; /* each expert's output; merged outputs overwrite the tokens instead */
 };
 
@@ -44,7 +53,9 @@ static inline size_t request_width(const struct request *request)
 {
     bool is_hidden = request->operation == MOED_PROJECT && request->projection == MOED_DOWN;
 
-    return is_hidden ? request->layer->d_hidden : request->layer->d_model;
+    if (request->operation <= MOED_ROUTE)
+        return request->layer->d_model;
+    return is_hidden ? request->layer->d_hidden : request->layer->expert_d_model;
 }
 
 /* Fails if the request needs a router or an activation that moed does not know for its layer. */

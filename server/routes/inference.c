@@ -96,7 +96,13 @@ static json_t *in_config(const char *name, enum dtype dtype, size_t width)
 
 static json_t *list_inputs(const struct moed_layer_info *layer, tensor_describer *describe)
 {
-    return json_pack("[o]", describe("tokens", DTYPE_F32, layer->d_model));
+    json_t *inputs = json_pack("[o]", describe("tokens", DTYPE_F32, layer->d_model));
+
+    if (layer->vocab_size)
+        inputs = json_with(inputs, describe("token_ids", DTYPE_I32, 1));
+    if (layer->needs_router_x)
+        inputs = json_with(inputs, describe("router_tokens", DTYPE_F32, layer->d_model));
+    return inputs;
 }
 
 static json_t *list_outputs(const struct moed_layer_info *layer, tensor_describer *describe)

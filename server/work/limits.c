@@ -133,7 +133,8 @@ static size_t token_bytes(const struct moed_model_info *model)
 
     for (const struct moed_layer_info *l = model->layers; l < model->layers + model->layer_count;
          l++)
-        values = max_size(values, l->d_model + 2 * (size_t)l->top_k);
+        values = max_size(values, l->d_model * (1 + l->needs_router_x) + (l->vocab_size != 0) +
+                                      2 * (size_t)l->top_k);
     return result_bytes(values);
 }
 
