@@ -14,8 +14,8 @@ import torch
 from .checkpoint import Checkpoint
 from .client import Client, Routing
 from .errors import CheckpointMismatch
-from .reference import Reference, Unreadable
-from .remote import block_names, find_decoder
+from .reference import OwnExperts, Reference, Unreadable
+from .remote import block_names, find_decoder, has_own_experts
 
 TOKENS = 64
 NEAR_TIES = 4  # this many tokens may route differently, since rounding can decide a near tie
@@ -32,9 +32,9 @@ SCORE_FUNCTIONS = ("scoring_func", "score_func", "moe_router_activation_func")
 SWIGLU_PREFIX = "swiglu_"
 
 
-def make_tokens(config: Any, count: int = TOKENS) -> torch.Tensor:
-    """Random normal tokens of the model's width, the same on every call."""
-    return torch.randn(count, config.hidden_size, generator=torch.Generator().manual_seed(0))
+def make_tokens(width: int, count: int = TOKENS) -> torch.Tensor:
+    """Random normal tokens, the same on every call."""
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(0))
 
 
 def by_expert(routing: Routing[torch.Tensor], experts: int) -> torch.Tensor:
@@ -66,7 +66,7 @@ class Comparison:
         self._reference = Reference(block, checkpoint.blocks(entry["index"])[0])
         self.top_k = 1
         if not self._reference.is_dense:
-            self.top_k = self._reference.route(make_tokens(config, 1)).experts.shape[1]
+            self.top_k = self._reference.route(make_tokens(config.hidden_size, 1)).experts.shape[1]
         if self.top_k > entry["max_top_k"]:
             raise self._mismatch(f"gives a token at most {entry['max_top_k']} experts", self.top_k)
 
@@ -96,8 +96,13 @@ class Comparison:
             return
         with suppress(Unreadable):
             self._reference.load_router()
-            tokens = make_tokens(self._config)
-            reply = self._call(f"route?top_k={self.top_k}", tokens=tokens)
+            tokens = make_tokens(self._config.hidden_size)
+            inputs = {"tokens": tokens}
+            if self._entry.get("router_input") == "token_ids":
+                inputs["token_ids"] = torch.arange(TOKENS)[:, None] % self._config.vocab_size
+            elif self._entry.get("router_input") == "router_tokens":
+                inputs["router_tokens"] = tokens
+            reply = self._call(f"route?top_k={self.top_k}", **inputs)
             theirs = by_expert(Routing(reply["experts"], reply["weights"]), self._entry["experts"])
             ours = by_expert(self._reference.route(tokens), self._entry["experts"])
             for key in set(NORMALIZERS) - self._reference.settings:
@@ -121,10 +126,11 @@ class Comparison:
         format_name = self._entry["format"].removesuffix("-plain")
         tolerance = OUTPUT_TOLERANCES.get(format_name, COARSE_TOLERANCE)
         with suppress(Unreadable):
-            size = self._reference.load_expert() * self._config.hidden_size**0.5
+            width = getattr(self._config, "moe_latent_size", None) or self._config.hidden_size
+            size = self._reference.load_expert() * width**0.5
             # Activations differ most on inputs near 1, and clamps show only on larger ones.
             for deviation in (1, 8):
-                tokens = make_tokens(self._config) * deviation / (size or 1)
+                tokens = make_tokens(width) * deviation / (size or 1)
                 ours, theirs = self._reference.run_expert(tokens), self._run_expert(tokens)
                 if (ours - theirs).norm() > tolerance * ours.norm():
                     raise self._disagreement("computes an expert", "hidden_act or swiglu_limit")
@@ -135,7 +141,8 @@ class Comparison:
         if groups > 1 and "n_group" not in self._reference.settings:
             return True
         scores = filter(None, (getattr(self._config, key, None) for key in SCORE_FUNCTIONS))
-        return any(name not in self._reference.source for name in scores)
+        is_read = self._reference.settings.intersection(SCORE_FUNCTIONS)
+        return not is_read and any(name not in self._reference.source for name in scores)
 
     def _run_expert(self, tokens: torch.Tensor) -> torch.Tensor:
         """The outputs of the daemon's expert 0."""
@@ -193,9 +200,9 @@ def check(
         if not names:
             raise CheckpointMismatch(f"{client.url} serves layer {index}, which the model lacks")
         with torch.device("cpu"), torch.no_grad():
-            comparison = Comparison(
-                client, entry, getattr(layers[index], names[0]), text, checkpoint
-            )
+            layer = layers[index]
+            block = OwnExperts(layer) if has_own_experts(layer) else getattr(layer, names[0])
+            comparison = Comparison(client, entry, block, text, checkpoint)
             comparison.check_overrides(saved_text)
             comparison.check_experts(verify)
             if verify:

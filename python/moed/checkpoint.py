@@ -12,16 +12,19 @@ SAMPLE_BYTES = 256
 
 # What a decoder layer calls its feed-forward block. Granite has the first and the last.
 BLOCK_NAMES = ("block_sparse_moe", "mlp", "feed_forward", "mixer", "shared_mlp")
+# What checkpoints call it. Some have no name, such as Gemma 4's, which stands beside a dense mlp.
+STORED_NAMES = ("", *BLOCK_NAMES, "ffn", "moe", "share_expert")
 IN_BLOCK = re.compile(
-    r"(?:base_model\.|model\.|language_model\.|backbone\.)*(?:layers|blocks)\.(\d+)\."
-    rf"({'|'.join(BLOCK_NAMES)})\.(.+?)(?:\.weight)?(?:_blocks|_packed)?"
+    r"(?:base_model\.|model\.|language_model\.|backbone\.|llm\.)*(?:layers|blocks)\.(\d+)\."
+    rf"(?:({'|'.join(STORED_NAMES[1:])})\.|(?=(?:router|gate|experts|shared_experts)\.))"
+    r"(.+?)(?:\.q?weight)?(?:_blocks|_packed)?"
 )
 
-ROUTERS = ("gate", "router", "router.layer", "router.gate", "gate.wg")
-FUSED = ("gate_up_proj", "input_linear")
-GATES = ("gate_proj", "w1", *FUSED)
+ROUTERS = ("gate", "router", "router.layer", "router.gate", "gate.wg", "router.proj")
+FUSED = ("gate_up_proj", "input_linear", "w13_weight")
+GATES = ("gate_proj", "w1", "linear_gate", *FUSED)
 UPS = ("up_proj", "w3")
-DOWNS = ("down_proj", "w2", "output_linear")
+DOWNS = ("down_proj", "w2", "output_linear", "w2_weight")
 SHARED = ("shared_experts.", "shared_expert.", "shared_mlp.")
 
 
@@ -80,7 +83,7 @@ class Checkpoint:
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._blocks: dict[tuple[int, str], dict[str, Extent]] = defaultdict(dict)
-        self._quantized: set[int | None] = set()  # layers; None stands for all outside a block
+        self._quantized: set[tuple[int, str] | None] = set()  # blocks; None for all outside them
         for path in files:
             self._add_file(path)
 
@@ -88,22 +91,28 @@ class Checkpoint:
         header, data = read_header(path)
         for name, tensor in header.items():
             start, end = tensor["data_offsets"]
-            layer = None
             if match := IN_BLOCK.fullmatch(name):
                 layer = int(match[1])
-                self._blocks[layer, match[2]][match[3]] = Extent(
+                self._blocks[layer, match[2] or ""][match[3]] = Extent(
                     path, data + start, end - start, name
                 )
             if tensor["dtype"] not in ("F64", "F32", "F16", "BF16", "I64", "BOOL"):
-                self._quantized.add(layer)
+                self._quantized.add((layer, match[2] or "") if match else None)
 
     def is_quantized_outside(self, layers: Collection[int]) -> bool:
         """Whether any tensor is quantized, other than in the blocks of these layers."""
-        return not self._quantized.issubset(layers)
+        remote = {
+            (layer, name)
+            for layer, name in self._blocks
+            if layer in layers and (not name or (layer, "") not in self._blocks)
+        }
+        return not self._quantized.issubset(remote)
 
     def blocks(self, layer: int) -> tuple[dict[str, Extent], dict[str, Extent]]:
         """The tensors of a layer's block, and those of a shared expert beside the block."""
-        blocks = filter(None, (self._blocks.get((layer, name)) for name in BLOCK_NAMES))
+        if own := self._blocks.get((layer, "")):
+            return own, {}
+        blocks = filter(None, (self._blocks.get((layer, name)) for name in STORED_NAMES))
         return next(blocks, {}), next(blocks, {})
 
     def fingerprint(self, layer: int, experts: int) -> str | None:

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 import numpy as np
 
 from .errors import Error
-from .tensors import Tensors, as_floats, as_integers, decode, encode, like
+from .tensors import Tensors, as_floats, as_integers, decode, encode, like, router_inputs
 from .transport import Transport
 
 DEFAULT_URL = "http://127.0.0.1:8080"
@@ -103,11 +103,13 @@ class Client:
         weights: Any = None,
         exclude: Iterable[int] | None = None,
         logits: bool = False,
+        token_ids: Any = None,
+        router_tokens: Any = None,
     ) -> Result[T]:
         """Runs x, of shape [..., d_model], through a layer. experts and weights, both
-        [..., top_k], replace its router. The results are of x's kind, and on its device. exclude
-        and logits are as for route."""
-        inputs = {"tokens": as_floats(x)}
+        [..., top_k], replace its router. The results are of x's kind, and on its device. The other
+        arguments are as for route."""
+        inputs = router_inputs(x, token_ids, router_tokens)
         if experts is not None:
             inputs["experts"] = as_integers(experts)
         if weights is not None:
@@ -124,11 +126,16 @@ class Client:
         top_k: int | None = None,
         exclude: Iterable[int] | None = None,
         logits: bool = False,
+        token_ids: Any = None,
+        router_tokens: Any = None,
     ) -> Routing[T]:
         """Says which experts a layer would choose, without running them. It routes as if the
-        experts in exclude had been removed. With logits, the result has the router's logits too."""
+        experts in exclude had been removed. With logits, the result has the router's logits too.
+
+        token_ids, [...], and router_tokens, shaped like x, are for a layer whose router_input names
+        one of them."""
         path = f"/v1/layers/{layer:d}/route{router_query(top_k, exclude, logits)}"
-        reply = self._call(path, {"tokens": as_floats(x)}, self._etag(layer))
+        reply = self._call(path, router_inputs(x, token_ids, router_tokens), self._etag(layer))
         return Routing(**{name: like(x, array) for name, array in reply.items()})
 
     def experts(

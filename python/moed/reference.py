@@ -17,6 +17,10 @@ from .client import Routing
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
+# These blocks multiply the routed experts' sum by the scale, and not each weight.
+SCALE_THE_SUM = ("MiniMaxM3", "Beam", "Laguna", "Step3p7")
+BIAS_NAMES = ("expert_bias", "router_bias", "gate.bias")  # of a selection bias that is renamed
+
 
 class Unreadable(Exception):
     """A stored tensor is quantized, or has a name that only the daemon knows."""
@@ -33,6 +37,18 @@ class Interceptor(torch.nn.Module):
         raise Routed(*[*given, *named.values()][1:3])
 
 
+class OwnExperts(torch.nn.Module):
+    """A Gemma 4 layer's router and experts, as one block that gives both the same tokens."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.router, self.experts = layer.router, layer.experts
+
+    def forward(self, hidden: torch.Tensor) -> Any:
+        _, weights, experts = self.router(hidden[0])
+        return self.experts(hidden[0], experts, weights)
+
+
 @cache
 def source_of(module_class: type) -> str:
     return inspect.getsource(module_class)
@@ -42,7 +58,7 @@ def read(tensor: Extent, *index: int) -> torch.Tensor:
     """A stored tensor, or its slice at index, as float32. Raises Unreadable if it is quantized."""
     with safe_open(tensor.path, "pt") as file:
         values = file.get_slice(tensor.name)[index or ...]
-    if values.dtype not in FLOATS:
+    if values.dtype not in FLOATS and not tensor.name.endswith("tid2eid"):
         raise Unreadable
     return values.float()
 
@@ -72,10 +88,11 @@ class Reference:
         if not self.is_dense:
             block.experts = Interceptor()
             for name, _ in list(block.named_children()):
-                if name.startswith("shared_"):
+                if name.startswith("shared_") or name.endswith("_latent_proj"):
                     setattr(block, name, torch.nn.Identity())
             for name, tensor in block.state_dict().items():
-                assign(block, name, torch.zeros(tensor.shape))
+                dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+                assign(block, name, torch.zeros(tensor.shape, dtype=dtype))
 
     def load_router(self) -> None:
         """Reads the router's weights and biases from the checkpoint. Until then they are zeros."""
@@ -86,22 +103,25 @@ class Reference:
                 leaf = name.rpartition(".")[2]
                 outside = (name for name in self._stored if not re.match("experts|shared_", name))
                 names = [name for name in outside if name.rpartition(".")[2] == leaf]
-                names = names or [name for name in self._stored if name.endswith("expert_bias")]
+                names = names or [name for name in self._stored if name.endswith(BIAS_NAMES)]
             if not names:
                 raise Unreadable
             tensor.copy_(read(self._stored[names[0]]).reshape(tensor.shape))
 
     def route(self, tokens: torch.Tensor) -> Routing[torch.Tensor]:
-        """Each token's experts, in any order, and their weights, which include any scale."""
+        """Each token's experts, in any order, and their weights, which include any scale.
+        A router that goes by token id gets the ids from 0 on."""
         block = self._block
         if self._weighs_tokens:
             weights, experts = block.router(tokens)[0].topk(block.top_k)
             return Routing(experts, weights)
+        by_id = getattr(block, "is_hash", False)
+        ids = [torch.arange(len(tokens)) % len(block.gate.tid2eid)] if by_id else []
         try:
-            block(tokens[None].clone())
+            block(tokens[None].clone(), *ids)
         except Routed as routed:
             experts, weights = routed.args
-        if type(block).__name__.startswith("MiniMaxM3"):  # it scales the sum, not the weights
+        if type(block).__name__.startswith(SCALE_THE_SUM):
             weights = weights * block.routed_scaling_factor
         return Routing(experts, weights)
 

@@ -10,7 +10,7 @@ from .checkpoint import BLOCK_NAMES
 from .client import Client, router_query
 from .errors import Error
 from .parking import parked
-from .tensors import as_floats, like
+from .tensors import like, router_inputs
 
 # The decoder layers around these blocks expect the router's scores beside the outputs.
 RETURN_PAIRS = ("GptOssMLP", "Llama4TextMoe")
@@ -38,6 +38,7 @@ class RemoteBlock(torch.nn.Module):
         super().__init__()
         self.client, self.layer, self.etag = client, entry["index"], entry.get("etag")
         self.top_k, self.returns_pair = top_k, returns_pair
+        self.needs_ids = entry.get("router_input") == "token_ids"
         self.expert_count = entry["experts"]
         self.excluded: frozenset[int] = frozenset()  # study.py sets these two
         self.recordings: list[Any] = []
@@ -51,15 +52,18 @@ class RemoteBlock(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"layer {self.layer} at {self.client.url}"
 
+    def forward(self, hidden: torch.Tensor, input_ids: torch.Tensor | None = None) -> Any:
+        return self.call(hidden, input_ids if self.needs_ids else None, None)
+
     @torch.compiler.disable
-    def forward(self, hidden: torch.Tensor) -> Any:
+    def call(self, hidden: torch.Tensor, token_ids: Any, router_tokens: Any) -> Any:
         collected, recordings = self._collected_logits(), self.recordings
         wants_logits = collected is not None or bool(recordings)
         query = f"?top_k={self.top_k}"
         if wants_logits or self.excluded:
             query = router_query(self.top_k, self.excluded, wants_logits)
         path = f"/v1/layers/{self.layer}/forward{query}"
-        inputs = {"tokens": as_floats(hidden)}
+        inputs = router_inputs(hidden, token_ids, router_tokens)
         with parked(hidden.is_cpu and self.client._transport.is_local):
             reply = self.client._call(path, inputs, self.etag)
         outputs = like(hidden, reply["outputs"])
@@ -71,6 +75,21 @@ class RemoteBlock(torch.nn.Module):
         if hidden.requires_grad:
             outputs = NoGradient.apply(hidden, outputs)
         return (outputs, None) if self.returns_pair else outputs
+
+
+class RemoteExperts(RemoteBlock):
+    """Stands for Gemma 4's experts. In place of their routing, the layer hands it what Relay
+    returned."""
+
+    def forward(self, hidden: torch.Tensor, router_tokens: Any = None, _: Any = None) -> Any:
+        return self.call(hidden, None, router_tokens)
+
+
+class Relay(torch.nn.Module):
+    """Stands for Gemma 4's router. It returns its input where the chosen experts would be."""
+
+    def forward(self, hidden: torch.Tensor) -> tuple[None, None, torch.Tensor]:
+        return None, None, hidden
 
 
 class Included(torch.nn.Module):
@@ -94,6 +113,12 @@ def block_names(layer: Any) -> list[str]:
     return [name for name in BLOCK_NAMES if getattr(layer, name, None) is not None]
 
 
+def has_own_experts(layer: Any) -> bool:
+    """Whether a decoder layer holds a router and experts itself, beside a dense block, as Gemma 4's
+    does."""
+    return hasattr(layer, "router") and hasattr(layer, "experts")
+
+
 def replace_blocks(
     model: Any, client: Client, entries: list[dict[str, Any]], top_ks: list[int]
 ) -> None:
@@ -104,6 +129,10 @@ def replace_blocks(
     ignored = set(model._keys_to_ignore_on_load_unexpected or ())
     for entry, top_k in zip(entries, top_ks, strict=True):
         layer = layers[entry["index"]]
+        if has_own_experts(layer):
+            layer.router, layer.experts = Relay(), RemoteExperts(client, entry, top_k, False)
+            ignored.add(rf"\.{entry['index']}\.(router|experts)\.")
+            continue
         name, *siblings = block_names(layer)
         returns_pair = type(getattr(layer, name)).__name__ in RETURN_PAIRS
         setattr(layer, name, RemoteBlock(client, entry, top_k, returns_pair))

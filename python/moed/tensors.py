@@ -50,6 +50,18 @@ def as_integers(value: Any) -> Array:
     return array.astype(np.int64, casting="same_kind")
 
 
+def router_inputs(x: Any, token_ids: Any, router_tokens: Any) -> Tensors:
+    """The tokens x, and whichever of the other two is not None. Each gets a row for each token."""
+    inputs = {"tokens": as_floats(x)}
+    if token_ids is not None:
+        inputs["token_ids"] = as_integers(token_ids)
+        if inputs["token_ids"].size == math.prod(inputs["tokens"].shape[:-1]):
+            inputs["token_ids"] = inputs["token_ids"].reshape(*inputs["tokens"].shape[:-1], 1)
+    if router_tokens is not None:
+        inputs["router_tokens"] = as_floats(router_tokens)
+    return inputs
+
+
 def like(given: Any, array: Array) -> Any:
     """Converts array to a torch tensor on given's device if given is a tensor, and otherwise leaves
     it a NumPy array."""

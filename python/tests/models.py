@@ -82,6 +82,10 @@ NEEDS = {
     },
     "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 24},
     "kimi_linear": HYBRID,
+    "bailing_hybrid": HYBRID,
+    "deepseek_v4": {"vocab_size": SIZES["vocab_size"]},
+    "inkling2": {"unpadded_vocab_size": SIZES["vocab_size"]},
+    "step3p7": {"sliding_window": 8},
     "mistral4": {"head_dim": 32, "max_position_embeddings": 1 << 20},
     "nemotron_h": {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
@@ -90,12 +94,15 @@ NEEDS = {
 
 def make_config(model_type, settings):
     text = tiny.default_config(model_type).get_text_config()
+    text.allow_global_per_layer_attribute_access = True
     sizes = {key: size for key, size in SIZES.items() if hasattr(text, key)}
     config = tiny.make_config(model_type, sizes | settings | NEEDS.get(model_type, {}))
     vision = getattr(config, "vision_config", None)
     for key, size in VISION.items():
         if hasattr(vision, key):
             setattr(vision, key, size)
+    if model_type == "step3p7":  # loading works this out again
+        vision.intermediate_size = int(vision.hidden_size * vision.mlp_ratio)
     return config
 
 
@@ -106,8 +113,7 @@ def save_model(folder, model_type, settings, seed=0):
     model = tiny.model_class(config).from_config(config, experts_implementation="eager").eval()
     for block in tiny.served_blocks(model).values():
         for module in block.modules:
-            for tensor in module.state_dict().values():
-                tensor.copy_(torch.randn(tensor.shape) * 0.2)
+            tiny.randomize(module, 0.2, torch.float32)
     model.save_pretrained(folder)
     return model
 

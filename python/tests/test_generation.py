@@ -21,6 +21,7 @@ def count_weights(*modules):
 CASES = {name: (name, settings) for name, settings in families.MOE.items()} | {
     name: families.DENSE[name] for name in ("llama", "phi3", "granitemoehybrid-dense")
 }
+CASES |= families.VARIANTS
 
 
 @pytest.mark.parametrize("family", CASES)
