@@ -160,6 +160,11 @@ static enum status open_folder(struct open_checkpoint *o, const char *path, stru
     if (!config)
         return no_memory_to_open(err);
     TRY(listing_read(&o->arena, path, &folder, err));
+    if (listing_has(&folder, "moed-thin.json") && !o->checkpoint.random_weights)
+        return fail(
+            err, ERR_INVALID,
+            "%s is a thin folder, which has no experts; serve the checkpoint that moed-thin read",
+            path);
     bool has_config = listing_has(&folder, "config.json");
     if (has_config && (o->checkpoint.random_weights || folder_has_safetensors(&folder) ||
                        names_its_weights(config)))

@@ -4,6 +4,7 @@ docs/python.md defines the format. A change that an older reader would misread n
 """
 
 import json
+import operator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -33,10 +34,10 @@ def read(folder: Path) -> dict[int, Block]:
         return {}
     try:
         manifest = json.loads(path.read_bytes())
-        version = manifest["version"]
+        version = operator.index(manifest["version"])
         if version == VERSION:
             return {
-                int(layer): Block(int(entry["experts"]), str(entry["fingerprint"]))
+                int(layer): Block(operator.index(entry["experts"]), str(entry["fingerprint"]))
                 for layer, entry in manifest["layers"].items()
             }
     except (ValueError, KeyError, TypeError, AttributeError) as error:

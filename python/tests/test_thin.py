@@ -12,7 +12,7 @@ import moed
 import pytest
 import torch
 import transformers
-from daemons import Daemon
+from daemons import MOED, Daemon
 from models import PROMPTS, assert_writes_alike, copy_model, edit_config, save_model
 from moed import thin as command
 from moed.thin import write_thin
@@ -79,6 +79,11 @@ def test_plain_transformers_fails(thin):
         transformers.AutoModelForCausalLM.from_pretrained(thin)
 
 
+def test_the_daemon_says_that_it_cannot_serve_one(thin):
+    done = subprocess.run([MOED, "inspect", thin], capture_output=True, text=True)
+    assert_refused(done, "thin folder")
+
+
 def test_a_daemon_with_other_weights_is_refused(thin, tmp_path):
     save_model(tmp_path / "other", "mixtral", {}, seed=1)
     with Daemon(tmp_path / "other") as daemon:
@@ -128,6 +133,7 @@ def test_the_manifest_is_as_documented(thin, served):
         ),
         ('{"version": 1, "layers": {"0": {}}}', "is damaged"),
         ('{"version": 1, "lay', "is damaged"),
+        ('{"version": "1", "layers": {}}', "is damaged"),
     ],
 )
 def test_a_later_or_damaged_manifest_is_refused(thin, served, text, message):

@@ -5,8 +5,24 @@
 
 enum { WIDTH = 2, HIDDEN = 3, EXPERTS = 4, MAX_TOKENS = 40, MAX_UNMERGED_PAIRS = 60 };
 
-static const struct moed_layer_info layer = {
+static struct moed_layer_info layer = {
     .d_model = WIDTH, .d_hidden = HIDDEN, .experts = EXPERTS, .top_k = 2, .max_top_k = EXPERTS};
+
+/* Gives the layer a handle, which the check of a request's exclude needs. No token runs on it. */
+static void create_handle(void)
+{
+    static const float zeros[EXPERTS * HIDDEN * WIDTH];
+    const struct moed_tensor up = {NULL, "F32", EXPERTS, HIDDEN, WIDTH, .data = zeros};
+    const struct moed_tensor down = {NULL, "F32", EXPERTS, WIDTH, HIDDEN, .data = zeros};
+    static struct moed_matrices *ups, *downs;
+    struct moed_layer *handle = NULL;
+    char error[MOED_ERROR_BYTES];
+
+    require(!moed_pack(&up, NULL, &ups, error) && !moed_pack(&down, NULL, &downs, error));
+    const struct moed_linear projections[] = {{0}, {.matrices = ups}, {.matrices = downs}};
+    require(!moed_layer_create(projections, &handle, error));
+    layer.handle = handle;
+}
 
 /* Stands in for the engine: checks that the span is valid, and writes its results. */
 static void run(const struct moed_span *span)
@@ -63,6 +79,7 @@ static bool try_as(enum moed_operation operation, const struct body_format *form
     if (!budget) {
         budget = budget_create(4 << 20);
         batcher = batcher_create(MAX_TOKENS, 1);
+        create_handle();
     }
 
     struct request request = {&layer,
