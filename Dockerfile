@@ -25,7 +25,9 @@ EXPOSE 9931
 USER 65534:65534
 HEALTHCHECK --interval=10s --start-period=1h \
     CMD curl --fail --silent --noproxy '*' "http://127.0.0.1:${LLAMA_ARG_PORT:-9931}/health" || exit 1
-ENTRYPOINT ["/opt/llama.cpp/llama-server"]
+# Like the daemon, it does not serve the network without a key unless it is told to.
+ENTRYPOINT ["sh", "-c", ": ${LLAMA_API_KEY?give a key, or an empty one to serve everybody}; \
+    exec /opt/llama.cpp/llama-server \"$@\"", "moed-chat"]
 
 FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \

@@ -119,6 +119,9 @@ struct moed_options {
 /* An expert's three matrices. */
 enum moed_projection { MOED_GATE, MOED_UP, MOED_DOWN, MOED_PROJECTION_COUNT };
 
+/* "gate", "up" and "down". */
+extern const char *const moed_projection_names[MOED_PROJECTION_COUNT];
+
 /* What moed_fingerprint gives for one projection's tensors in a GGUF; 0 for one that is absent.
  *
  *     NAME.weight is [experts][rows][cols], NAME.bias [experts][1][rows], NAME.scale

@@ -113,6 +113,8 @@ static void free_buffer(ggml_backend_buffer_t buffer)
             continue;
         }
         *link = weight->next;
+        if (!weight->matrices)
+            intake_release_daemon();
         block_weights_destroy(weight->block);
         moed_matrices_destroy(weight->matrices);
         free(weight);
@@ -143,7 +145,7 @@ static size_t get_alloc_size(ggml_backend_buffer_type_t type, const struct ggml_
     const struct moed_tensor shape = as_moed_tensor(tensor, NULL);
 
     (void)type;
-    if (intake_destination(&shape) != TO_MEMORY)
+    if (intake_destination(&shape) == TO_GGML)
         return ggml_nbytes(tensor);
     return max_size(ggml_nbytes(tensor), moed_packed_bytes(&shape, plugin_settings.isa));
 }

@@ -66,7 +66,8 @@ static bool claims_product(const struct ggml_tensor *product)
 
 bool claims_node(const struct ggml_tensor *node)
 {
-    bool reads_buffer = false; /* if ggml had the node, it would copy the tensor for every batch */
+    /* Given a node that reads the plugin's buffer, ggml would copy that tensor for every batch. */
+    bool reads_buffer = false;
 
     if (ggml_op_is_empty(node->op))
         return true;

@@ -3,6 +3,8 @@
 
 #include "ggml.h"
 
+/* Whether to ask for a node. The plugin wants its weights' products, the rest of their blocks, and
+ * small nodes. It must also accept views, and every node that reads a tensor in its buffer. */
 bool claims_node(const struct ggml_tensor *node);
 
 /* Whether a claimed node is a product for moed's kernels. ggml's own code computes the others,

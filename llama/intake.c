@@ -1,6 +1,7 @@
 #include "llama/intake.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -12,13 +13,24 @@
 /* Names ---------------------------------------------------------------------------------------- */
 
 /* Packing is one way, so a tensor that a graph also slices or reads rows from must stay with ggml.
- * llama.cpp's graphs only ever multiply by these. It offers token_embd for a product only as the
- * second copy that a model with tied embeddings uses for its head. */
+ * llama.cpp's graphs only multiply by these. */
 static const char dense_stems[] =
     "attn_q attn_k attn_v attn_qkv attn_output attn_gate attn_q_a attn_q_b attn_kv_a_mqa attn_kv_b "
     "attn_k_b attn_v_b attn_v_exps ssm_in ssm_out shortconv.in_proj shortconv.out_proj "
     "ffn_gate_inp ffn_gate ffn_up ffn_down ffn_gate_shexp ffn_up_shexp ffn_down_shexp "
-    "ffn_gate_chexps ffn_up_chexps ffn_down_chexps ffn_latent_up ffn_latent_down output token_embd";
+    "ffn_gate_chexps ffn_up_chexps ffn_down_chexps ffn_latent_up ffn_latent_down";
+
+/* token_embd is offered for a product only as the second copy that tied embeddings use as a head.
+ */
+static const char head_stems[] = "output token_embd";
+
+/* A model that has tensors named decision.* also reads rows of its head. They are offered after the
+ * head, but before anything is loaded, so the head can still keep its bytes. */
+static atomic_bool head_is_read;
+
+/* A daemon serves one model. While that is loaded, the experts of others, such as a draft model,
+ * are packed here. */
+static atomic_bool daemon_is_taken;
 
 /* Of "blk.3.attn_q.weight", the layer is 3 and the stem "attn_q". Only a weight has a stem. */
 struct parsed_name {
@@ -63,15 +75,25 @@ struct expert_role expert_role_of(const char *name)
 
 static bool is_wanted(const char *name)
 {
-    return expert_role_of(name).count ||
-           (plugin_settings.dense && is_among(parse_name(name).stem, dense_stems));
+    const struct parsed_name parsed = parse_name(name);
+    const bool is_dense =
+        is_among(parsed.stem, dense_stems) || (is_among(parsed.stem, head_stems) && !head_is_read);
+
+    return expert_role_of(name).count || (plugin_settings.dense && is_dense);
 }
 
 enum destination intake_destination(const struct moed_tensor *tensor)
 {
     if (!is_wanted(tensor->name) || !moed_packed_bytes(tensor, plugin_settings.isa))
         return TO_GGML;
-    return plugin_settings.daemon.url && expert_role_of(tensor->name).count ? TO_DAEMON : TO_MEMORY;
+    if (plugin_settings.daemon.url && !daemon_is_taken && expert_role_of(tensor->name).count)
+        return TO_DAEMON;
+    return TO_MEMORY;
+}
+
+void intake_release_daemon(void)
+{
+    daemon_is_taken = false;
 }
 
 /* Offers --------------------------------------------------------------------------------------- */
@@ -126,6 +148,8 @@ static bool accepted_weights_fit(void)
 
 bool intake_accept(const struct moed_tensor *tensor)
 {
+    if (starts_with(tensor->name, "decision."))
+        head_is_read = true;
     if (!is_wanted(tensor->name))
         return false;
 
@@ -151,6 +175,7 @@ void intake_loaded(const struct moed_tensor *tensor)
 struct intake_totals {
     size_t tensors[VERDICT_COUNT];
     size_t expert_tensors, bytes; /* of the loaded tensors */
+    bool at_daemon;               /* whether the expert tensors are */
     char unknown_types[256];      /* each has a space before it */
 };
 
@@ -162,6 +187,7 @@ static void count_offer(struct intake_totals *totals, const struct offer *offer)
     if (offer->verdict == LOADED) {
         totals->expert_tensors += expert_role_of(offer->name).count > 0;
         totals->bytes += offer->bytes;
+        totals->at_daemon |= offer->bytes == 0;
     }
     if (offer->verdict == UNKNOWN_TYPE && !is_among(offer->type, types))
         snprintf(types + strlen(types), sizeof totals->unknown_types - strlen(types), " %s",
@@ -172,7 +198,7 @@ static void print_totals(const struct intake_totals *totals)
 {
     flockfile(stderr);
     fprintf(stderr, "moed: took %zu expert tensors%s and %zu dense ones, in at most %s",
-            totals->expert_tensors, plugin_settings.daemon.url ? ", which run at MOED_URL," : "",
+            totals->expert_tensors, totals->at_daemon ? ", which run at MOED_URL," : "",
             totals->tensors[LOADED] - totals->expert_tensors, size_text(totals->bytes).text);
     if (totals->tensors[UNKNOWN_TYPE])
         fprintf(stderr, "; left %zu to ggml for their types:%s", totals->tensors[UNKNOWN_TYPE],
@@ -185,11 +211,9 @@ static void print_totals(const struct intake_totals *totals)
 
 void intake_report(void)
 {
-    static struct intake_totals last;
     struct intake_totals totals = {0};
 
     pthread_mutex_lock(&offers_lock);
-    const bool any = offers != NULL;
     while (offers) {
         struct offer *offer = offers;
         count_offer(&totals, offer);
@@ -197,12 +221,14 @@ void intake_report(void)
         free(offer);
     }
 
-    /* llama.cpp rehearses loading a model, to see what fits. In a rehearsal, tensors are accepted
-     * and none is loaded; or, if none is accepted, the totals are those of the real load. */
-    const bool rehearsal = totals.tensors[ACCEPTED] && !totals.tensors[LOADED];
-    if (any && !rehearsal && memcmp(&totals, &last, sizeof last) != 0) {
+    if (totals.at_daemon)
+        daemon_is_taken = true;
+    head_is_read = false;
+
+    /* Before it loads a model, llama.cpp may offer its tensors once more, to see what fits. Nothing
+     * is said then, unless the plugin takes nothing: that looks the same as a real load. */
+    const size_t left = totals.tensors[UNKNOWN_TYPE] + totals.tensors[NO_ROOM];
+    if (totals.tensors[LOADED] || (left && !totals.tensors[ACCEPTED]))
         print_totals(&totals);
-        last = totals;
-    }
     pthread_mutex_unlock(&offers_lock);
 }

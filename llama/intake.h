@@ -32,5 +32,8 @@ bool intake_accept(const struct moed_tensor *tensor);
 /* Notes that a tensor has reached its destination. */
 void intake_loaded(const struct moed_tensor *tensor);
 
+/* Notes that the model whose experts went to the daemon has been freed. */
+void intake_release_daemon(void);
+
 /* Prints one line on what has been taken and left since the last call, if a model was loaded. */
 void intake_report(void);

@@ -8,6 +8,8 @@ PLUGIN      := $(BUILD)/libggml-moed.so
 
 # llama.cpp ---------------------------------------------------------------------------------------
 
+$(if $(word 2,$(LLAMA_CPP)),$(error make cannot use a LLAMA_CPP with a space in it; give it a link to that folder))
+
 # No installed ggml has this header, so a plugin needs the source.
 GGML_HEADER := $(LLAMA_CPP)/ggml/src/ggml-backend-impl.h
 
@@ -25,8 +27,14 @@ $(GGML_HEADER):
 	echo "LLAMA_CPP=$(LLAMA_CPP) is not llama.cpp's source tree: $@ is missing" >&2; exit 1
 endif
 
+# CMake remembers its source tree and options, so its cache goes when either changes.
+LLAMA_SETTINGS = $(abspath $(LLAMA_CPP)) $(LLAMA_CMAKE)
+
 # $(call build_llama,PROGRAMS). It runs every time, and CMake sees what is up to date.
 define build_llama
+	mkdir -p $(LLAMA_BUILD)
+	echo '$(LLAMA_SETTINGS)' | cmp -s - $(LLAMA_BUILD)/settings || rm -f $(LLAMA_BUILD)/CMakeCache.txt
+	echo '$(LLAMA_SETTINGS)' >$(LLAMA_BUILD)/settings
 	$(REQUIRE) cmake g++
 	echo "  cmake  $1 (several minutes the first time)"
 	cmake -S $(LLAMA_CPP) -B $(LLAMA_BUILD) -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF \
@@ -66,13 +74,16 @@ $(PLUGIN): llama/exports.map $(PLUGIN_OBJECTS) $(ARCHIVES)
 
 llama-plugin: $(PLUGIN) ## Build libggml-moed.so for the llama.cpp source tree LLAMA_CPP=DIR
 
-# A llama.cpp that was built from source looks for plugins only if it is given -ot.
-ifeq ($(filter chat,$(MAKECMDGOALS))$(MODEL),chat)
-$(error make chat needs MODEL=file.gguf)
+ifneq ($(filter chat,$(MAKECMDGOALS)),)
+CHAT_MODEL := $(patsubst ~/%,$(HOME)/%,$(MODEL))
+$(if $(shell test -f "$(CHAT_MODEL)" || echo no),$(error make chat needs MODEL=file.gguf, and "$(MODEL)" is no file))
 endif
+
+# A llama.cpp that was built from source looks for plugins only if it is given -ot. This pattern
+# matches no tensor.
 chat: $(PLUGIN) llama-server ## Serve MODEL=file.gguf from llama-server with the plugin, and ARGS=...
-	GGML_BACKEND_PATH=$(abspath $(PLUGIN)) exec $(LLAMA_BIN)/llama-server -ot exps=CPU \
-	    --model "$(MODEL)" $(ARGS)
+	GGML_BACKEND_PATH=$(abspath $(PLUGIN)) exec $(LLAMA_BIN)/llama-server -ot none=CPU \
+	    --model "$(CHAT_MODEL)" $(ARGS)
 
 # Testing and timing ------------------------------------------------------------------------------
 

@@ -23,7 +23,8 @@ struct linear {
 };
 
 struct block {
-    /* The gate's product is NULL if there is no gate, and the up's if one tensor holds both. */
+    /* Without a gate, the gate's product is NULL. If one tensor holds gate and up, both entries are
+     * the same. */
     struct linear linears[MOED_PROJECTION_COUNT];
     struct moed_activation activation;
     const struct ggml_tensor *routing_weights; /* NULL if the experts' outputs are not summed */

@@ -20,6 +20,10 @@
 static const char plugin_name[] = "MOED", plugin_description[] = "moed's CPU experts";
 static struct ggml_backend_device weights_device, activations_device;
 
+/* With a wrong setting, the plugin takes nothing and lets no model start. Stepping aside instead
+ * would quietly run a model here whose experts were meant for MOED_URL. */
+static bool settings_are_valid;
+
 /* llama.cpp's tools hide ggml's log by default, so this goes to stderr. */
 static void complain(const char *prefix, struct error *err)
 {
@@ -66,6 +70,8 @@ static ggml_backend_t device_init_backend(ggml_backend_dev_t device, const char 
     struct error err;
 
     (void)device, (void)params;
+    if (!settings_are_valid)
+        return NULL;
     intake_report();
     if (runner_create(&runner, &err) != OK) {
         complain("", &err);
@@ -105,7 +111,7 @@ static bool device_supports_op(ggml_backend_dev_t device, const struct ggml_tens
     if (!weight)
         return claims_node(node);
     const struct moed_tensor shape = as_moed_tensor(weight, NULL);
-    return is_product(node) && intake_accept(&shape);
+    return settings_are_valid && is_product(node) && intake_accept(&shape);
 }
 
 static bool device_supports_buffer_type(ggml_backend_dev_t device, ggml_backend_buffer_type_t type)
@@ -194,7 +200,7 @@ int ggml_backend_score(void)
 {
     struct error err;
 
-    if (check_host_ggml(&err) == OK && plugin_settings_read(&err) == OK)
+    if (check_host_ggml(&err) == OK)
         return 1;
     complain("not in use: ", &err);
     return 0;
@@ -202,6 +208,11 @@ int ggml_backend_score(void)
 
 ggml_backend_reg_t ggml_backend_init(void)
 {
+    struct error err;
+
+    settings_are_valid = plugin_settings_read(&err) == OK;
+    if (!settings_are_valid)
+        complain("", &err);
     weights_device = activations_device = (struct ggml_backend_device){
         .iface = {.get_name = device_name,
                   .get_description = device_description,

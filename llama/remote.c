@@ -1,22 +1,18 @@
 #include "llama/remote.h"
 
 #include <jansson.h>
-#include <omp.h>
-#include <semaphore.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "llama/connection.h"
 #include "llama/settings.h"
-#include "wire/client.h"
+#include "llama/staging.h"
 #include "wire/safetensors.h"
 #include "wire/writer.h"
 
 /* A daemon that is away is tried again after a pause, which doubles from the first to the last. */
 enum { FIRST_PAUSE_US = 2000, LAST_PAUSE_US = 250000 };
-
-/* No daemon takes this long over one request, unless it has hung. */
-enum { REPLY_SECONDS = 600 };
 
 /* More than the header of any request's body. */
 enum { HEADER_BYTES = 512 };
@@ -29,38 +25,10 @@ struct description {
 };
 
 struct remote {
-    struct http_client client;
-    char *body;
-    size_t body_room;
+    struct connection connection;
+    struct staging body;
     struct description layers[MOED_MAX_LAYERS];
 };
-
-static const char *const projection_names[MOED_PROJECTION_COUNT] = {"gate", "up", "down"};
-
-/* Transfers ------------------------------------------------------------------------------------ */
-
-/* An idle OpenMP thread spins for milliseconds, on a core that a daemon on this machine needs. So
- * the rest of the team waits on a semaphore instead. */
-static enum status perform_while_team_sleeps(struct http_client *client, int threads,
-                                             struct error *err)
-{
-    enum status status = OK;
-    sem_t done;
-
-    sem_init(&done, 0, 0);
-#pragma omp parallel num_threads(threads)
-    {
-        if (omp_get_thread_num() == 0) {
-            status = client_perform(client, err);
-            for (int i = 1; i < omp_get_num_threads(); i++)
-                sem_post(&done);
-        } else {
-            sem_wait(&done);
-        }
-    }
-    sem_destroy(&done);
-    return status;
-}
 
 static void forget(struct description *layer)
 {
@@ -68,30 +36,15 @@ static void forget(struct description *layer)
     layer->headers = NULL;
 }
 
-/* 412 and 413 come from a daemon that was restarted with other weights or lower limits, and 502 to
- * 504 from one that is busy or from a proxy whose daemon is away. */
-static bool is_worth_retrying(const struct http_client *client)
-{
-    const long http = client->http_status;
-
-    if (client->code != CURLE_OK)
-        return client->code != CURLE_PEER_FAILED_VERIFICATION &&
-               client->code != CURLE_URL_MALFORMAT && client->code != CURLE_UNSUPPORTED_PROTOCOL;
-    return http == 412 || http == 413 || (http >= 502 && http <= 504);
-}
-
-/* Makes the prepared request about a layer. It is ERR_BUSY if trying again may work. A failure
- * forgets the layer's description, as the daemon may have been replaced. */
+/* Makes the prepared request about a layer. A failure forgets the layer's description, as the
+ * daemon may have been replaced. */
 static enum status transfer(struct remote *remote, unsigned layer, int threads, struct error *err)
 {
-    struct error reason;
-    enum status status = perform_while_team_sleeps(&remote->client, threads, &reason);
+    enum status status = connection_perform(&remote->connection, layer, threads, err);
 
-    if (status == OK)
-        return OK;
-    forget(&remote->layers[layer]);
-    return fail(err, is_worth_retrying(&remote->client) ? ERR_BUSY : status,
-                "layer %u at MOED_URL: %.900s", layer, reason.message);
+    if (status != OK)
+        forget(&remote->layers[layer]);
+    return status;
 }
 
 /* Descriptions --------------------------------------------------------------------------------- */
@@ -112,7 +65,7 @@ static bool read_description(const struct http_client *client, struct descriptio
                              &layer->max_unmerged_pairs, "projections", &projections) == 0;
 
     for (enum moed_projection p = 0; whole && p < MOED_PROJECTION_COUNT; p++) {
-        const json_t *projection = json_object_get(projections, projection_names[p]);
+        const json_t *projection = json_object_get(projections, moed_projection_names[p]);
         layer->fingerprints[p] = (struct moed_fingerprints){
             .matrix = read_fingerprint(projection, "matrix"),
             .bias = read_fingerprint(projection, "bias"),
@@ -144,17 +97,16 @@ static enum status make_headers(struct description *layer, const char *etag, str
 static enum status describe(struct remote *remote, unsigned index, struct error *err)
 {
     struct description *layer = &remote->layers[index];
-    CURL *curl = remote->client.curl;
+    CURL *curl = remote->connection.client.curl;
     struct curl_header *etag;
     char path[32];
 
     if (layer->headers)
         return OK;
     snprintf(path, sizeof path, "/v1/layers/%u", index);
-    TRY(client_prepare(&remote->client, path, NULL, NULL, 0, err));
-    curl_easy_setopt(curl, CURLOPT_TIMEOUT, plugin_settings.wait_seconds);
+    TRY(client_prepare(&remote->connection.client, path, NULL, NULL, 0, err));
     TRY(transfer(remote, index, 1, err));
-    if (!read_description(&remote->client, layer) ||
+    if (!read_description(&remote->connection.client, layer) ||
         curl_easy_header(curl, "ETag", 0, CURLH_HEADER, -1, &etag) != CURLHE_OK)
         return fail(err, ERR_INVALID, "MOED_URL is not a daemon of moed's that serves /experts");
     return make_headers(layer, etag->value, err);
@@ -168,7 +120,7 @@ static enum status refuse_matrix(struct remote *remote, unsigned layer, enum moe
     return fail(err, ERR_INVALID,
                 "the daemon at MOED_URL has other weights than this model, in the %s matrices of "
                 "layer %u. Serve the same file there",
-                projection_names[p], layer);
+                moed_projection_names[p], layer);
 }
 
 enum status remote_check(struct remote *remote, unsigned layer,
@@ -238,14 +190,9 @@ static enum status write_body(struct remote *remote, const struct job_piece *pie
     };
     const size_t count = span->weights ? 3 : 2, room = safetensors_writer.room(arrays, count);
 
-    if (room > remote->body_room) {
-        free(remote->body);
-        remote->body = malloc(room);
-        remote->body_room = remote->body ? room : 0;
-    }
-    if (!remote->body)
+    if (!staging_reserve(&remote->body, room))
         return fail(err, ERR_MEMORY, "out of memory");
-    return safetensors_writer.write(arrays, count, NULL, remote->body, bytes, err);
+    return safetensors_writer.write(arrays, count, NULL, remote->body.bytes, bytes, err);
 }
 
 static void write_path(const struct remote_job *job, char *path, size_t room)
@@ -254,7 +201,7 @@ static void write_path(const struct remote_job *job, char *path, size_t room)
 
     if (job->span.operation == MOED_PROJECT)
         snprintf(path, room, "/v1/layers/%u/experts?projection=%s", job->layer,
-                 projection_names[job->span.projection]);
+                 moed_projection_names[job->span.projection]);
     else
         snprintf(
             path, room, "/v1/layers/%u/experts?activation=%s&beta=%.9f&limit=%.9f&up_offset=%.9f",
@@ -294,13 +241,13 @@ static enum status run_piece(struct remote *remote, struct job_piece *piece, str
     piece->tokens = even_share(job->span.tokens - piece->first_token, most_tokens(layer, job));
     TRY(write_body(remote, piece, &bytes, err));
     write_path(job, path, sizeof path);
-    TRY(client_prepare(&remote->client, path, layer->headers, remote->body, bytes, err));
-    curl_easy_setopt(remote->client.curl, CURLOPT_TIMEOUT, (long)REPLY_SECONDS);
+    TRY(client_prepare(&remote->connection.client, path, layer->headers, remote->body.bytes, bytes,
+                       err));
     TRY(transfer(remote, job->layer, job->threads, err));
 
-    piece->reply = remote->client.reply;
-    if (safetensors_parse(piece->reply, remote->client.reply_bytes, take_outputs, piece, err) !=
-            OK ||
+    piece->reply = remote->connection.client.reply;
+    if (safetensors_parse(piece->reply, remote->connection.client.reply_bytes, take_outputs, piece,
+                          err) != OK ||
         !piece->answered)
         return fail(err, ERR_INVALID, "layer %u at MOED_URL: the reply lacks the outputs",
                     job->layer);
@@ -346,18 +293,16 @@ enum status remote_open(struct remote **remote, struct error *err)
 
     if (!opened)
         return fail(err, ERR_MEMORY, "out of memory");
-    TRY(client_open(&opened->client, &plugin_settings.daemon, err));
-    curl_easy_setopt(opened->client.curl, CURLOPT_CONNECTTIMEOUT, plugin_settings.wait_seconds);
-    return OK;
+    return connection_open(&opened->connection, err);
 }
 
 void remote_close(struct remote *remote)
 {
     if (!remote)
         return;
-    client_close(&remote->client);
+    connection_close(&remote->connection);
     for (size_t i = 0; i < MOED_MAX_LAYERS; i++)
         forget(&remote->layers[i]);
-    free(remote->body);
+    free(remote->body.bytes);
     free(remote);
 }

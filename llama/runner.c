@@ -45,7 +45,7 @@ static int32_t id_at(const struct ggml_tensor *ids, int64_t token, int64_t nth)
                               (size_t)nth * ids->nb[0]);
 }
 
-/* Whether every token has so many different experts, as it has unless a model routes by a table. */
+/* Whether no token names an expert twice, or names NO_EXPERT. Routing by a table can do either. */
 static bool ids_are_distinct(const struct ggml_tensor *ids)
 {
     for (int64_t token = 0; token < ids->ne[1]; token++) {
@@ -68,7 +68,7 @@ static int32_t *stage_experts(struct runner *runner, const struct ggml_tensor *p
     const struct ggml_tensor *x = product->src[1], *ids = product->src[2];
     const int64_t rows = ggml_nrows(product);
     int32_t *experts = ids ? staging_copy(&runner->experts, ids, runner->threads)
-                           : staging_reserve(&runner->experts, (size_t)rows);
+                           : staging_reserve(&runner->experts, (size_t)rows * sizeof *experts);
 
     for (int64_t row = 0; experts && row < rows; row++) {
         if (!ids)
@@ -283,19 +283,21 @@ struct daemon_check {
     struct remote *remote;
     enum status status;
     struct error *err;
+    bool found_any;
 };
 
-/* A layer that the daemon lacks may be one that never runs, such as that for drafting tokens. */
+/* A layer that the daemon lacks may be one that never runs, such as that for drafting tokens. So
+ * the check goes on, and ERR_NOT_FOUND counts only if no layer is found at all. */
 static bool check_weight(void *context, const struct weight *weight)
 {
     struct daemon_check *check = context;
 
-    if (!weight->matrices)
-        check->status =
-            remote_check(check->remote, weight->role.layer, weight->fingerprints, check->err);
-    if (check->status == ERR_NOT_FOUND)
-        check->status = OK;
-    return check->status == OK;
+    if (weight->matrices)
+        return true;
+    check->status =
+        remote_check(check->remote, weight->role.layer, weight->fingerprints, check->err);
+    check->found_any |= check->status == OK;
+    return check->status == OK || check->status == ERR_NOT_FOUND;
 }
 
 /* A daemon that is away may still be loading, so that is only a warning. Every call checks again.
@@ -303,8 +305,10 @@ static bool check_weight(void *context, const struct weight *weight)
 static enum status connect_to_daemon(struct runner *runner, struct error *err)
 {
     TRY(remote_open(&runner->remote, err));
-    struct daemon_check check = {runner->remote, OK, err};
+    struct daemon_check check = {runner->remote, OK, err, false};
     weights_visit(check_weight, &check);
+    if (check.status == ERR_NOT_FOUND && check.found_any)
+        return OK;
     if (check.status != ERR_BUSY)
         return check.status;
     fprintf(stderr, "moed: %s; requests will wait for it\n", err->message);

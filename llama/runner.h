@@ -11,7 +11,7 @@
 /* Serves one thread at a time. */
 struct runner;
 
-/* Fails if the daemon at MOED_URL answers, and refuses the key or has other weights. */
+/* Fails if the daemon at MOED_URL answers, and refuses the key or lacks the weights. */
 MUST_CHECK enum status runner_create(struct runner **runner, struct error *err);
 
 /* Logs how much it ran, at ggml's debug level. NULL is ignored. */

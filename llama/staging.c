@@ -3,17 +3,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ggml.h"
+
 enum { VALUE_BYTES = 4 };
 
 /* One thread copies fewer values than this sooner than a team can start. */
 enum { TEAM_VALUES = 32 << 10 };
 
-void *staging_reserve(struct staging *staging, size_t count)
+void *staging_reserve(struct staging *staging, size_t bytes)
 {
-    if (count * VALUE_BYTES > staging->room) {
+    if (bytes > staging->room) {
         free(staging->bytes);
-        staging->bytes = malloc(count * VALUE_BYTES);
-        staging->room = staging->bytes ? count * VALUE_BYTES : 0;
+        staging->bytes = malloc(bytes);
+        staging->room = staging->bytes ? bytes : 0;
     }
     return staging->bytes;
 }
@@ -35,7 +37,7 @@ static void copy_row(char *to, const struct ggml_tensor *tensor, size_t row)
 void *staging_copy(struct staging *staging, const struct ggml_tensor *tensor, int threads)
 {
     const size_t length = (size_t)tensor->ne[0], rows = (size_t)ggml_nrows(tensor);
-    char *copy = staging_reserve(staging, rows * length);
+    char *copy = staging_reserve(staging, rows * length * VALUE_BYTES);
 
     if (!copy)
         return NULL;

@@ -2,7 +2,9 @@
  */
 #pragma once
 
-#include "ggml.h"
+#include <stddef.h>
+
+struct ggml_tensor;
 
 /* Memory that is kept from call to call, and only grows. It starts as zero; free its bytes. */
 struct staging {
@@ -10,8 +12,8 @@ struct staging {
     size_t room;
 };
 
-/* Makes room for count values of 4 bytes. The old contents are lost. Returns NULL on failure. */
-void *staging_reserve(struct staging *staging, size_t count);
+/* Makes room for so many bytes. The old contents are lost. Returns NULL on failure. */
+void *staging_reserve(struct staging *staging, size_t bytes);
 
 /* Copies a tensor of 4-byte values, whatever its strides. Returns NULL on failure. */
 void *staging_copy(struct staging *staging, const struct ggml_tensor *tensor, int threads);

@@ -23,6 +23,8 @@ _Static_assert((int)MAX_EXPERTS == (int)MOED_MAX_EXPERTS, "the router's limit is
 const char *const moed_weights_names[MOED_WEIGHTS_COUNT] = {"stored", "f32", "bf16",
                                                             "q8",     "q4",  "bf16-plain"};
 
+const char *const moed_projection_names[MOED_PROJECTION_COUNT] = {"gate", "up", "down"};
+
 const char *moed_version(void)
 {
     return MOED_VERSION;

@@ -50,9 +50,9 @@ static json_t *describe_layer(const struct moed_layer_info *layer, const struct 
         "max_request_tokens", (json_int_t)limits->request_tokens,
         "max_unmerged_pairs", (json_int_t)limits_unmerged_pairs(limits, layer),
         "projections",
-            projection_names[MOED_GATE], describe_projection(layer->projections[MOED_GATE]),
-            projection_names[MOED_UP], describe_projection(layer->projections[MOED_UP]),
-            projection_names[MOED_DOWN], describe_projection(layer->projections[MOED_DOWN]));
+            moed_projection_names[MOED_GATE], describe_projection(layer->projections[MOED_GATE]),
+            moed_projection_names[MOED_UP], describe_projection(layer->projections[MOED_UP]),
+            moed_projection_names[MOED_DOWN], describe_projection(layer->projections[MOED_DOWN]));
     // clang-format on
 }
 

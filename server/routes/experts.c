@@ -6,13 +6,11 @@
 
 #include "server/routes/routes.h"
 
-const char *const projection_names[MOED_PROJECTION_COUNT] = {"gate", "up", "down"};
-
 static enum status read_projection(struct request *request, const char *name, struct error *err)
 {
     request->operation = MOED_PROJECT;
     for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++) {
-        if (strcmp(name, projection_names[p]) != 0)
+        if (strcmp(name, moed_projection_names[p]) != 0)
             continue;
         if (p == MOED_GATE && !request->layer->gated)
             return fail(err, ERR_INVALID, "the experts of layer %u have no gate matrix",

@@ -10,9 +10,6 @@ extern const struct route routes[];
  * loaded. */
 MUST_CHECK enum status describe_model(struct service *service, struct error *err);
 
-/* As ?projection and the description of a layer spell them. */
-extern const char *const projection_names[MOED_PROJECTION_COUNT];
-
 /* forward.c and experts.c */
 handler handle_forward, handle_experts;
 

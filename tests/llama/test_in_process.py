@@ -63,10 +63,10 @@ def test_lora(model, reference, tmp_path):
 
 
 @pytest.mark.parametrize("setting", [{"MOED_DENSE": "no"}, {"MOED_ISA": "mmx"}])
-def test_declines_with_a_wrong_setting(model, reference, setting):
+def test_a_wrong_setting_stops_the_start(model, setting):
     result = logits(model, **setting)
-    assert re.fullmatch("moed: not in use: .*(MOED_DENSE|mmx).*\n", result.log)
-    assert result.error(reference) == 0
+    assert re.match("moed: .*(MOED_DENSE|mmx)", result.log)
+    assert result.status == 1 and result.logits.size == 0
 
 
 OTHER_VERSION = 'const char *ggml_version(void) { return "0.9.4"; }'

@@ -67,6 +67,12 @@ def test_names_a_layer_that_the_daemon_lacks(model):
     assert "layer 1 at MOED_URL" in result.log and "404" in result.log
 
 
+def test_refuses_a_wrong_path(model):
+    with serving(MOED, model) as port:
+        result = logits(model, MOED_URL=f"127.0.0.1:{port}/v1")
+    assert "404" in result.log and "failed to initialize MOED" in result.log
+
+
 def test_gives_up_on_a_daemon_that_never_comes(model):
     with socket.socket() as reserved:  # bound, so nothing else listens there
         reserved.bind(("127.0.0.1", 0))

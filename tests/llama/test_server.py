@@ -1,5 +1,6 @@
 """llama-server with the plugin, through the openai client."""
 
+import signal
 import string
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ USERS, REPLY_TOKENS = 8, 12
 @contextmanager
 def llama_server(model, log, *arguments, **settings):
     [port] = free_ports(1)
-    command = [LLAMA_BIN / "llama-server", "-ot", "exps=CPU", "--model", model, "--port", port]
+    command = [LLAMA_BIN / "llama-server", "-ot", "none=CPU", "--model", model, "--port", port]
     with (
         log.open("w") as stderr,
         running(
@@ -44,9 +45,9 @@ def chat_together(client):
 
 @contextmanager
 def daemon(model, port, *arguments):
-    with running(MOED, "serve", model, "--port", port, "--threads", 1, *arguments):
+    with running(MOED, "serve", model, "--port", port, "--threads", 1, *arguments) as process:
         wait_until_ready(port)
-        yield
+        yield process
 
 
 @pytest.fixture(scope="module")
@@ -110,3 +111,28 @@ def test_outlives_a_daemon_that_is_away_or_has_other_weights(model, other_model,
         assert "has other weights" in log.read_text()
         with daemon(model, port):
             assert chat(client, 1) == replies[1]
+
+
+def test_outlives_a_daemon_that_hangs(model, replies, tmp_path):
+    [port], log = free_ports(1), tmp_path / "log"
+    with (
+        daemon(model, port) as process,
+        llama_server(model, log, MOED_URL=f"127.0.0.1:{port}", MOED_WAIT=1) as client,
+    ):
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(openai.APIError, match="Compute error"):
+            chat(client.with_options(timeout=30))
+        assert "the daemon does not answer" in log.read_text()
+        process.send_signal(signal.SIGCONT)
+        assert chat(client) == replies[0]
+
+
+def test_a_draft_model_stays_in_the_process(model, other_model, replies, tmp_path):
+    [port], log = free_ports(1), tmp_path / "log"
+    with (
+        daemon(model, port),
+        llama_server(model, log, "-md", other_model, MOED_URL=f"127.0.0.1:{port}") as client,
+    ):
+        assert chat(client) == replies[0]
+    lines = [line for line in log.read_text().splitlines() if "moed: took" in line]
+    assert ["MOED_URL" in line for line in lines] == [True, False]
