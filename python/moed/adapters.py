@@ -67,7 +67,7 @@ def load_adapter(
 def check_state(_: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """A decoder layer's load_state_dict hook, which refuses weights for its remote block. peft's
     own classes load an adapter through load_state_dict."""
-    blocks = tuple(f"{prefix}{name}." for name in BLOCK_NAMES)
+    blocks = tuple(f"{prefix}{name}." for name in (*BLOCK_NAMES, "router", "experts"))
     for tensor in state:
         if tensor.startswith(blocks):
             raise refusal("the adapter or state dict", tensor)

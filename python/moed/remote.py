@@ -45,9 +45,14 @@ class RemoteBlock(torch.nn.Module):
 
     def _collected_logits(self) -> Any:
         """The list in which transformers gathers each router's logits during a call with
-        output_router_logits=True. None in any other call, and for a dense block."""
+        output_router_logits=True. None in any other call, and for the blocks that transformers
+        leaves out: dense ones, and those that route by token id."""
         collector = _active_collector.get()
-        return collector.get("router_logits") if collector and self.expert_count > 1 else None
+        is_recorded = self.expert_count > 1 and not self.needs_ids
+        return collector.get("router_logits") if collector and is_recorded else None
+
+    def _as_collected(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits
 
     def extra_repr(self) -> str:
         return f"layer {self.layer} at {self.client.url}"
@@ -68,7 +73,7 @@ class RemoteBlock(torch.nn.Module):
             reply = self.client._call(path, inputs, self.etag)
         outputs = like(hidden, reply["outputs"])
         if collected is not None:
-            collected.append(like(hidden, reply["logits"]).flatten(0, -2))
+            collected.append(self._as_collected(like(hidden, reply["logits"]).flatten(0, -2)))
         for recording in recordings:
             tensors = {name: like(hidden, array) for name, array in reply.items()}
             recording.add(self.layer, tensors | {"tokens": hidden})
@@ -83,6 +88,10 @@ class RemoteExperts(RemoteBlock):
 
     def forward(self, hidden: torch.Tensor, router_tokens: Any = None, _: Any = None) -> Any:
         return self.call(hidden, None, router_tokens)
+
+    def _as_collected(self, logits: torch.Tensor) -> torch.Tensor:
+        """Gemma 4 gives its probabilities under the name router_logits."""
+        return logits.softmax(-1)
 
 
 class Relay(torch.nn.Module):

@@ -7,10 +7,12 @@ from moed.checkpoint import Checkpoint
 from moed.files import Files
 from moed.thin import write_thin
 
+# These are not decoder-only models, or transformers cannot build them from their configs.
+UNBUILDABLE = ("custom", "t5", "deepseek_v41", "step3p5", "deepseek_ocr2-fused")
 FOLDERS = sorted(
     path.parent.name
     for path in FIXTURES.glob("*/config.json")
-    if not path.parent.name.startswith(("custom", "t5"))  # these are not decoder-only models
+    if not path.parent.name.startswith(UNBUILDABLE)
 )
 
 

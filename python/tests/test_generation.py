@@ -34,7 +34,7 @@ def test_family_writes_the_same_tokens(family, tmp_path):
         assert type(model) is type(plain)
         assert count_weights(model) == count_weights(plain) - count_weights(*blocks)
         assert_writes_alike(model, plain)
-        if family in families.MOE:
+        if family in families.MOE | families.VARIANTS:
             assert_routes_alike(model, plain)
         assert_thin_copy_agrees(tmp_path, daemon, model)
 
