@@ -101,7 +101,7 @@ static void any_config_takes_random_weights(void **state)
 {
     (void)state;
     scratch_copy_fixture("int4");
-    scratch_replace("config.json", "compressed-tensors", "gptq");
+    scratch_replace("config.json", "compressed-tensors", "hqq");
     assert_int_equal(remove(scratch_path("model.safetensors")), 0);
 
     struct checkpoint *c = open_model(scratch_path("config.json"), NULL, true);

@@ -160,7 +160,7 @@ static const struct sample restated[] = {
 static const struct sample quantizations[] = {
     {"llama", .keys = MODELOPT("'quantization': {'quant_algo': 'FP8'}")},
     {"llama", .keys = MODELOPT("'quant_algo': 'FP8_PER_CHANNEL_PER_TOKEN'")},
-    {"llama", MODELOPT("'quant_algo': 'NVFP4'"), "quant_algo \"NVFP4\""},
+    {"llama", MODELOPT("'quant_algo': 'NVFP4_AWQ'"), "quant_algo \"NVFP4_AWQ\""},
     {"llama", MODELOPT("'quant_algo': 'W4A8_AWQ'"), "quant_algo \"W4A8_AWQ\""},
     {"llama", MODELOPT("'ignore': []"), "no quant_algo"},
 };

@@ -267,9 +267,9 @@ static void nibbles_are_exact(void **state)
     int4.scales = view_of("int4.f16_scales", STORAGE_F16);
     check_values(int4, "int4", FORMAT_Q4_0);
     int4.zeros = view_of("int4.zeros", STORAGE_INT4);
-    check_values(int4, "int4_zeros", FORMAT_INT4_ZEROS);
+    check_values(int4, "int4_zeros", FORMAT_INT4_ZEROS_F16);
     int4.first_row = 3;
-    check_values(int4, "int4_zeros", FORMAT_INT4_ZEROS);
+    check_values(int4, "int4_zeros", FORMAT_INT4_ZEROS_F16);
 }
 
 static void memory_stays_near_the_files(void **state)
@@ -284,6 +284,8 @@ static void memory_stays_near_the_files(void **state)
         {STORAGE_INT4, STORAGE_BF16, 1, 32, false},   {STORAGE_INT4, STORAGE_F16, 1, 32, false},
         {STORAGE_INT4, STORAGE_F16, 1, 2880, false},  {STORAGE_INT4, STORAGE_F32, 1, 32, false},
         {STORAGE_INT4, STORAGE_BF16, 1, 32, true},    {STORAGE_INT4, STORAGE_F16, 1, 128, true},
+        {STORAGE_INT4, STORAGE_F16, 1, 32, true},     {STORAGE_INT4, STORAGE_F16, 1, 2880, true},
+        {STORAGE_UINT8, STORAGE_F16, 1, 32, false},   {STORAGE_INT8, STORAGE_BF16, 1, 2880, false},
     };
 
     (void)state;
@@ -298,7 +300,7 @@ static void memory_stays_near_the_files(void **state)
         size_t in_file = storage_bytes(s.values.type, s.rows * s.cols) +
                          storage_bytes(s.scales.type, blocks) + (cases[i].zeros ? blocks / 2 : 0);
         struct matrix m = stored_shape(&s);
-        assert_in_range(matrix_bytes(&m), 1, in_file * 6 / 5);
+        assert_in_range(matrix_bytes(&m), 1, in_file * 112 / 100);
     }
     for (enum storage type = 0; type < GGUF_TYPES; type++) {
         if (!storage_types[type].decode)

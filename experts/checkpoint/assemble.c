@@ -154,7 +154,7 @@ static enum status find_layout(const struct scope *scope, const struct model_con
                     "gpt-oss files, which moed does not read; use a current GGUF of the model",
                     scope->catalog->path, scope_name(scope, names->up, 0).text);
     if (config->traits & TRAIT_BIAS_AS_STORED)
-        layout->biased =
+        layout->biased |=
             catalog_has(scope->catalog, bias_name(scope_name(scope, names->up, 0).text).text);
     if (stacked && config->traits & TRAIT_MAYBE_TRANSPOSED)
         TRY(detect_transposed(layout));
@@ -225,6 +225,10 @@ static enum status read_selection(const struct scope *scope, const struct model_
 static enum status read_router_scales(const struct scope *scope, const struct model_config *config,
                                       struct stored_layer *layer, struct error *err)
 {
+    if (layer->router.matrix.reordered)
+        return fail(err, ERR_INVALID,
+                    "%s: moed does not read a router that is reordered by tensor %s",
+                    layer->router.matrix.groups.path, layer->router.matrix.groups.name);
     TRY(read_vector(scope, ROLE_ROUTER_NORM, config->d_model, &layer->router_norm, err));
     if (config->traits & TRAIT_SCALE_AS_STORED)
         return OK;

@@ -5,10 +5,10 @@
 #include "base/text.h"
 #include "wire/shape.h"
 
-enum { MXFP4_BLOCK = 32, NIBBLES_IN_WORD = 8 };
+enum { MXFP4_BLOCK = 32, NVFP4_BLOCK = 16, WORD_BITS = 32 };
 
 /* The search for one matrix. Its "companions" are the tensors whose names are the wanted name plus
- * a suffix, such as "_scale". */
+ * a suffix, such as "_scale". A suffix that begins with a dot takes the place of ".weight". */
 struct matrix_search {
     struct catalog *catalog;
     const struct model_config *config;
@@ -108,16 +108,30 @@ static struct view view_of(const struct tensor *t, const struct wanted *w, enum 
     };
 }
 
+static struct name companion_name(const struct matrix_search *s, const char *suffix)
+{
+    return suffix[0] == '.' ? sibling_name(s->wanted.name, suffix + 1)
+                            : name_join(s->wanted.name, suffix);
+}
+
 static bool has_companion(const struct matrix_search *s, const char *suffix)
 {
-    return catalog_has(s->catalog, name_join(s->wanted.name, suffix).text);
+    return catalog_has(s->catalog, companion_name(s, suffix).text);
 }
 
 /* Finds the tensor whose name is the wanted name plus suffix, and marks it as used. */
 static enum status use_companion(const struct matrix_search *s, const char *suffix,
                                  const struct tensor **t)
 {
-    return catalog_use(s->catalog, name_join(s->wanted.name, suffix).text, t, s->err);
+    return catalog_use(s->catalog, companion_name(s, suffix).text, t, s->err);
+}
+
+/* The same for a companion that must have this type and this shape. */
+static enum status use_typed(const struct matrix_search *s, const char *suffix,
+                             const char *type_name, struct shape shape, const struct tensor **t)
+{
+    TRY(use_companion(s, suffix, t));
+    return has_type(*t, type_name) ? expect_shape(*t, shape, s->err) : refuse_type(*t, s->err);
 }
 
 /* The shape of a tensor that has one value for each scale block of the wanted matrix. */
@@ -162,28 +176,16 @@ static enum status add_stated_scales(const struct matrix_search *s, const char *
     return add_scales(s, suffix, s->config->scale_blocks, s->config->scale_block_count, m);
 }
 
-/* Locates a matrix stored under its own name: floats, GGUF blocks, or FP8 with its scales. */
-static enum status locate_plain(const struct matrix_search *s, struct stored *m)
+/* The suffix of an FP8 or FP4 matrix's scales, which writers name in three ways. */
+static const char *scales_suffix(const struct matrix_search *s)
 {
-    const struct wanted *w = &s->wanted;
-    const struct tensor *t;
-
-    TRY(use_companion(s, "", &t));
-    bool fp8 = has_type(t, "F8_E4M3") && t->storage == STORAGE_COUNT; /* GGUF's needs no scales */
-    if (!fp8 && (t->storage == STORAGE_COUNT || !storage_types[t->storage].decode))
-        return refuse_type(t, s->err);
-    TRY(expect_shape(t, grid_shape(w, w->rows, w->cols), s->err));
-    m->values = view_of(t, w, fp8 ? STORAGE_E4M3 : t->storage, w->rows);
-    if (fp8)
-        return add_stated_scales(s, has_companion(s, "_scale") ? "_scale" : "_scale_inv", m);
-    if (!is_float(t) && (w->transposed || w->cols % storage_types[t->storage].block_values))
-        return refuse_type(t, s->err);
-    return OK;
+    return has_companion(s, "_scale")   ? "_scale"
+           : has_companion(s, ".scale") ? ".scale"
+                                        : "_scale_inv";
 }
 
 /* Locates an MXFP4 matrix and its scales. t holds two 4-bit codes in each byte. With block_axis,
- * each block of 32 codes has an axis of its own, as in gpt-oss; compressed-tensors has no such
- * axis. */
+ * each block of 32 codes has an axis of its own, as in gpt-oss; other writers have no such axis. */
 static enum status locate_mxfp4(const struct matrix_search *s, const struct tensor *t,
                                 bool block_axis, struct stored *m)
 {
@@ -193,41 +195,164 @@ static enum status locate_mxfp4(const struct matrix_search *s, const struct tens
 
     if (block_axis)
         shape.lengths[shape.rank++] = MXFP4_BLOCK / 2;
-    if (!has_type(t, "U8"))
-        return refuse_type(t, s->err);
     TRY(expect_shape(t, shape, s->err));
     m->values = view_of(t, w, STORAGE_E2M1, w->rows);
-    return add_scales(s, block_axis ? "_scales" : "_scale", &(struct scale_block){1, MXFP4_BLOCK},
-                      1, m);
+    return add_scales(s, block_axis ? "_scales" : scales_suffix(s),
+                      &(struct scale_block){1, MXFP4_BLOCK}, 1, m);
 }
 
-/* Locates a compressed-tensors int4 matrix, with its scales and any zero points. t packs 8 codes of
- * a row into each 32-bit word. A word of zero points covers 8 rows instead. */
-static enum status locate_int4(const struct matrix_search *s, const struct tensor *t,
-                               struct stored *m)
+/* Locates an NVFP4 matrix, whose codes t holds as for MXFP4. ModelOpt's scale for the whole matrix
+ * is a factor, and that of compressed-tensors is a divisor. Stacked matrices may share one. */
+static enum status locate_nvfp4(const struct matrix_search *s, const struct tensor *t,
+                                struct stored *m)
+{
+    struct wanted w = s->wanted;
+
+    TRY(expect_shape(t, grid_shape(&w, w.rows, divide_up(w.cols, 2)), s->err));
+    m->values = view_of(t, &w, STORAGE_NVFP4_CODES, w.rows);
+    m->block_rows = 1;
+    m->block_cols = NVFP4_BLOCK;
+    TRY(use_typed(s, "_scale", "F8_E4M3", scales_shape(&w, (struct scale_block){1, NVFP4_BLOCK}),
+                  &t));
+    m->scales = view_of(t, &w, STORAGE_E4M3, w.rows);
+
+    m->matrix_scale_divides = has_companion(s, "_global_scale");
+    TRY(use_companion(s, m->matrix_scale_divides ? "_global_scale" : "_scale_2", &t));
+    if (!is_float(t))
+        return refuse_type(t, s->err);
+    if (has_shape(t, (struct shape){0}))
+        w.stack = w.at = 0;
+    TRY(expect_shape(t, grid_shape(&w, 1, 1), s->err));
+    m->matrix_scale = view_of(t, &w, t->storage, 1);
+    return OK;
+}
+
+/* Gives an integer matrix the zero points in the companion with this suffix. */
+static enum status add_zeros(const struct matrix_search *s, const char *suffix, struct stored *m)
+{
+    const struct scale_block word = {WORD_BITS / stored_code_bits(m), m->block_cols};
+    const struct tensor *t;
+
+    TRY(use_typed(s, suffix, "I32", scales_shape(&s->wanted, word), &t));
+    m->zeros = view_of(t, &s->wanted, STORAGE_I32, divide_up(m->rows, word.rows));
+    return OK;
+}
+
+/* Gives an integer matrix the group of each input, if it has a companion with this suffix. */
+static enum status add_groups(const struct matrix_search *s, const char *suffix, struct stored *m)
+{
+    struct wanted w = s->wanted;
+    const struct tensor *t;
+
+    if (!has_companion(s, suffix))
+        return OK;
+    w.transposed = false;
+    TRY(use_typed(s, suffix, "I32", grid_shape(&w, 1, w.cols), &t));
+    m->groups = view_of(t, &w, STORAGE_I32, 1);
+    m->reordered = !s->config->in_order;
+    m->packing = PACKING_INPUTS;
+    return OK;
+}
+
+/* Gives m its values from t, whose 32-bit words hold consecutive codes of a row. t's shape tells
+ * whether they have 4 bits or 8. */
+static enum status add_words_of_inputs(const struct matrix_search *s, const struct tensor *t,
+                                       struct stored *m)
 {
     const struct wanted *w = &s->wanted;
+    const struct shape nibbles = grid_shape(w, w->rows, divide_up(w->cols, WORD_BITS / 4));
+    const struct shape bytes = grid_shape(w, w->rows, divide_up(w->cols, WORD_BITS / 8));
+    const bool has_bytes = has_shape(t, bytes) && !has_shape(t, nibbles);
 
     if (!has_type(t, "I32"))
         return refuse_type(t, s->err);
-    if (has_shape(t, grid_shape(w, w->rows, divide_up(w->cols, sizeof(int32_t)))) &&
-        w->cols > NIBBLES_IN_WORD)
-        return fail(s->err, ERR_INVALID,
-                    "%s: tensor %s is packed int8, which moed does not read; use an int4, FP8 or "
-                    "GGUF release",
-                    t->file->path, t->name);
-    TRY(expect_shape(t, grid_shape(w, w->rows, divide_up(w->cols, NIBBLES_IN_WORD)), s->err));
-    m->values = view_of(t, w, STORAGE_INT4, w->rows);
+    TRY(expect_shape(t, has_bytes ? bytes : nibbles, s->err));
+    m->values = view_of(t, w, STORAGE_I32, w->rows);
+    m->values.type = has_bytes ? STORAGE_UINT8 : STORAGE_INT4;
+    return OK;
+}
+
+/* Locates a matrix of integers that compressed-tensors has packed into t. */
+static enum status locate_packed_integers(const struct matrix_search *s, const struct tensor *t,
+                                          struct stored *m)
+{
+    TRY(add_words_of_inputs(s, t, m));
     TRY(add_stated_scales(s, "_scale", m));
-    if (!has_companion(s, "_zero_point"))
-        return OK;
+    if (has_companion(s, "_zero_point"))
+        TRY(add_zeros(s, "_zero_point", m));
+    return add_groups(s, "_g_idx", m);
+}
 
-    struct scale_block word = {NIBBLES_IN_WORD, m->block_cols};
-    TRY(use_companion(s, "_zero_point", &t));
-    if (!has_type(t, "I32"))
+/* Locates a GPTQ or AWQ matrix. All its tensors are [inputs][outputs], so s must be transposed. */
+static enum status locate_qweight(const struct matrix_search *s, struct stored *m)
+{
+    const enum qweight_layout layout = s->config->qweight_layout;
+    const struct wanted *w = &s->wanted;
+    const struct tensor *t;
+
+    TRY(use_companion(s, ".qweight", &t));
+    if (layout == QWEIGHT_UNSTATED)
+        return fail(
+            s->err, ERR_INVALID,
+            "%s: tensor %s is GPTQ's or AWQ's, but config.json does not say which; give it a "
+            "quantization_config with the settings of quantize_config.json and a quant_method",
+            t->file->path, t->name);
+    if (layout == QWEIGHT_AWQ) {
+        size_t words = divide_up(w->rows, WORD_BITS / 4);
+        TRY(use_typed(s, ".qweight", "I32", grid_shape(w, words, w->cols), &t));
+        m->values = view_of(t, w, STORAGE_I32, words);
+        m->values.type = STORAGE_INT4;
+    } else {
+        TRY(add_words_of_inputs(s, t, m));
+    }
+    m->packing = layout == QWEIGHT_AWQ ? PACKING_OUTPUTS : PACKING_INPUTS;
+    m->zero_offset = layout == QWEIGHT_GPTQ;
+    TRY(add_stated_scales(s, ".scales", m));
+    TRY(add_zeros(s, ".qzeros", m));
+    return layout == QWEIGHT_AWQ ? OK : add_groups(s, ".g_idx", m);
+}
+
+/* Whether a matrix's bytes are NVFP4's, which has a scale for the whole matrix. */
+static bool is_nvfp4(const struct matrix_search *s, const struct tensor *t)
+{
+    return has_type(t, "U8") && (has_companion(s, "_scale_2") || has_companion(s, "_global_scale"));
+}
+
+/* Locates a matrix that a safetensors file holds under its own name as I8 or U8: NVFP4, int8, or
+ * MXFP4 as DeepSeek-V4 has it. */
+static enum status locate_bytes(struct matrix_search s, const struct tensor *t, struct stored *m)
+{
+    const struct wanted *w = &s.wanted;
+
+    if (has_type(t, "I8") && has_shape(t, grid_shape(w, w->rows, w->cols))) {
+        m->values = view_of(t, w, STORAGE_INT8, w->rows);
+        return add_stated_scales(&s, "_scale", m);
+    }
+    s.wanted.transposed = false; /* packing always runs along the inputs */
+    if (is_nvfp4(&s, t))
+        return locate_nvfp4(&s, t, m);
+    return has_companion(&s, scales_suffix(&s)) ? locate_mxfp4(&s, t, false, m)
+                                                : refuse_type(t, s.err);
+}
+
+/* Locates a matrix stored under its own name. */
+static enum status locate_plain(const struct matrix_search *s, struct stored *m)
+{
+    const struct wanted *w = &s->wanted;
+    const struct tensor *t;
+
+    TRY(use_companion(s, "", &t));
+    if ((has_type(t, "I8") || has_type(t, "U8")) && t->bytes) /* a GGUF's I8 has no known length */
+        return locate_bytes(*s, t, m);
+    bool fp8 = has_type(t, "F8_E4M3") && t->storage == STORAGE_COUNT; /* GGUF's needs no scales */
+    if (!fp8 && (t->storage == STORAGE_COUNT || !storage_types[t->storage].decode))
         return refuse_type(t, s->err);
-    TRY(expect_shape(t, scales_shape(w, word), s->err));
-    m->zeros = view_of(t, w, STORAGE_INT4, divide_up(w->rows, word.rows));
+    TRY(expect_shape(t, grid_shape(w, w->rows, w->cols), s->err));
+    m->values = view_of(t, w, fp8 ? STORAGE_E4M3 : t->storage, w->rows);
+    if (fp8)
+        return add_stated_scales(s, scales_suffix(s), m);
+    if (!is_float(t) && (w->transposed || w->cols % storage_types[t->storage].block_values))
+        return refuse_type(t, s->err);
     return OK;
 }
 
@@ -241,13 +366,20 @@ enum status locate_matrix(struct catalog *c, const struct model_config *config,
     *matrix = (struct stored){.rows = w->rows, .cols = w->cols};
     if (ends_with(w->name, "_proj.weight")) /* a Linear is never transposed, even if stacked */
         s.wanted.transposed = false;
+    if (has_companion(&s, ".qweight")) {
+        s.wanted.transposed = true;
+        return locate_qweight(&s, matrix);
+    }
     if (!blocks && !has_companion(&s, "_packed"))
         return locate_plain(&s, matrix);
 
     s.wanted.transposed = false; /* packing always runs along the inputs */
     TRY(use_companion(&s, blocks ? "_blocks" : "_packed", &t));
-    return blocks || has_type(t, "U8") ? locate_mxfp4(&s, t, blocks, matrix)
-                                       : locate_int4(&s, t, matrix);
+    if (is_nvfp4(&s, t))
+        return locate_nvfp4(&s, t, matrix);
+    if (has_type(t, "U8"))
+        return locate_mxfp4(&s, t, blocks, matrix);
+    return blocks ? refuse_type(t, err) : locate_packed_integers(&s, t, matrix);
 }
 
 enum status locate_vector(struct catalog *c, const struct wanted *w, struct stored *vector,
@@ -290,16 +422,20 @@ static void take_alternate_rows(struct view *view, unsigned first)
 
 enum status take_half(struct stored *matrix, unsigned half, bool interleaved, struct error *err)
 {
+    const size_t rows_in_cell = matrix->packing == PACKING_OUTPUTS ? WORD_BITS / 4 : 1;
+    const bool rows_are_tied =
+        matrix->zeros.name || (matrix->block_rows > 1 && matrix->block_rows % 2);
+
     matrix->rows /= 2;
+    if (interleaved ? rows_are_tied : matrix->rows % rows_in_cell != 0)
+        return fail(err, ERR_INVALID, "%s: moed cannot separate the gate and up rows of tensor %s",
+                    matrix->values.path, matrix->values.name);
     if (!interleaved) {
         matrix->first_row = half * matrix->rows;
-        matrix->values.offset += matrix->first_row * matrix->values.row_stride;
+        matrix->values.offset += matrix->first_row / rows_in_cell * matrix->values.row_stride;
         return OK;
     }
     take_alternate_rows(&matrix->values, half);
-    if (matrix->zeros.name || (matrix->block_rows > 1 && matrix->block_rows % 2))
-        return fail(err, ERR_INVALID, "%s: moed cannot separate the gate and up rows of tensor %s",
-                    matrix->values.path, matrix->values.name);
     if (matrix->block_rows == 1)
         take_alternate_rows(&matrix->scales, half);
     else

@@ -11,7 +11,7 @@ struct wanted {
     bool transposed;   /* the file has [cols][rows] */
 };
 
-/* Finds the wanted matrix, as floats, GGUF blocks, FP8, MXFP4 or int4, and marks its tensors as
+/* Finds the wanted matrix, in any of the types of docs/formats.md, and marks its tensors as
  * used. Fails if a tensor is missing, has another shape, or has a type that moed does not read. */
 MUST_CHECK enum status locate_matrix(struct catalog *c, const struct model_config *config,
                                      const struct wanted *w, struct stored *matrix,

@@ -61,6 +61,14 @@ struct layer_config {
     bool by_token_id;          /* a table gives each token's experts */
 };
 
+/* Whose layout a tensor named qweight has. The tensors themselves cannot tell. */
+enum qweight_layout {
+    QWEIGHT_UNSTATED,
+    QWEIGHT_AWQ,
+    QWEIGHT_GPTQ, /* its zero points are stored less 1 */
+    QWEIGHT_GPTQ_V2,
+};
+
 struct model_config {
     const char *model_type; /* borrowed from the JSON */
     unsigned traits;
@@ -78,6 +86,8 @@ struct model_config {
 
     struct scale_block scale_blocks[MAX_SCALE_BLOCKS]; /* the sizes that the config names */
     size_t scale_block_count;
+    enum qweight_layout qweight_layout;
+    bool in_order; /* the config says that no g_idx reorders the inputs */
 };
 
 /* The activation of a layer's routed experts, or of its shared one, with that layer's clamp. */

@@ -49,9 +49,9 @@ static const char *const adapter_marks[] = {".base_layer.", ".lora_", ".modules_
  * ffn_post_conv and ffn_res_query act outside the block, and DeepSeek-V4's bias_vl routes only
  * image tokens. */
 static const char *const harmless[] = {
-    "ffn_norm.weight",      "ffn_norm.bias",    "weight_shape",     "input_scale",
-    "input_scale_ub",       "input_zero_point", "activation_scale", "ffn_post_conv.weight",
-    "ffn_res_query.weight", "gate.bias_vl",
+    "ffn_norm.weight",      "ffn_norm.bias",        "weight_shape",     "input_scale",
+    "input_scale_ub",       "input_zero_point",     "activation_scale", "input_global_scale",
+    "ffn_post_conv.weight", "ffn_res_query.weight", "gate.bias_vl",
 };
 
 // clang-format off
@@ -172,9 +172,7 @@ struct name scope_name(const struct scope *scope, const char *pattern, unsigned 
     return name;
 }
 
-/* The name of a tensor that goes with a matrix. With the word "bias", "up.weight" gives "up.bias",
- * and "up_proj" gives "up_proj_bias". */
-static struct name sibling_name(const char *matrix, const char *word)
+struct name sibling_name(const char *matrix, const char *word)
 {
     struct name name = {""};
     bool is_weight = ends_with(matrix, ".weight");
@@ -196,10 +194,14 @@ struct name scale_name(const char *matrix)
 }
 
 /* Whether any tensor's name starts with what pattern stands for. A prefix is enough, because a
- * quantized matrix may be stored only under longer names, such as NAME_packed. */
+ * quantized matrix may be stored only under longer names, such as NAME_packed. GPTQ and AWQ say
+ * qweight for weight. */
 static bool has(const struct scope *scope, const char *pattern)
 {
-    return catalog_first(scope->catalog, scope_name(scope, pattern, 0).text) != NULL;
+    struct name name = scope_name(scope, pattern, 0);
+
+    return catalog_first(scope->catalog, name.text) ||
+           catalog_has(scope->catalog, sibling_name(name.text, "qweight").text);
 }
 
 /* Gives the scope this block's name and these patterns, and returns the first tensor that one of

@@ -76,6 +76,10 @@ struct name scope_name(const struct scope *scope, const char *pattern, unsigned 
 /* The two strings joined, and cut to fit a name. */
 struct name name_join(const char *first, const char *second);
 
+/* The name of a tensor that goes with a matrix. With the word "bias", "up.weight" gives "up.bias",
+ * and "up_proj" gives "up_proj_bias". */
+struct name sibling_name(const char *matrix, const char *word);
+
 /* The name of a matrix's bias. */
 struct name bias_name(const char *matrix);
 

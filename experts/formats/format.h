@@ -92,7 +92,7 @@ struct format {
  * Every row gets a kernel on every instruction set.
  *
  * bf12 is bf16, packed without loss: see bf12.h. int4 is symmetric with bf16 scales, as most int4
- * checkpoints are, and int4_zeros holds every other kind of int4.
+ * checkpoints are. The int4_zeros formats have zero points, under scales of the file's own type.
  *
  * The weights of NIBBLE_FORMATS are integers within 8 of zero, under one scale for each step. Those
  * of GRID_FORMATS are entries of a grid. BYTE_FORMATS has all the other integers.
@@ -112,7 +112,9 @@ struct format {
     X(FORMAT_Q4_1,       q4_1,       CODING_UINT,    4, SCALE_F16,  MIN_PLAIN,     SUB_NONE, 0,  32) \
     X(FORMAT_Q4_K,       q4_k,       CODING_UINT,    4, SCALE_F16,  MIN_PLAIN,     SUB_I8,   1, 256) \
     X(FORMAT_INT4,       int4,       CODING_UINT,    4, SCALE_BF16, MIN_NONE,      SUB_NONE, 0,   0) \
-    X(FORMAT_INT4_ZEROS, int4_zeros, CODING_UINT,    4, SCALE_F32,  MIN_IN_SCALES, SUB_NONE, 0,   0)
+    X(FORMAT_INT4_ZEROS, int4_zeros, CODING_UINT,    4, SCALE_F32,  MIN_IN_SCALES, SUB_NONE, 0,   0) \
+    X(FORMAT_INT4_ZEROS_F16,  int4_zeros_f16,  CODING_UINT, 4, SCALE_F16,  MIN_IN_SCALES, SUB_NONE, 0, 0) \
+    X(FORMAT_INT4_ZEROS_BF16, int4_zeros_bf16, CODING_UINT, 4, SCALE_BF16, MIN_IN_SCALES, SUB_NONE, 0, 0)
 #define BYTE_FORMATS(X) \
     X(FORMAT_Q2_K,       q2_k,       CODING_UINT,    2, SCALE_F16,  MIN_PLAIN,     SUB_U4,   2, 256) \
     X(FORMAT_Q3_K,       q3_k,       CODING_UINT,    3, SCALE_F16,  MIN_NONE,      SUB_I8,   2, 256) \
@@ -124,6 +126,7 @@ struct format {
     X(FORMAT_Q5_1,       q5_1,       CODING_UINT,    5, SCALE_F16,  MIN_PLAIN,     SUB_NONE, 0,  32) \
     X(FORMAT_Q5_K,       q5_k,       CODING_UINT,    5, SCALE_F16,  MIN_PLAIN,     SUB_I8,   1, 256) \
     X(FORMAT_Q6_K,       q6_k,       CODING_UINT,    6, SCALE_F16,  MIN_NONE,      SUB_I8,   2, 256) \
+    X(FORMAT_INT8,       int8,       CODING_UINT,    8, SCALE_F32,  MIN_IN_SCALES, SUB_NONE, 0,   0) \
     X(FORMAT_Q8_0,       q8_0,       CODING_UINT,    8, SCALE_F16,  MIN_NONE,      SUB_NONE, 0,  32)
 #define GRID_FORMATS(X) \
     X(FORMAT_IQ2_XXS,    iq2_xxs,    CODING_IQ2_XXS, 2, SCALE_F16,  MIN_NONE,      SUB_ODD,  1, 256) \

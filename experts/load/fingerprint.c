@@ -103,7 +103,8 @@ uint64_t layer_etag(const struct stored_layer *layer, const struct placement *pl
     add_activation(&hash, layer->shared.activation);
     for (const struct placement *p = placements; p < placements + count; p++) {
         const struct stored *from = p->from;
-        ADD_NUMBERS(&hash, from->rows, from->cols, from->values.type, from->deviation);
+        ADD_NUMBERS(&hash, from->rows, from->cols, from->values.type, from->deviation,
+                    from->zero_offset);
         fnv1a(&hash, &from->seed, sizeof from->seed);
         fnv1a(&hash, &p->notes.checksum, sizeof p->notes.checksum);
     }

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "experts/storage/words.h"
+
 /* All are in bytes. */
 enum {
     LEAST_BROKEN = 64 << 10,    /* so many zeros are a gap if they begin or end inside a row */
@@ -113,6 +115,21 @@ static struct extent extent_of(const struct placement *placement, const struct v
     return (struct extent){{view->offset, view->offset + bytes}, view, line_bytes, placement};
 }
 
+/* The bytes of the file that hold a matrix's values. */
+static struct extent values_extent(const struct placement *placement)
+{
+    const struct stored *from = placement->from;
+    struct area area = {0, from->rows, 0, from->cols};
+
+    if (!from->packing)
+        return extent_of(placement, &from->values, area.rows, area.cols);
+    struct view words = words_view(from);
+    area = words_area(from, area);
+    struct extent extent = extent_of(placement, &words, area.rows, area.cols);
+    extent.view = &from->values;
+    return extent;
+}
+
 /* Where a run of zeros begins or ends, relative to one matrix. Later values are more suspect. */
 enum edge { EDGE_OUTSIDE, EDGE_BETWEEN_ROWS, EDGE_INSIDE_A_ROW };
 
@@ -173,8 +190,7 @@ static bool is_pruned(struct file_weights file, const struct extent *extent, str
         const struct placement *other = &layout->placements[i];
         const struct stored *from = other->from;
         if (belongs_to(other, expert) && other->notes.met_zeros &&
-            (from->values.fd != extent->view->fd ||
-             !overlap(extent_of(other, &from->values, from->rows, from->cols).range, range)))
+            (from->values.fd != extent->view->fd || !overlap(values_extent(other).range, range)))
             return true;
     }
     return false;
@@ -265,7 +281,7 @@ static size_t list_extents(const struct layout *layout, struct extent *extents)
         const struct stored *from = placement->from;
         if (!placement->matrix || !from->values.name)
             continue;
-        extents[count++] = extent_of(placement, &from->values, from->rows, from->cols);
+        extents[count++] = values_extent(placement);
         if (!from->scales.name)
             continue;
         /* The second half of a fused matrix has its scales below those of the first. */

@@ -38,6 +38,11 @@ void layout_add_table(struct layout *layout, const struct stored *from, unsigned
     placement->experts = experts;
 }
 
+void layout_add_order(struct layout *layout, const struct stored *matrix, const int32_t **order)
+{
+    append(layout, matrix, round_up(matrix->cols * sizeof **order, CACHE_LINE))->table = order;
+}
+
 size_t layout_block_bytes(const struct layout *layout)
 {
     return layout->bytes + bf12_most_spilled(layout->bf12_bytes);

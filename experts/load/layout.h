@@ -9,13 +9,13 @@
 
 #include "experts/storage/scan.h"
 
-/* The place in the block of one matrix, one vector or one table of experts. */
+/* The place in the block of one matrix, one vector or one table of indexes. */
 struct placement {
     const struct stored *from;
     struct matrix *matrix; /* the loader points its panels into the block; NULL for a vector */
     const float **vector;  /* the loader points this into the block instead */
     const int32_t **table; /* or this */
-    unsigned experts;      /* a table's entries are below this */
+    unsigned experts;      /* a table's entries are below this; 0 if it is a matrix's order */
     size_t offset;         /* from the block's start */
 
     /* For a routed expert's matrix, the placement of the same matrix in the layer's first expert.
@@ -40,6 +40,9 @@ void layout_add_matrix(struct layout *layout, const struct stored *from, struct 
 void layout_add_vector(struct layout *layout, const struct stored *from, const float **vector);
 void layout_add_table(struct layout *layout, const struct stored *from, unsigned experts,
                       const int32_t **table);
+
+/* The same for the order of a reordered matrix's inputs. */
+void layout_add_order(struct layout *layout, const struct stored *matrix, const int32_t **order);
 
 /* The size of the whole block. It includes the worst case for 12-bit bf16, in which no step fits 12
  * bits and each spills the rest of its bits to the block's end. */

@@ -11,6 +11,7 @@
 #include "experts/storage/indexes.h"
 #include "experts/storage/quantize.h"
 #include "experts/storage/transcode.h"
+#include "experts/storage/words.h"
 
 enum {
     LEAST_STRETCH = 64 << 10,
@@ -74,15 +75,18 @@ static enum status load_vector(struct load *load, struct placement *p, void *scr
     return report(load, round_up(p->from->cols, STEP) * sizeof(float), err);
 }
 
-/* Reads a table of experts into its place in the block, and checks and sums it. In a random table,
- * each row is a run of consecutive experts. */
-static enum status load_table(struct load *load, struct placement *p, struct error *err)
+/* Reads a table of experts, or a matrix's order, into its place in the block, and checks and sums
+ * it. In a random table, each row is a run of consecutive experts. */
+static enum status load_table(struct load *load, struct placement *p, void *scratch,
+                              struct error *err)
 {
     const struct stored *from = p->from;
-    const size_t count = from->rows * from->cols;
+    const size_t count = (from->reordered ? 1 : from->rows) * from->cols;
     int32_t *table = (void *)(load->block + p->offset);
 
-    if (from->values.name)
+    if (from->reordered)
+        TRY(stored_order(from, table, scratch, err));
+    else if (from->values.name)
         TRY(indexes_read(&from->values, count, p->experts, "experts", table, err));
     for (size_t i = 0; i < count; i++) {
         if (!from->values.name)
@@ -150,7 +154,7 @@ static enum status load_stretch(struct load *load, size_t stretch, struct error 
         if (p->matrix)
             TRY(load_panels(load, p, panels_before(p, begin), panels_before(p, end), scratch, err));
         else if (p->offset >= begin)
-            TRY(p->table ? load_table(load, p, err) : load_vector(load, p, scratch, err));
+            TRY(p->table ? load_table(load, p, scratch, err) : load_vector(load, p, scratch, err));
     }
     return OK;
 }

@@ -9,9 +9,9 @@
 #include "experts/load/fingerprint.h"
 #include "experts/load/gaps.h"
 
-/* Upper bounds. An expert has a matrix, a bias and a scale for each of three projections. A layer
- * also has up to four other projections, three vectors for its router, and a table. */
-enum { PLACEMENTS_PER_EXPERT = 9, OTHER_PLACEMENTS_PER_LAYER = 16 };
+/* Upper bounds. An expert has a matrix, a bias, a scale and an order for each of three projections.
+ * A layer also has up to four other projections, three vectors for its router, and a table. */
+enum { PLACEMENTS_PER_EXPERT = 12, OTHER_PLACEMENTS_PER_LAYER = 20 };
 
 struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights weights,
                                  const struct isa *isa)
@@ -46,6 +46,9 @@ static void plan_projection(struct model *model, const struct stored_projection 
         return;
     to->matrix = model_matrix_shape(&from->matrix, weights, model->isa);
     layout_add_matrix(&model->layout, &from->matrix, &to->matrix);
+    to->reordered = from->matrix.reordered;
+    if (to->reordered)
+        layout_add_order(&model->layout, &from->matrix, &to->order);
     plan_vector(model, &from->bias, &to->bias);
     plan_vector(model, &from->scale, &to->scale);
 }

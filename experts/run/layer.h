@@ -16,6 +16,10 @@ struct projection {
     struct matrix matrix;
     const float *bias;  /* NULL, or the rows rounded up to PANEL_ROWS, zero padded */
     const float *scale; /* NULL, or one value */
+
+    /* If reordered is set, the matrix's column c takes input order[c]. */
+    bool reordered;
+    const int32_t *order;
 };
 
 struct expert {
@@ -98,8 +102,9 @@ struct demands {
     size_t routed_hidden, shared_hidden; /* the bytes of one token's hidden values, once encoded */
     size_t operands;                     /* a bit for each operand in which a token is taken */
     size_t shared;                       /* 1 if any layer has a shared expert */
-    size_t latent_steps;                 /* of a token in a latent space, or 0 */
-    size_t least_steps;                  /* the one minimum: of a token, or 0 if no layer merges */
+    size_t reordered_steps; /* of the inputs of a down matrix that is reordered, or 0 */
+    size_t latent_steps;    /* of a token in a latent space, or 0 */
+    size_t least_steps;     /* the one minimum: of a token, or 0 if no layer merges */
 };
 
 /* Reads only the layers' shapes and formats. */

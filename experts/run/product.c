@@ -57,11 +57,16 @@ static void encode_input(const struct pass *pass, const struct bundle *bundle, s
     const size_t pair = pass->first_pair + ws->plan.pairs[bundle->first + nth].token;
     const float *x = pass->span->x + pair / pass->span->top_k * cols;
     uint8_t *to = ws->hidden + bundle->first * input_bytes(pass) + nth * block_bytes;
+    const int32_t *order =
+        expert_projection(&pass->layer->experts[bundle->expert], pass->span->projection)->order;
+    _Alignas(CACHE_LINE) float reordered[ENCODED_STEPS * STEP];
     _Alignas(CACHE_LINE) uint8_t blocks[sizeof(float[ENCODED_STEPS][STEP])];
 
     for (size_t left = 0; left < cols; left += (size_t)ENCODED_STEPS * STEP) {
         size_t values = min_size(cols - left, (size_t)ENCODED_STEPS * STEP);
-        encode_padded(ws->isa, operand, x + left, values, blocks);
+        for (size_t i = 0; order && i < values; i++)
+            reordered[i] = x[order[left + i]];
+        encode_padded(ws->isa, operand, order ? reordered : x + left, values, blocks);
         for (size_t s = 0; s * STEP < values; s++, to += bundle->count * block_bytes)
             memcpy(to, blocks + s * block_bytes, block_bytes);
     }

@@ -54,13 +54,55 @@ static ALWAYS_INLINE void gather_blocks(const struct worker *worker, enum operan
     }
 }
 
+/* Encodes the input of a job whose matrix is reordered. Token t's values begin at starts[t], in
+ * steps that are step_stride floats apart. */
+static const uint8_t *gather_reordered(const struct worker *worker, const struct matmul *job,
+                                       const int32_t *order, const float *const *starts,
+                                       size_t step_stride)
+{
+    enum { AT_ONCE = 16 };
+    const enum operand operand = job->kernel->operand;
+    const size_t block_bytes = operand_bytes(operand),
+                 blocks = matrix_steps(job->matrix) * job->tokens;
+    _Alignas(CACHE_LINE) float values[AT_ONCE][STEP];
+    uint8_t *to = worker->scratch->gathered;
+    size_t offsets[STEP], filled = 0, done = 0;
+
+    worker->scratch->gathered_pairs = NULL;
+    for (size_t left = 0; left < job->matrix->cols; left += STEP) {
+        const size_t count = min_size(STEP, job->matrix->cols - left);
+
+        for (size_t i = 0; i < count; i++)
+            offsets[i] =
+                (size_t)order[left + i] / STEP * step_stride + (size_t)order[left + i] % STEP;
+        for (size_t t = 0; t < job->tokens; t++) {
+            for (size_t i = 0; i < count; i++)
+                values[filled][i] = starts[t][offsets[i]];
+            if (count < STEP)
+                memset(values[filled] + count, 0, (STEP - count) * sizeof(float));
+            if (++filled < AT_ONCE && done + filled < blocks)
+                continue;
+            worker->ws->isa->ops->encode(operand, *values, filled, to + done * block_bytes);
+            done += filled;
+            filled = 0;
+        }
+    }
+    return to;
+}
+
 /* Lines up the pairs' tokens as the job's input, unless the thread's last job had the same. */
-static const uint8_t *gather(const struct worker *worker, const struct matmul *job,
-                             const struct pair *pairs)
+static const uint8_t *gather(const struct worker *worker, const struct projection *projection,
+                             const struct matmul *job, const struct pair *pairs)
 {
     struct scratch *scratch = worker->scratch;
     enum operand operand = job->kernel->operand;
 
+    if (projection->reordered) {
+        const float *starts[BUNDLE_TOKENS];
+        for (size_t t = 0; t < job->tokens; t++)
+            starts[t] = token_values(worker->ws, pairs[t].token, worker->layer->d_model);
+        return gather_reordered(worker, job, projection->order, starts, STEP);
+    }
     if (scratch->gathered_pairs == pairs && scratch->gathered_operand == operand)
         return scratch->gathered;
     scratch->gathered_pairs = pairs;
@@ -99,7 +141,7 @@ static void adjust(const struct matmul *job, const struct pair *weights,
 static void project_inputs(const struct worker *worker, const struct projection *projection,
                            struct matmul *job, const struct pair *pairs, bool weighted)
 {
-    job->x = gather(worker, job, pairs);
+    job->x = gather(worker, projection, job, pairs);
     matmul(job);
     adjust(job, weighted ? pairs : NULL, projection);
 }
@@ -139,8 +181,9 @@ void project_logits(const struct worker *worker, const struct projection *projec
     struct matmul job = job_for(worker, projection, task, count, worker->scratch->up);
     size_t row_panels = matrix_panels(&projection->matrix);
 
-    job.x = worker->layer->router_norm ? gather_normalized(worker, first, count)
-                                       : gather(worker, &job, worker->ws->in_order + first);
+    job.x = worker->layer->router_norm
+                ? gather_normalized(worker, first, count)
+                : gather(worker, projection, &job, worker->ws->in_order + first);
     matmul(&job);
     adjust(&job, NULL, projection);
     for (size_t t = 0; t < count; t++)
@@ -186,7 +229,7 @@ void project_up(const struct worker *worker, struct task task)
         clear_padding(up + (blocks - tokens) * PANEL_ROWS, tokens, expert->up.matrix.rows);
 
     /* A panel of up's outputs is a step of down's inputs. */
-    enum operand operand = operand_of(ws->isa, &expert->down);
+    enum operand operand = hidden_operand(ws->isa, expert);
     uint8_t *hidden = ws->hidden + ws->hidden_offsets[task.item];
     ws->isa->ops->encode(operand, up, blocks,
                          hidden + task.first_panel * tokens * operand_bytes(operand));
@@ -200,6 +243,12 @@ void project_down(const struct worker *worker, struct task task, const struct bu
     struct matmul job = job_for(worker, down, task, bundle->count, parts);
 
     job.x = worker->ws->hidden + worker->ws->hidden_offsets[task.item];
+    if (down->reordered) {
+        const float *starts[BUNDLE_TOKENS];
+        for (size_t t = 0; t < job.tokens; t++)
+            starts[t] = (const float *)(const void *)job.x + t * STEP;
+        job.x = gather_reordered(worker, &job, down->order, starts, job.tokens * STEP);
+    }
     if (!then || task.item == 0)
         matmul_warm(panel_at(down, task.first_panel), down->matrix.panel_bytes);
     if (then) {

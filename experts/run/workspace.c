@@ -42,6 +42,10 @@ static struct demands demands_of_layer(const struct layer *layer, const struct i
         *hidden = max_size(*hidden, hidden_bytes(isa, expert));
         most.hidden_panels = max_size(most.hidden_panels, matrix_panels(&expert->up.matrix));
         most.operands |= operand_bit(isa, &expert->gate) | operand_bit(isa, &expert->up);
+        if (expert->down.reordered) {
+            most.operands |= operand_bit(isa, &expert->down);
+            most.reordered_steps = most.hidden_panels;
+        }
     }
     return most;
 }
@@ -60,6 +64,7 @@ bool demands_merge(struct demands *demands, const struct demands *more)
         .shared_hidden = max_size(before.shared_hidden, more->shared_hidden),
         .operands = before.operands | more->operands,
         .shared = before.shared | more->shared,
+        .reordered_steps = max_size(before.reordered_steps, more->reordered_steps),
         .latent_steps = max_size(before.latent_steps, more->latent_steps),
         .least_steps = min_size(before.least_steps - 1, more->least_steps - 1) + 1, /* 0 wraps */
     };
@@ -106,7 +111,7 @@ static void carve_scratch(struct workspace *ws, struct carver *carver, const str
     ws->scratch = carve(carver, ws->threads, sizeof *ws->scratch);
     for (size_t thread = 0; thread < ws->threads; thread++) {
         struct scratch scratch = {0};
-        scratch.gathered = carve(carver, most->steps, step_bytes);
+        scratch.gathered = carve(carver, max_size(most->steps, most->reordered_steps), step_bytes);
         scratch.gate = carve(carver, TASK_PANELS * tokens, WORD_PLANE);
         scratch.up = carve(carver, TASK_PANELS * tokens, WORD_PLANE);
         if (ws->scratch)

@@ -81,10 +81,17 @@ static inline enum operand operand_of(const struct isa *isa, const struct projec
     return isa_kernel(isa, projection->matrix.format)->operand;
 }
 
+/* The form in which an expert's hidden values are kept. They cannot be encoded for down until they
+ * are in its order. */
+static inline enum operand hidden_operand(const struct isa *isa, const struct expert *expert)
+{
+    return expert->down.reordered ? OPERAND_F32 : operand_of(isa, &expert->down);
+}
+
 /* The bytes of one token's hidden values. */
 static inline size_t hidden_bytes(const struct isa *isa, const struct expert *expert)
 {
-    return matrix_steps(&expert->down.matrix) * operand_bytes(operand_of(isa, &expert->down));
+    return matrix_steps(&expert->down.matrix) * operand_bytes(hidden_operand(isa, expert));
 }
 
 /* Encodes any number of values as whole blocks. The last block is filled up with zeros. */

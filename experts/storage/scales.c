@@ -1,8 +1,23 @@
 #include "experts/storage/scales.h"
 
+#include <math.h>
+
+#include "base/half.h"
 #include "experts/storage/floats.h"
 
-enum { ZEROS_PER_WORD = 8, INT4_MIDDLE = 8 };
+static uint32_t zeros_per_word(const struct stored *stored)
+{
+    return 32 / stored_code_bits(stored);
+}
+
+/* The zero point of integer codes that have none in the file: the middle of their range. Floats get
+ * 0. */
+static float default_zero(const struct stored *stored)
+{
+    const struct format *f = &formats[storage_types[stored->values.type].format];
+
+    return f->coding == CODING_UINT ? (float)(1U << (f->bits - 1)) : 0;
+}
 
 /* The area of a tensor of scales or zero points that covers an area of weights, if each of its
  * entries serves `served` rows. */
@@ -23,7 +38,7 @@ static size_t entries_room(const struct stored *stored, const struct view *view,
     return view->name ? view_room(view, rows / served + 2, cols / stored->block_cols + 2) : 0;
 }
 
-/* The zero points, viewed as 32-bit words of eight each. */
+/* The zero points, viewed as 32-bit words. */
 static struct view zero_words(const struct stored *stored)
 {
     struct view words = stored->zeros;
@@ -37,7 +52,26 @@ size_t scales_room(const struct stored *stored, size_t rows, size_t cols)
     struct view zeros = zero_words(stored);
 
     return entries_room(stored, &stored->scales, rows, cols, stored->block_rows) +
-           entries_room(stored, &zeros, rows, cols, ZEROS_PER_WORD);
+           entries_room(stored, &zeros, rows, cols, zeros_per_word(stored));
+}
+
+/* Reads NVFP4's scale for the whole matrix, as a factor. */
+static enum status read_matrix_scale(const struct stored *stored, float *factor, struct error *err)
+{
+    const struct view *view = &stored->matrix_scale;
+    uint32_t bits = 0;
+
+    TRY(view_read_bytes(view, 0, storage_bytes(view->type, 1), &bits, err));
+    float value = view->type == STORAGE_F16
+                      ? low_f16(bits)
+                      : f32_from_bits(view->type == STORAGE_BF16 ? bits << 16 : bits);
+    *factor = stored->matrix_scale_divides ? 1 / value : value;
+    if (isfinite(value) && isfinite(*factor))
+        return OK;
+    return fail(err, ERR_INVALID,
+                "%s: tensor %s is %g, which scales the weights to NaN or infinity; the file is "
+                "damaged, so download or convert it again",
+                view->path, view->name, value);
 }
 
 enum status scales_read(struct scales *scales, const struct stored *stored, struct area area,
@@ -48,11 +82,13 @@ enum status scales_read(struct scales *scales, const struct stored *stored, stru
     *scales = (struct scales){.stored = stored, .area = area};
     TRY(view_read(&stored->scales, entries_for(stored, area, stored->block_rows), room,
                   &scales->values, met_zeros, err));
+    if (stored->matrix_scale.name)
+        TRY(read_matrix_scale(stored, &scales->matrix_scale, err));
     if (!zeros.name)
         return OK;
     room += entries_room(stored, &stored->scales, area.rows, area.cols, stored->block_rows);
-    return view_read(&zeros, entries_for(stored, area, ZEROS_PER_WORD), room, &scales->zeros,
-                     met_zeros, err);
+    return view_read(&zeros, entries_for(stored, area, zeros_per_word(stored)), room,
+                     &scales->zeros, met_zeros, err);
 }
 
 /* For each row of the panel that begins at top, loads the 32 bits at that row's entry in one column
@@ -110,21 +146,52 @@ PER_CPU void scales_fill(const struct scales *scales, size_t top, size_t col, st
     else
         widen_scales(STORAGE_F32, words, rows, step->scale);
 
+    const float middle = default_zero(stored);
     EACH_ROW (r)
-        step->min[r] = -INT4_MIDDLE;
+        step->min[r] = -middle;
     if (!stored->zeros.name)
         return;
-    gather(scales, cells_from(scales->zeros, 0, block), top, rows, ZEROS_PER_WORD, &words);
+
+    const uint32_t bits = stored_code_bits(stored), per_word = zeros_per_word(stored);
+    const uint32_t first = (uint32_t)(stored->first_row + top), offset = stored->zero_offset;
+    const enum packing packing = stored->packing;
+    gather(scales, cells_from(scales->zeros, 0, block), top, rows, per_word, &words);
     EACH_ROW (r) {
-        uint32_t nibble = ((uint32_t)(stored->first_row + top) + (uint32_t)r) % ZEROS_PER_WORD;
-        step->min[r] = -(float)(int32_t)(words[r] >> nibble * 4 & 15);
+        uint32_t shift = stored_place_in_word(packing, per_word, first + (uint32_t)r) * bits;
+        step->min[r] = -(float)(int32_t)((words[r] >> shift & ((1U << bits) - 1)) + offset);
     }
 }
 
-PER_CPU void scales_apply(struct step *floats, size_t first, size_t end)
+PER_CPU bool scales_fill_nvfp4(const struct scales *scales, size_t top, size_t col,
+                               struct step *step)
 {
+    const struct stored *stored = scales->stored;
+    const uint32_t rows = min_size(PANEL_ROWS, stored->rows - top);
+    const uint32_t mask = col + stored->block_cols < stored->cols ? 0xffff : 0xff;
+    const size_t block = (col - scales->area.left) / stored->block_cols;
+    uint32_t faults = 0;
+    plane pairs;
+
+    gather(scales, cells_from(scales->values, 0, block), top, rows, 1, &pairs);
+    for (uint32_t r = 0; r < PANEL_ROWS; r++) {
+        uint32_t pair = r < rows ? pairs[r] & mask : 0;
+
+        faults |= pair | ((pair & 0x7f7f) + 0x0101); /* only NaN carries into the sign */
+        step->scale[r] = scales->matrix_scale;
+        step->min[r] = 0;
+        step->subscales[0][r] = (int32_t)(pair & 0xff);
+        step->subscales[1][r] = (int32_t)(pair >> 8);
+    }
+    return !(faults & 0x8080);
+}
+
+PER_CPU void scales_apply(const struct stored *stored, struct step *floats, size_t first,
+                          size_t end)
+{
+    const float offset = (float)formats[storage_types[stored->values.type].format].offset;
+
     for (size_t c = first; c < end; c++)
         EACH_ROW (r)
             floats->floats[c][r] =
-                (floats->floats[c][r] + (INT4_MIDDLE + floats->min[r])) * floats->scale[r];
+                (floats->floats[c][r] + (offset + floats->min[r])) * floats->scale[r];
 }

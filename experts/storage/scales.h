@@ -8,6 +8,7 @@ struct scales {
     const struct stored *stored;
     struct area area; /* of the weights that they serve */
     struct cells values, zeros;
+    float matrix_scale; /* NVFP4's, as a factor */
 };
 
 /* The memory that scales_read needs for an area of this size or less; a multiple of CACHE_LINE. */
@@ -23,6 +24,11 @@ MUST_CHECK enum status scales_read(struct scales *scales, const struct stored *s
  * to the negated zero points. Rows past the end of the matrix get a scale of 0. */
 void scales_fill(const struct scales *scales, size_t top, size_t col, struct step *step);
 
+/* As scales_fill, for NVFP4: the step gets the matrix's scale, and the two E4M3 subscales from
+ * column col on. Returns false if one of those is negative or NaN. */
+bool scales_fill_nvfp4(const struct scales *scales, size_t top, size_t col, struct step *step);
+
 /* Dequantizes columns first to end - 1 of a step of unscaled values, in place, with the scales and
- * zero points that scales_fill put in the step. */
-void scales_apply(struct step *floats, size_t first, size_t end);
+ * zero points that scales_fill put in the step. The values are those of floats_dequantize for the
+ * matrix's own type. */
+void scales_apply(const struct stored *stored, struct step *floats, size_t first, size_t end);

@@ -6,10 +6,12 @@
 #include "experts/storage/floats.h"
 #include "experts/storage/normal.h"
 #include "experts/storage/scales.h"
+#include "experts/storage/words.h"
 
 enum {
     CHUNK_BYTES = 256 << 10,
-    MOST_LINE_BYTES = 16 << 10, /* longer rows and columns are read in pieces */
+    WORDS_CHUNK_BYTES = 1 << 20, /* words are mostly transposed, so short chunks mean short reads */
+    MOST_LINE_BYTES = 16 << 10,  /* longer rows and columns are read in pieces */
 
     /* A run is transposed at once. It is 256 values of each row, or 256 bytes if they are
      * floats. */
@@ -17,8 +19,8 @@ enum {
     RUN_PLANES = MOST_RUN_BYTES / 4 + 1, /* a decoder may read one plane too many */
 };
 
-/* A scan's state, at the front of its room. A chunk's values follow it, and then the chunk's
- * scales. */
+/* A scan's state, at the front of its room. A chunk's values follow it, then the chunk's scales,
+ * and then the order of the columns, if the matrix has groups. */
 struct scanner {
     struct step step, floats;
     plane run[RUN_PLANES];
@@ -37,6 +39,10 @@ static size_t chunk_cols(const struct stored *stored)
 {
     size_t most_groups = MOST_LINE_BYTES / storage_bytes(stored->values.type, MAX_GROUP);
 
+    if (stored->reordered) /* a step may take any of them */
+        return stored->cols;
+    if (stored->packing)
+        return min_size(MAX_GROUP, stored->cols);
     if (view_is_transposed(&stored->values)) /* few and long lines, for few system calls */
         return min_size(round_up(CACHE_LINE / storage_bytes(stored->values.type, 1), STEP),
                         stored->cols);
@@ -51,21 +57,38 @@ size_t scan_panels(const struct stored *stored)
                            ? MOST_LINE_BYTES / max_size(view->row_stride, 1)
                            : CHUNK_BYTES / storage_bytes(view->type, chunk_cols(stored));
 
+    if (stored->packing)
+        most_rows = WORDS_CHUNK_BYTES / storage_bytes(view->type, chunk_cols(stored));
     return even_share(divide_up(stored->rows, PANEL_ROWS), max_size(most_rows / PANEL_ROWS, 1));
+}
+
+/* The view from which a chunk's values are read. It changes area to match that view. */
+static struct view chunk_view(const struct stored *stored, struct area *area)
+{
+    if (!stored->packing)
+        return stored->values;
+    *area = words_area(stored, *area);
+    return words_view(stored);
 }
 
 /* The memory for one chunk's values. Random weights need none. */
 static size_t values_room(const struct stored *stored)
 {
-    if (stored->deviation != 0)
-        return 0;
-    return view_room(&stored->values, scan_panels(stored) * PANEL_ROWS, chunk_cols(stored));
+    struct area most = {0, scan_panels(stored) * PANEL_ROWS, 0, chunk_cols(stored)};
+    struct view view = chunk_view(stored, &most);
+
+    return stored->deviation != 0 ? 0 : view_room(&view, most.rows, most.cols);
+}
+
+static size_t chunk_room(const struct stored *stored)
+{
+    return values_room(stored) +
+           scales_room(stored, scan_panels(stored) * PANEL_ROWS, chunk_cols(stored));
 }
 
 size_t scan_room(const struct stored *stored)
 {
-    return sizeof(struct scanner) + values_room(stored) +
-           scales_room(stored, scan_panels(stored) * PANEL_ROWS, chunk_cols(stored));
+    return sizeof(struct scanner) + chunk_room(stored) + 2 * stored_order_room(stored);
 }
 
 /* Steps -------------------------------------------------------------------------------------- */
@@ -81,7 +104,7 @@ static enum status check(bool finite, const struct view *view, struct error *err
                 view->path, view->name);
 }
 
-enum content { CONTENT_VALUES, CONTENT_SCALES, CONTENT_ZERO_POINTS };
+enum content { CONTENT_VALUES, CONTENT_SCALES, CONTENT_ZERO_POINTS, CONTENT_SUBSCALES };
 
 /* A number that identifies some planes in the digest: what they hold, and their first weight's row
  * and column. */
@@ -105,22 +128,38 @@ static enum status fill_scales(struct scanner *sc, size_t top, size_t col, struc
     return check(floats_finite_scales(step), &stored->scales, sc->err);
 }
 
+/* The same for NVFP4, whose every step has subscales of its own. */
+static enum status fill_nvfp4(struct scanner *sc, size_t top, size_t col, struct step *step)
+{
+    const struct view *view = &sc->scan.stored->scales;
+
+    if (!scales_fill_nvfp4(&sc->scales, top, col, step))
+        return fail(sc->err, ERR_INVALID,
+                    "%s: tensor %s holds a scale that is NaN or negative; the file is damaged, so "
+                    "download or convert it again",
+                    view->path, view->name);
+    digest_add(&sc->digest, place_of(CONTENT_SCALES, top, col), step->scale, 1);
+    digest_add(&sc->digest, place_of(CONTENT_SUBSCALES, top, col), step->subscales, 2);
+    return OK;
+}
+
 /* Dequantizes a step into the scanner's floats, applying any separate scales, and checks that the
  * results are finite. */
 static enum status dequantize_step(struct scanner *sc, size_t top, size_t left, struct step *step)
 {
     const struct stored *stored = sc->scan.stored;
     const size_t cols = min_size(stored->cols - left, STEP);
+    const bool unscaled = stored->scales.name && !stored->matrix_scale.name;
 
-    for (size_t r = 0; stored->scales.name && r < PANEL_ROWS; r++) {
+    for (size_t r = 0; unscaled && r < PANEL_ROWS; r++) {
         step->scale[r] = 1;
         step->min[r] = 0;
     }
     floats_dequantize(sc->type->format, step, &sc->floats);
-    for (size_t first = 0, end; stored->scales.name && first < cols; first = end) {
+    for (size_t first = 0, end; unscaled && first < cols; first = end) {
         end = min_size(round_up(left + first + 1, stored->block_cols) - left, cols);
         TRY(fill_scales(sc, top, left + first, &sc->floats));
-        scales_apply(&sc->floats, first, end);
+        scales_apply(stored, &sc->floats, first, end);
     }
     if (cols < STEP)
         memset(sc->floats.floats[cols], 0, (STEP - cols) * WORD_PLANE);
@@ -140,7 +179,9 @@ static enum status visit_step(struct scanner *sc, size_t top, size_t left)
 
     if (sc->type->block_values >= STEP && (left & (sc->type->block_values - 1)) == 0)
         TRY(check(floats_finite_scales(step), &stored->values, sc->err));
-    if (stored->scales.name && !sc->scan.as_floats && (left & (sc->group - 1)) == 0)
+    if (stored->matrix_scale.name)
+        TRY(fill_nvfp4(sc, top, left, step));
+    else if (stored->scales.name && !sc->scan.as_floats && (left & (sc->group - 1)) == 0)
         TRY(fill_scales(sc, top, left, step));
     if (sc->scan.as_floats) {
         TRY(dequantize_step(sc, top, left, step));
@@ -201,6 +242,29 @@ static enum status visit_chunk(struct scanner *sc, struct area chunk, struct cel
     return OK;
 }
 
+/* Visits every step of a chunk of words that has been read. order is NULL unless the matrix is
+ * reordered. */
+static enum status visit_words(struct scanner *sc, struct area chunk, struct cells words,
+                               const int32_t *order)
+{
+    int32_t cols[STEP];
+
+    for (size_t r = 0; r < chunk.rows; r += PANEL_ROWS) {
+        for (size_t c = 0; c < chunk.cols; c += STEP) {
+            size_t count = min_size(STEP, chunk.cols - c);
+
+            for (size_t i = 0; i < count; i++)
+                cols[i] = order ? order[c + i] : (int32_t)(c + i);
+            words_decode(sc->scan.stored, words, r, min_size(PANEL_ROWS, chunk.rows - r), cols,
+                         count, &sc->step);
+            digest_add(&sc->digest, place_of(CONTENT_VALUES, chunk.top + r, chunk.left + c),
+                       sc->step.words, QUADS);
+            TRY(visit_step(sc, chunk.top + r, chunk.left + c));
+        }
+    }
+    return OK;
+}
+
 /* Draws random weights for an area, and visits their steps. */
 static enum status visit_drawn(struct scanner *sc, struct area area)
 {
@@ -225,6 +289,8 @@ enum status scan_steps(const struct stored_scan *scan, void *room, struct error 
     const struct stored *stored = scan->stored;
     struct scanner *sc = room;
     uint8_t *values = (uint8_t *)(sc + 1), *scales = values + values_room(stored);
+    uint8_t *order_room = values + chunk_room(stored);
+    int32_t *order = (void *)(order_room + stored_order_room(stored));
     struct area area = {.top = scan->first_panel * PANEL_ROWS};
     struct cells cells;
 
@@ -236,12 +302,17 @@ enum status scan_steps(const struct stored_scan *scan, void *room, struct error 
     area.rows = min_size(scan->panels * PANEL_ROWS, stored->rows - area.top);
     if (stored->deviation != 0)
         return visit_drawn(sc, area);
+    if (stored->groups.name)
+        TRY(stored_order(stored, order, order_room, err));
     for (; area.left < stored->cols; area.left += area.cols) {
         area.cols = min_size(chunk_cols(stored), stored->cols - area.left);
-        TRY(view_read(&stored->values, area, values, &cells, &scan->notes->met_zeros, err));
+        struct area in_view = area;
+        struct view view = chunk_view(stored, &in_view);
+        TRY(view_read(&view, in_view, values, &cells, &scan->notes->met_zeros, err));
         if (stored->scales.name)
             TRY(scales_read(&sc->scales, stored, area, scales, &scan->notes->met_zeros, err));
-        TRY(visit_chunk(sc, area, cells));
+        TRY(stored->packing ? visit_words(sc, area, cells, stored->reordered ? order : NULL)
+                            : visit_chunk(sc, area, cells));
     }
     scan->notes->checksum += digest_value(&sc->digest);
     return OK;

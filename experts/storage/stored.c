@@ -4,8 +4,7 @@
  * straddle two. */
 static unsigned widest_group(const struct stored *stored)
 {
-    size_t width =
-        stored_scale_blocks(stored) > 1 ? stored->block_cols : round_up(stored->cols, STEP);
+    size_t width = stored_scale_blocks(stored) > 1 ? stored->block_cols : MAX_GROUP;
 
     for (unsigned group = MAX_GROUP; group >= STEP; group /= 2)
         if (width % group == 0)
@@ -25,9 +24,16 @@ static enum format_id scaled_format(const struct stored *stored)
     case STORAGE_E2M1:
         return scales == STORAGE_E8M0 ? FORMAT_MXFP4 : FORMAT_F32;
     case STORAGE_INT4:
-        if (stored->zeros.name || (scales != STORAGE_BF16 && scales != STORAGE_F16))
+        if (scales != STORAGE_BF16 && scales != STORAGE_F16)
             return FORMAT_INT4_ZEROS;
-        return scales == STORAGE_BF16 ? FORMAT_INT4 : FORMAT_Q4_0;
+        if (scales == STORAGE_BF16)
+            return stored->zeros.name ? FORMAT_INT4_ZEROS_BF16 : FORMAT_INT4;
+        /* q4_0 repeats a scale for every 32 weights, which is too much for a whole row's. */
+        return stored->zeros.name || stored->block_cols > MAX_GROUP ? FORMAT_INT4_ZEROS_F16
+                                                                    : FORMAT_Q4_0;
+    case STORAGE_INT8:
+    case STORAGE_UINT8:
+        return FORMAT_INT8;
     default:
         return FORMAT_F32;
     }
@@ -38,7 +44,7 @@ struct matrix stored_shape(const struct stored *stored)
     unsigned group = stored->scales.name ? widest_group(stored) : MAX_GROUP;
     enum format_id format = storage_types[stored->values.type].format;
 
-    if (stored->scales.name)
+    if (stored->scales.name && !stored->matrix_scale.name)
         format = group ? scaled_format(stored) : FORMAT_F32;
     return matrix_shape(format, stored->rows, stored->cols, group);
 }

@@ -26,6 +26,20 @@ static PER_CPU void decode_e4m3(plane *run, size_t s, struct step *step)
     planes_copy(step->words, run + s * QUADS, QUADS);
 }
 
+static PER_CPU void decode_unsigned(plane *run, size_t s, struct step *step)
+{
+    planes_copy(step->words, run + s * QUADS, QUADS);
+}
+
+/* Adds 128 to each byte. */
+static PER_CPU void decode_signed(plane *run, size_t s, struct step *step)
+{
+    EACH_ROW (r) {
+        EACH (q, QUADS)
+            step->words[q][r] = run[s * QUADS + q][r] ^ 0x80808080;
+    }
+}
+
 /* Spreads consecutive nibbles, low one first, to a byte each. */
 static PER_CPU void decode_nibbles(plane *run, size_t s, struct step *step)
 {
@@ -293,6 +307,9 @@ const struct storage_type storage_types[STORAGE_COUNT] = {
     [42]           = {"Q2_0",     64,  18,  FORMAT_Q2_0,    decode_q2_0},
     [STORAGE_E2M1] = {"E2M1",      2,   1,  FORMAT_MXFP4,   decode_nibbles},
     [STORAGE_INT4] = {"INT4",      2,   1,  FORMAT_INT4,    decode_nibbles},
+    [STORAGE_NVFP4_CODES] = {"E2M1",  2, 1, FORMAT_NVFP4,   decode_nibbles},
+    [STORAGE_UINT8]       = {"UINT8", 1, 1, FORMAT_INT8,    decode_unsigned},
+    [STORAGE_INT8]        = {"INT8",  1, 1, FORMAT_INT8,    decode_signed},
     [STORAGE_I32]  = {"I32",       1,   4,  FORMAT_F32,     NULL},
     [STORAGE_I64]  = {"I64",       1,   8,  FORMAT_F32,     NULL},
     [STORAGE_E8M0] = {"F8_E8M0",   1,   1,  FORMAT_F32,     NULL},

@@ -16,8 +16,11 @@ enum storage {
 
     /* Codes with their scales in another tensor, as in safetensors. Low nibble first. */
     STORAGE_E2M1 = GGUF_TYPES,
-    STORAGE_INT4, /* stands for code - 8, or code - zero point */
-    STORAGE_E8M0, /* a scale: 2^(byte - 127) */
+    STORAGE_NVFP4_CODES, /* E2M1 too, but under an E4M3 scale for every 16 */
+    STORAGE_INT4,        /* stands for code - 8, or code - zero point */
+    STORAGE_UINT8,       /* stands for code - 128, or code - zero point */
+    STORAGE_INT8,        /* in two's complement */
+    STORAGE_E8M0,        /* a scale: 2^(byte - 127) */
 
     STORAGE_COUNT,
 };

@@ -16,7 +16,7 @@ static struct projection draw_projection(struct synthetic_projection *p,
         for (size_t i = 0; i < rows; i++)
             p->bias[i] = random_bell() / 4;
     }
-    return (struct projection){p->weights.matrix, p->bias, NULL};
+    return (struct projection){.matrix = p->weights.matrix, .bias = p->bias};
 }
 
 static struct expert draw_expert(struct synthetic_projection *parts, const struct layer_recipe *r,
