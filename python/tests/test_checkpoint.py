@@ -34,6 +34,8 @@ def test_a_daemon_agrees_with_its_own_folder(name, tmp_path):
         assert agreement.check(daemon.client, layers, base, config, config, thin, True) == top_ks
         left_out = manifest.read(tmp_path)
         for layer in layers:
+            still_there = thin.fingerprint(layer["index"], layer["experts"]) == layer["fingerprint"]
+            assert still_there == (layer is layers[0] and layer["experts"] == 1)
             assert left_out[layer["index"]] == manifest.Block(
                 layer["experts"], layer["fingerprint"]
             )

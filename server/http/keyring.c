@@ -15,8 +15,9 @@
 static const double settle_seconds = 1;
 
 struct keyring {
-    pthread_mutex_t file_lock; /* held while the file is read, which holds up no call with a key */
-    struct watched_file file;  /* its path is NULL if the key came from MOED_API_KEY */
+    pthread_mutex_t
+        file_lock;            /* apart from keys_lock, so that others check keys during a reading */
+    struct watched_file file; /* its path is NULL if the key came from MOED_API_KEY */
     _Atomic double next_reading;
 
     pthread_mutex_t keys_lock;
