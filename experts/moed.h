@@ -124,8 +124,9 @@ extern const char *const moed_projection_names[MOED_PROJECTION_COUNT];
 
 /* What moed_fingerprint gives for one projection's tensors in a GGUF; 0 for one that is absent.
  *
- *     NAME.weight is [experts][rows][cols], NAME.bias [experts][1][rows], NAME.scale
- * [experts][1][1]
+ *     NAME.weight   [experts][rows][cols]
+ *     NAME.bias     [experts][1][rows]
+ *     NAME.scale    [experts][1][1]
  *
  * A fused gate_up tensor counts as two, of half as many rows, whose stride is that of the whole:
  * the gate's data begins at its first row, and the up's at its middle row. Its bias is halved in

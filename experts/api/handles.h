@@ -21,7 +21,8 @@ struct moed_model {
     const char *kernels[FORMAT_COUNT + 1];
 };
 
-/* They are kept as a layer whose experts have only an up matrix, and multiplied as one. */
+/* The matrices are kept as a layer whose experts have only an up matrix, so that the code for
+ * layers can multiply them. */
 struct moed_matrices {
     struct moed_layer handle;
     struct layer layer;

@@ -37,6 +37,7 @@ static enum status check_weights(enum moed_weights weights, struct error *err)
     return OK;
 }
 
+/* Fills in the handle and the public description of the model's ith chosen layer. */
 static void describe_layer(struct moed_model *m, size_t i)
 {
     const struct layer *layer = &m->model->layers[i];
@@ -66,6 +67,7 @@ static void describe_layer(struct moed_model *m, size_t i)
     };
 }
 
+/* Collects the name of the kernel for each format that the model's experts use. */
 static void list_kernels(struct moed_model *m)
 {
     bool used[FORMAT_COUNT] = {0};
@@ -202,7 +204,8 @@ int moed_load(struct moed_model *model, unsigned threads, moed_progress *progres
                     size_text(memory.bytes).text);
     TRY(choose_threads(&threads, err));
 
-    /* A file that was being written explains whatever else went wrong, so that comes first. */
+    /* A file that changed during the load would explain any other failure, so it is reported first.
+     */
     enum status status = model_load(model->model, threads, progress, context, err);
     if (status != ERR_CANCELLED)
         TRY(checkpoint_check_unchanged(model->checkpoint, err));

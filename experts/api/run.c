@@ -43,7 +43,7 @@ enum status choose_batch_tokens(size_t *tokens, struct error *err)
     return OK;
 }
 
-/* Replaces the scratch memory by a larger one, unless it meets the demands already. */
+/* Readies the scratch memory for a layer's demands, and replaces it if it is too small for them. */
 static enum status make_room(struct moed_workspace *ws, const struct demands *demands,
                              struct error *err)
 {
@@ -61,6 +61,7 @@ static enum status make_room(struct moed_workspace *ws, const struct demands *de
     return OK;
 }
 
+/* Settles a new workspace's defaults, and sizes it for the model if there is one. */
 static enum status fill_workspace(struct moed_workspace *ws, const struct moed_model *model,
                                   struct error *err)
 {
@@ -316,7 +317,8 @@ static void add_span(struct moed_workspace *ws, const struct moed_layer *layer,
     }
 }
 
-/* Weights from memory come with no top_k, so the spans that run on them must tell. */
+/* What a layer needs of a workspace. A layer from moed_pack or moed_layer_create has no top_k of
+ * its own, so the caller's counts. */
 static struct demands demands_of(const struct moed_layer *layer, unsigned top_k)
 {
     struct demands demands = layer->demands;

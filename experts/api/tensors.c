@@ -8,6 +8,7 @@
 
 /* Packing ------------------------------------------------------------------------------------ */
 
+/* The storage type with this name, in upper or lower case; STORAGE_COUNT if there is none. */
 static enum storage storage_of(const char *type)
 {
     char name[16] = "";
@@ -17,7 +18,7 @@ static enum storage storage_of(const char *type)
     return storage_named(name);
 }
 
-/* Describes a tensor's first matrix. */
+/* Checks a tensor's type and shape, and describes its first matrix for the loader. */
 static enum status describe_tensor(const struct moed_tensor *tensor, struct stored *first,
                                    struct error *err)
 {
@@ -88,7 +89,8 @@ size_t moed_packed_bytes(const struct moed_tensor *tensor, const char *isa_cap)
     return layout_block_bytes(&layout);
 }
 
-/* sources and placements each have room for one for each of the tensor's matrices. */
+/* Lays out the tensor's matrices in one block of memory, and packs them there. sources and
+ * placements each have room for all the matrices, and sources[0] describes the first. */
 static enum status pack(const struct moed_tensor *tensor, struct moed_packing packing,
                         struct stored *sources, struct placement *placements,
                         struct moed_matrices *m, struct error *err)
@@ -174,6 +176,7 @@ static const struct matrix *first_matrix(const struct moed_linear *linear)
     return &linear->matrices->experts->up.matrix;
 }
 
+/* Which rows of its matrices a projection takes: all, or half if gate and up share them. */
 static struct rows rows_of(const struct moed_linear *linears, enum moed_projection p)
 {
     size_t rows = linears[p].matrices ? first_matrix(&linears[p])->rows : 0;
@@ -216,6 +219,7 @@ static size_t floats_copied(const struct moed_linear *linear, struct rows rows)
     return (linear->biases ? round_up(rows.count, PANEL_ROWS) : 0) + (linear->scales != NULL);
 }
 
+/* One expert's projection. It borrows the matrix's rows, and puts its scale and bias in copies. */
 static struct projection projection_of(const struct moed_linear *linear, struct rows rows,
                                        size_t expert, float *copies)
 {

@@ -25,12 +25,13 @@ struct latent_batch {
 
 enum stage { STAGE_ROUTER, STAGE_ROUTED, STAGE_SHARED };
 
+/* Whether a span takes every stage, as MOED_FORWARD does. */
 static bool is_forward(const struct moed_span *span)
 {
     return span->y && span->operation != MOED_EXPERTS;
 }
 
-/* The plain layer that a stage runs. shared is where it may keep its only expert. */
+/* The plain layer that a stage runs. The shared expert's stage keeps its one expert in *shared. */
 static struct layer stage_layer(const struct layer *layer, enum stage stage, struct expert *shared)
 {
     *shared = layer->shared;
@@ -122,6 +123,7 @@ static void place_tokens(struct latent_batch *batch)
             batch->ws->places[batch->tokens++] = (struct place){span, index, 0};
 }
 
+/* Copies the forward tokens of all the spans into the workspace, one after another. */
 static void read_tokens(struct latent_batch *batch)
 {
     const struct workspace *ws = batch->ws;
@@ -157,6 +159,7 @@ static void write_outputs(struct latent_batch *batch)
     }
 }
 
+/* Takes a batch through the stages that are drawn at the top of this file. */
 static void run_latent(struct latent_batch *batch)
 {
     const struct layer *layer = batch->layer;

@@ -19,18 +19,21 @@ struct batch {
     bool any_unmerged;
 };
 
+/* Whether a span's tokens go through the layer's shared expert too. */
 static bool runs_shared(const struct layer *layer, const struct moed_span *span)
 {
     return span->y && span->operation != MOED_EXPERTS && has_matrix(&layer->shared.up);
 }
 
+/* Records in the token's span that the token, or its result, is not finite. */
 static void note_overflow(struct place place)
 {
 #pragma omp critical(overflow)
     place.span->overflow = min_size(place.span->overflow, place.index);
 }
 
-/* Each run of ROUTER_TOKENS is two items: the router's, and then the shared gate's. */
+/* Cuts the logits into tasks. Each run of ROUTER_TOKENS tokens is two items: the even one for the
+ * router's matrix, and the odd one for the shared expert's gate. */
 static void schedule_router(const struct batch *batch)
 {
     struct schedule *schedule = &batch->ws->router_tasks;
@@ -45,6 +48,7 @@ static void schedule_router(const struct batch *batch)
     }
 }
 
+/* Numbers the spans' tokens and pairs as one batch, and schedules the router's tasks. */
 static struct batch open_batch(const struct layer *layer, struct workspace *ws,
                                struct moed_span *spans, size_t span_count)
 {
@@ -69,14 +73,15 @@ static struct batch open_batch(const struct layer *layer, struct workspace *ws,
     return batch;
 }
 
+/* Converts one token to each operand that the layer's gate and up kernels take. */
 static void encode_token(const struct batch *batch, size_t token)
 {
     const struct workspace *ws = batch->ws;
     size_t d_model = batch->layer->d_model;
     const float *x = token_values(ws, token, d_model);
 
-    /* A router's logits show up a token that is not finite. If no router read the token, an
-     * activation could hide it. */
+    /* A token that is not finite shows in its logits. If no router read the token, check it here,
+     * because an activation such as ReLU could turn it into a finite result. */
     if ((ws->places[token].span->routed || !batch->router_panels || batch->layer->router_norm) &&
         !ws->isa->ops->copy_finite(NULL, x, d_model, PANEL_ROWS))
         note_overflow(ws->places[token]);
@@ -87,6 +92,7 @@ static void encode_token(const struct batch *batch, size_t token)
     }
 }
 
+/* Runs one of the tasks that schedule_router made. */
 static void compute_logits(const struct batch *batch, const struct worker *worker, struct task task)
 {
     size_t first = (size_t)task.item / 2 * ROUTER_TOKENS;
@@ -99,6 +105,7 @@ static void compute_logits(const struct batch *batch, const struct worker *worke
         project_logits(worker, &batch->layer->router, first, count, task, batch->ws->logits);
 }
 
+/* Turns a token's logits into its span's experts and weights, unless the caller gave those. */
 static void choose_experts(const struct batch *batch, size_t token)
 {
     const struct layer *layer = batch->layer;
@@ -138,6 +145,8 @@ static void choose_experts(const struct batch *batch, size_t token)
         route_rescale(layer->weight_factors, place.span->top_k, experts, weights);
 }
 
+/* Writes a token's pairs into the workspace: one for each routed expert, and then the shared
+ * expert's. A token that is only routed has none. */
 static void list_pairs(const struct batch *batch, uint32_t token)
 {
     struct place place = batch->ws->places[token];
@@ -158,7 +167,7 @@ static void list_pairs(const struct batch *batch, uint32_t token)
     }
 }
 
-/* A bundle's down, or its gate and up together: how many panels, and what each costs. */
+/* The size of a bundle's down matrix, or of its gate and up together, as a schedule counts it. */
 struct work {
     size_t panels, panel_cost;
 };
@@ -172,6 +181,7 @@ static struct work bundle_work(const struct layer *layer, const struct bundle *b
     return (struct work){matrix_panels(m), schedule_panel_cost(steps, bundle->count)};
 }
 
+/* Cuts one phase into tasks, for every bundle: the down matrices, or else gate and up. */
 static void schedule_bundles(const struct batch *batch, struct schedule *schedule, bool down)
 {
     const struct plan *plan = &batch->ws->plan;
@@ -188,6 +198,8 @@ static void schedule_bundles(const struct batch *batch, struct schedule *schedul
     }
 }
 
+/* Groups the pairs into bundles, gives each bundle room for its hidden values, and schedules the
+ * remaining phases. */
 static void plan_experts(const struct batch *batch)
 {
     struct workspace *ws = batch->ws;
@@ -205,14 +217,17 @@ static void plan_experts(const struct batch *batch)
     schedule_evenly(&ws->merge_tasks, ws->threads, panels);
 }
 
-static float *spread_parts(const struct batch *batch, struct task task)
+/* Where a task's results of down are kept until they are merged; see workspace_spreads. */
+static float *spread_outputs(const struct batch *batch, struct task task)
 {
     const struct bundle *bundle = &batch->ws->plan.bundles[task.item];
     size_t first = bundle->first * divide_up(batch->layer->d_model, PANEL_ROWS);
 
-    return batch->ws->parts + (first + (size_t)task.first_panel * bundle->count) * PANEL_ROWS;
+    return batch->ws->expert_outputs +
+           (first + (size_t)task.first_panel * bundle->count) * PANEL_ROWS;
 }
 
+/* Copies a merge task's columns of the totals into the y of every span that wants the sum. */
 static void write_outputs(const struct batch *batch, struct task task, const float *totals)
 {
     const size_t d_model = batch->layer->d_model, width = (size_t)task.panels * PANEL_ROWS;
@@ -226,8 +241,9 @@ static void write_outputs(const struct batch *batch, struct task task, const flo
     }
 }
 
-/* Gives one bundle's outputs to those of its tokens that want each expert's by itself. */
-static void write_unmerged(const struct batch *batch, struct task task, const float *parts)
+/* Copies a task's columns of one bundle's outputs to the spans that want each expert's output by
+ * itself. */
+static void write_unmerged(const struct batch *batch, struct task task, const float *expert_outputs)
 {
     const struct plan *plan = &batch->ws->plan;
     const struct bundle *bundle = &plan->bundles[task.item];
@@ -241,12 +257,13 @@ static void write_unmerged(const struct batch *batch, struct task task, const fl
         for (size_t at = first; span_is_unmerged(span) && at < first + span->top_k; at++)
             if ((uint32_t)span->experts[at] == bundle->expert &&
                 !write_panels(batch->ws->isa, span->y + at * d_model, d_model, task,
-                              parts + t * PANEL_ROWS, bundle->count))
+                              expert_outputs + t * PANEL_ROWS, bundle->count))
                 note_overflow(place);
     }
 }
 
-/* Adds up some columns of every token, in the order of the experts' indexes. */
+/* Computes a task's columns of every token's output: the weighted sum of its experts' down
+ * projections, added in the order of the experts' indexes. */
 static void merge_columns(const struct batch *batch, const struct worker *worker, struct task task)
 {
     const struct layer *layer = batch->layer;
@@ -258,21 +275,22 @@ static void merge_columns(const struct batch *batch, const struct worker *worker
     for (task.item = 0; task.item < plan->bundle_count; task.item++) {
         const struct bundle *bundle = &plan->bundles[task.item];
         bool weighted = !layer->weights_scale_input || bundle->expert == layer->rule.experts;
-        float *parts = worker->scratch->up;
+        float *expert_outputs = worker->scratch->up;
 
         if (workspace_spreads(batch->ws->threads, layer->d_model))
-            parts = spread_parts(batch, task);
+            expert_outputs = spread_outputs(batch, task);
         else
             project_down(worker, task, task.item + 1 < plan->bundle_count ? bundle + 1 : NULL,
-                         parts);
-        batch->ws->isa->ops->merge(totals, parts, task.panels, plan->pairs + bundle->first,
+                         expert_outputs);
+        batch->ws->isa->ops->merge(totals, expert_outputs, task.panels, plan->pairs + bundle->first,
                                    bundle->count, weighted);
         if (batch->any_unmerged)
-            write_unmerged(batch, task, parts);
+            write_unmerged(batch, task, expert_outputs);
     }
     write_outputs(batch, task, totals);
 }
 
+/* The team's first two phases: all the logits, and then each token's experts and pairs. */
 static void route_batch(const struct batch *batch, const struct worker *worker)
 {
     const struct workspace *ws = batch->ws;
@@ -288,6 +306,7 @@ static void route_batch(const struct batch *batch, const struct worker *worker)
     }
 }
 
+/* The team's third phase: plans the bundles, and encodes the tokens. */
 static void prepare_experts(const struct batch *batch)
 {
 #pragma omp single nowait
@@ -318,6 +337,7 @@ static bool prepare_alone(const struct batch *batch)
     return true;
 }
 
+/* The team's last phases: gate and up, then down and the merge. */
 static void run_experts(const struct batch *batch, const struct worker *worker)
 {
     const struct workspace *ws = batch->ws;
@@ -330,7 +350,7 @@ static void run_experts(const struct batch *batch, const struct worker *worker)
 #pragma omp for schedule(dynamic)
         for (size_t i = 0; i < ws->down_tasks.count; i++) {
             struct task task = ws->down_tasks.tasks[i];
-            project_down(worker, task, NULL, spread_parts(batch, task));
+            project_down(worker, task, NULL, spread_outputs(batch, task));
         }
     }
 
@@ -339,6 +359,7 @@ static void run_experts(const struct batch *batch, const struct worker *worker)
         merge_columns(batch, worker, ws->merge_tasks.tasks[i]);
 }
 
+/* Whether the batch reads enough weights for more than one thread to pay. */
 static bool needs_team(const struct batch *batch)
 {
     const struct layer *layer = batch->layer;

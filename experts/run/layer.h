@@ -93,10 +93,10 @@ struct batch_limit {
     size_t tokens, pairs;
 };
 
-/* What some layers ask of a workspace: the largest of each dimension, over all of them. */
+/* The scratch memory that some layers need, as the largest of each dimension over all of them. */
 struct demands {
     const struct isa *isa; /* the first layer's, whose kernels these figures are for */
-    size_t steps;          /* of a token */
+    size_t steps;          /* in a token */
     size_t experts, top_k; /* routed ones */
     size_t hidden_panels;  /* of gate and up */
     size_t routed_hidden, shared_hidden; /* the bytes of one token's hidden values, once encoded */
@@ -104,13 +104,13 @@ struct demands {
     size_t shared;                       /* 1 if any layer has a shared expert */
     size_t reordered_steps; /* of the inputs of a down matrix that is reordered, or 0 */
     size_t latent_steps;    /* of a token in a latent space, or 0 */
-    size_t least_steps;     /* the one minimum: of a token, or 0 if no layer merges */
+    size_t least_steps;     /* in the narrowest token, or 0 if no layer merges */
 };
 
-/* Reads only the layers' shapes and formats. */
+/* The demands of some layers. It reads only their shapes and formats, so none need be loaded. */
 struct demands layer_demands(const struct layer *layers, size_t count, const struct isa *isa);
 
-/* Raises demands so that they cover more. Returns whether any rose. */
+/* Raises each of the demands to at least that in more. Returns whether any changed. */
 bool demands_merge(struct demands *demands, const struct demands *more);
 
 /* The thread team's scratch memory, sized once for the largest batch of any of some layers. */
@@ -131,7 +131,7 @@ void workspace_destroy(struct workspace *workspace);
  * Neither may exceed what it was made for. */
 void workspace_use(struct workspace *workspace, const struct demands *demands, unsigned threads);
 
-/* max_tokens at any layer's own top_k, and at least one token at any top_k. */
+/* The largest batch that fits: max_tokens at a layer's own top_k, and at least one token at any. */
 struct batch_limit workspace_limit(const struct workspace *workspace);
 
 /* Runs a batch that is within the workspace's limit, in one OpenMP region. It allocates nothing

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* A slab of the tokens' inputs stays in the L2 cache while the panels go by. */
+/* A job is cut into slabs of steps, so that a slab's inputs stay in L2 while the panels go by. */
 enum { SLAB_BYTES = 256 << 10 };
 
 void matmul_warm(const uint8_t *first, size_t bytes)

@@ -1,4 +1,5 @@
-/* matmul.h - the one driver: some panels of a matrix times some tokens, on one thread. */
+/* matmul.h - multiplies some tokens by some panels of a matrix, on one thread. Nothing else calls a
+ * kernel. */
 #pragma once
 
 #include "experts/formats/matrix.h"
@@ -16,5 +17,6 @@ struct matmul {
 
 void matmul(const struct matmul *job);
 
-/* Starts fetching the front of what a job will read, where no other job's next covers it. */
+/* Prefetches the first PREFETCH_BYTES of what a job will read. It is not needed if the thread's
+ * last job named those bytes as its next. */
 void matmul_warm(const uint8_t *first, size_t bytes);

@@ -12,8 +12,8 @@
 /* Inputs are encoded this many steps at a time, on the stack. */
 enum { ENCODED_STEPS = 32 };
 
-/* The pairs of a span that go through the weights together. In the workspace's plan, a pair's token
- * is its number among these pairs. */
+/* As many of a span's pairs as fit the workspace, which go through the weights together. In the
+ * workspace's plan, a pair's `token` holds the pair's number within the pass. */
 struct pass {
     const struct layer *layer;
     struct workspace *ws;
@@ -29,6 +29,7 @@ static size_t input_bytes(const struct pass *pass)
     return matrix_steps(pass->shape) * operand_bytes(pass->kernel->operand);
 }
 
+/* Groups the pass's pairs into bundles by expert, and cuts their matrices into tasks. */
 static void plan_pass(const struct pass *pass)
 {
     struct workspace *ws = pass->ws;
@@ -84,7 +85,8 @@ static void encode_inputs(const struct pass *pass, size_t first, size_t end)
     }
 }
 
-/* Returns the first of the task's tokens whose result is not finite, or else SIZE_MAX. */
+/* Runs one task, and copies its results into the span's y. Returns the first token whose result is
+ * not finite, or else SIZE_MAX. */
 static size_t multiply(const struct pass *pass, struct task task, float *sums)
 {
     const struct workspace *ws = pass->ws;
@@ -112,6 +114,8 @@ static size_t multiply(const struct pass *pass, struct task task, float *sums)
     return overflow;
 }
 
+/* Plans, encodes and multiplies a pass, on the team. Returns the first token whose result is not
+ * finite, or else SIZE_MAX. */
 static size_t run_pass(const struct pass *pass)
 {
     const struct workspace *ws = pass->ws;

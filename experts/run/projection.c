@@ -10,6 +10,7 @@ static const uint8_t *panel_at(const struct projection *projection, size_t panel
     return projection->matrix.panels + panel * projection->matrix.panel_bytes;
 }
 
+/* The matmul for a task's panels of a projection. The caller still has to set its inputs. */
 static struct matmul job_for(const struct worker *worker, const struct projection *projection,
                              struct task task, size_t tokens, float *sums)
 {
@@ -23,7 +24,7 @@ static struct matmul job_for(const struct worker *worker, const struct projectio
     };
 }
 
-/* f32 needs no encoding, so it is read from where the caller has it. */
+/* A token's blocks in an operand. f32 needs no encoding, so it is read where the caller has it. */
 static ALWAYS_INLINE const uint8_t *blocks_of(const struct workspace *ws, enum operand operand,
                                               size_t token, size_t cols)
 {
@@ -32,6 +33,7 @@ static ALWAYS_INLINE const uint8_t *blocks_of(const struct workspace *ws, enum o
     return ws->inputs[operand] + token * divide_up(cols, STEP) * operand_bytes(operand);
 }
 
+/* Copies the pairs' tokens into the thread's scratch, as [step][token] blocks. */
 static ALWAYS_INLINE void gather_blocks(const struct worker *worker, enum operand operand,
                                         const struct pair *pairs, size_t count, size_t block_bytes)
 {
@@ -90,7 +92,8 @@ static const uint8_t *gather_reordered(const struct worker *worker, const struct
     return to;
 }
 
-/* Lines up the pairs' tokens as the job's input, unless the thread's last job had the same. */
+/* Lines up the pairs' tokens as the job's input, and returns it. The copy is skipped if the
+ * thread's last job had the same tokens in the same operand. */
 static const uint8_t *gather(const struct worker *worker, const struct projection *projection,
                              const struct matmul *job, const struct pair *pairs)
 {
@@ -137,7 +140,9 @@ static void adjust(const struct matmul *job, const struct pair *weights,
     }
 }
 
-/* A projection is linear, so a weight on its input can wait until its output. */
+/* Multiplies the pairs' tokens by the job's panels, and applies the scale and the bias. If
+ * weighted, the routing weights count as scaling the tokens; since a matrix is linear, they are
+ * applied to its outputs. */
 static void project_inputs(const struct worker *worker, const struct projection *projection,
                            struct matmul *job, const struct pair *pairs, bool weighted)
 {
@@ -192,7 +197,8 @@ void project_logits(const struct worker *worker, const struct projection *projec
                    job.sums + (p * count + t) * PANEL_ROWS, WORD_PLANE);
 }
 
-/* down's padding may hold any weights, so the hidden values that meet it must be zero. */
+/* Zeroes the hidden values past the last row of up. They meet the padding of down, which may hold
+ * any weights. */
 static void clear_padding(float *last_panel, size_t tokens, size_t rows)
 {
     size_t used = rows % PANEL_ROWS;
@@ -236,11 +242,11 @@ void project_up(const struct worker *worker, struct task task)
 }
 
 void project_down(const struct worker *worker, struct task task, const struct bundle *then,
-                  float *parts)
+                  float *expert_outputs)
 {
     const struct bundle *bundle = &worker->ws->plan.bundles[task.item];
     const struct projection *down = &layer_expert(worker->layer, bundle->expert)->down;
-    struct matmul job = job_for(worker, down, task, bundle->count, parts);
+    struct matmul job = job_for(worker, down, task, bundle->count, expert_outputs);
 
     job.x = worker->ws->hidden + worker->ws->hidden_offsets[task.item];
     if (down->reordered) {

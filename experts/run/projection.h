@@ -11,14 +11,17 @@ struct worker {
     const struct moed_activation *activation; /* NULL, or what replaces the routed experts' own */
 };
 
-/* Sets the task's columns of logits, [token][rows, padded], for count tokens from first on. */
+/* Multiplies count of the batch's tokens, from first on, by the task's panels of a router's matrix.
+ * logits is [token][rows, padded to whole panels]. */
 void project_logits(const struct worker *worker, const struct projection *projection, size_t first,
                     size_t count, struct task task, float *logits);
 
-/* Runs gate and up for the bundle task.item, and stores the hidden values as down takes them. */
+/* Runs the task's panels of gate and up, and the activation, for the bundle task.item. The hidden
+ * values are stored in the workspace, encoded for down. */
 void project_up(const struct worker *worker, struct task task);
 
-/* Runs down for the bundle task.item, into [panel][token][PANEL_ROWS]. If then is not NULL, the
- * thread will do the same panels for that bundle, the following one, next. */
+/* Runs the task's panels of down for the bundle task.item, into [panel][token][PANEL_ROWS]. If the
+ * thread will do the same panels of the next bundle afterwards, `then` is that bundle, and its
+ * weights are prefetched. */
 void project_down(const struct worker *worker, struct task task, const struct bundle *then,
-                  float *parts);
+                  float *expert_outputs);

@@ -5,8 +5,8 @@
 /* Reading a panel from memory takes about as long as multiplying it by this many tokens. */
 enum { READ_COST = 12 };
 
-/* A task's stream takes about a microsecond to start, and all threads share one count of tasks. So
- * none is cut smaller than this, unless a thread would have nothing to do. */
+/* The least cost of a task, unless a thread would then have nothing to do. Each task takes about a
+ * microsecond to start reading its weights, and a turn at the counter that all threads share. */
 enum { WORTH_A_TASK = 128 * READ_COST };
 
 size_t schedule_panel_cost(size_t steps, size_t tokens)

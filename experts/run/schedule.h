@@ -11,6 +11,7 @@
 /* The most panels in a task, which bounds each thread's scratch. */
 enum { TASK_PANELS = 24 };
 
+/* Some consecutive panels of one item, which is a bundle or a run of tokens. */
 struct task {
     uint32_t item, first_panel, panels;
 };
@@ -23,14 +24,15 @@ struct schedule {
     size_t least_cost; /* that a task should have */
 };
 
-/* What one panel costs, in steps of one token. */
+/* An estimate of the time for one panel. Its unit is one step of one token. */
 size_t schedule_panel_cost(size_t steps, size_t tokens);
 
 /* Empties a schedule, for items whose panels will cost this much in all. */
 void schedule_start(struct schedule *schedule, size_t threads, size_t cost);
 
-/* Replaces the tasks by the fewest equal ones that every thread gets as many of. For work in which
- * a narrow task costs far more than its share, as when it visits every expert. */
+/* Splits the panels into equal tasks. Their number is the smallest multiple of the thread count
+ * that keeps each within TASK_PANELS. This is for work in which a narrow task costs far more than
+ * its share, as when every task visits every expert. */
 void schedule_evenly(struct schedule *schedule, size_t threads, size_t panels);
 
 /* Appends the tasks for one item, each of whose panels costs panel_cost. */

@@ -12,6 +12,7 @@ enum { GAP = CACHE_LINE };
 enum { GAP = 0 };
 #endif
 
+/* The bit that stands for a projection's operand in struct demands, or 0 if it has no matrix. */
 static unsigned operand_bit(const struct isa *isa, const struct projection *projection)
 {
     return has_matrix(projection) ? 1U << operand_of(isa, projection) : 0;
@@ -26,7 +27,8 @@ static struct demands demands_of_layer(const struct layer *layer, const struct i
                            .shared = has_matrix(&layer->shared.up),
                            .least_steps = steps};
 
-    /* Bare matrices only make products, whose encoded inputs lie where hidden values would. */
+    /* Matrices from moed_pack have no down projection, and serve only moed_multiply. That keeps its
+     * encoded inputs in the room for hidden values. */
     if (!has_matrix(&layer->experts->down))
         return (struct demands){
             .experts = most.experts,
@@ -88,6 +90,7 @@ struct carver {
     size_t used;
 };
 
+/* The next piece, for count elements of a size. NULL if the carver only adds up sizes. */
 static void *carve(struct carver *carver, size_t count, size_t size)
 {
     void *piece = carver->memory ? carver->memory + carver->used : NULL;
@@ -98,6 +101,7 @@ static void *carve(struct carver *carver, size_t count, size_t size)
     return piece;
 }
 
+/* Carves each thread's own memory. */
 static void carve_scratch(struct workspace *ws, struct carver *carver, const struct demands *most)
 {
     /* Every pair may go to one expert: a token may name it twice, and a product has no other. */
@@ -133,6 +137,8 @@ static struct latent_buffers carve_latent(struct carver *carver, size_t tokens,
     return buffers;
 }
 
+/* Places every array of a workspace in memory, after the struct itself. With NULL for memory, only
+ * the result's sizes are of use. */
 static struct workspace lay_out(const struct workspace_options *options, void *memory)
 {
     const struct demands most = options->demands;
@@ -161,7 +167,7 @@ static struct workspace lay_out(const struct workspace_options *options, void *m
     ws.plan.bundles = carve(&carver, bundles, sizeof *ws.plan.bundles);
     ws.hidden_offsets = carve(&carver, bundles, sizeof *ws.hidden_offsets);
     ws.hidden = carve(&carver, ws.hidden_bytes, 1);
-    ws.parts = carve(&carver, spreads ? pairs * most.steps : 0, WORD_PLANE);
+    ws.expert_outputs = carve(&carver, spreads ? pairs * most.steps : 0, WORD_PLANE);
     ws.totals = carve(&carver, tokens * most.steps, WORD_PLANE);
 
     size_t router_tasks = divide_up(tokens, ROUTER_TOKENS) * (router_panels + 1);

@@ -17,7 +17,7 @@ enum { WORTH_A_TEAM = 128 << 10 };
 /* Up to this many steps of input in all, one thread encodes them in less time than a barrier. */
 enum { FEW_STEPS = 256 };
 
-/* Where a token of the batch comes from, and where its pairs go. */
+/* A token of the batch: its span, its index in that span, and its first pair in the workspace. */
 struct place {
     struct moed_span *span;
     uint32_t index, first_pair;
@@ -56,26 +56,29 @@ struct workspace {
     struct plan plan;
     size_t *hidden_offsets; /* [bundle] */
     uint8_t *hidden;        /* for each bundle, [step][token] blocks */
-    float *parts;           /* for each bundle, [panel][token][PANEL_ROWS]; see workspace_spreads */
+    float *expert_outputs;  /* for each bundle, [panel][token][PANEL_ROWS]; see workspace_spreads */
     float *totals;          /* for each merge task, [token][its columns] */
     struct schedule router_tasks, up_tasks, down_tasks, merge_tasks;
     struct scratch *scratch; /* [thread] */
     struct latent_buffers latent;
 };
 
-/* While columns are plenty, a thread that merges some computes them too, expert by expert. With
- * more threads (from 17, at a width of 2,048), the experts are spread over them first, and leave
- * their parts in memory. The sums and their order are the same either way. */
+/* Whether down runs as a phase of its own. Normally a thread takes some output columns through
+ * every expert's down matrix, and merges as it goes. With fewer than 4 panels of columns for each
+ * thread (from 17 threads, at a width of 2,048), the threads share out the experts instead, and
+ * leave their outputs in memory for the merge. The sums and their order are the same either way. */
 static inline bool workspace_spreads(size_t threads, size_t d_model)
 {
     return divide_up(d_model, PANEL_ROWS) < 4 * threads;
 }
 
+/* The floats of one of the batch's tokens, where its caller has them. */
 static inline const float *token_values(const struct workspace *ws, size_t token, size_t d_model)
 {
     return ws->places[token].span->x + ws->places[token].index * d_model;
 }
 
+/* The type in which a projection's kernel takes its inputs. */
 static inline enum operand operand_of(const struct isa *isa, const struct projection *projection)
 {
     return isa_kernel(isa, projection->matrix.format)->operand;
@@ -88,7 +91,7 @@ static inline enum operand hidden_operand(const struct isa *isa, const struct ex
     return expert->down.reordered ? OPERAND_F32 : operand_of(isa, &expert->down);
 }
 
-/* The bytes of one token's hidden values. */
+/* The bytes of one token's hidden values, once they are encoded for the expert's down matrix. */
 static inline size_t hidden_bytes(const struct isa *isa, const struct expert *expert)
 {
     return matrix_steps(&expert->down.matrix) * operand_bytes(hidden_operand(isa, expert));
@@ -108,8 +111,9 @@ static inline void encode_padded(const struct isa *isa, enum operand operand, co
     }
 }
 
-/* Copies one token's results for a task to their place in its output, a row of so many values.
- * sums is that token's start in [panel][tokens][PANEL_ROWS]. Returns whether all are finite. */
+/* Copies one token's results for a task into its output row, which is `values` floats long. The
+ * results are laid out as [panel][tokens][PANEL_ROWS], and sums points to this token's in the first
+ * panel. Returns whether all are finite. */
 static inline bool write_panels(const struct isa *isa, float *output, size_t values,
                                 struct task task, const float *sums, size_t tokens)
 {

@@ -11,6 +11,7 @@ import numpy as np
 from harness import BUILD, run
 
 LLAMA_BIN = Path(os.environ["LLAMA_BIN"]).resolve()
+EVERYTHING = os.environ.get("ARCHS") == "all"  # or else the quick subset
 PLUGIN = BUILD / "libggml-moed.so"
 
 # Two f32 sums in different orders. The keys and values in llama.cpp's cache are rounded to f16, so

@@ -1,14 +1,14 @@
 """llama.cpp's own tiny model of each architecture gives the same logits with the plugin."""
 
-import os
 import re
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 from harness import MOED, run, serving
 from models import edited
-from programs import F32_TOLERANCE, LLAMA_BIN, logits, quantized
+from programs import EVERYTHING, F32_TOLERANCE, LLAMA_BIN, logits, quantized
 
 # One for each shape of block. True means that the block runs as one call, and False in products.
 SUBSET = {
@@ -22,15 +22,27 @@ SUBSET = {
 }
 
 
-def architectures():
-    """With ARCHS=all, every one of which llama.cpp writes a model that has expert tensors."""
-    if os.environ.get("ARCHS") != "all":
-        return list(SUBSET)
+@cache
+def all_files():
+    """The names of the files that llama.cpp writes, and whether each has expert tensors."""
     with TemporaryDirectory() as folder:
         run(LLAMA_BIN / "test-llama-archs", "--out", folder)
-        files = sorted(Path(folder).glob("*-moe.gguf"))
-        names = [f.name.removesuffix("-moe.gguf") for f in files if b"_exps." in f.read_bytes()]
+        return {
+            file.name: b"_exps." in file.read_bytes() for file in sorted(Path(folder).iterdir())
+        }
+
+
+def mixtures():
+    if not EVERYTHING:
+        return list(SUBSET)
+    files = [name for name, has_experts in all_files().items() if has_experts]
+    names = [name.removesuffix("-moe.gguf") for name in files if name.endswith("-moe.gguf")]
     return [name for name in names if name != "refact"]  # its graph never uses its experts
+
+
+def dense_models():
+    files = all_files() if EVERYTHING else ["qwen3-dense.gguf"]
+    return [name.removesuffix("-dense.gguf") for name in files if name.endswith("-dense.gguf")]
 
 
 def make_loud(name, values):
@@ -46,7 +58,7 @@ def silence_experts(name, values):
         values[...] = 0
 
 
-@pytest.fixture(scope="module", params=architectures())
+@pytest.fixture(scope="module", params=mixtures())
 def arch(request):
     return request.param
 
@@ -98,3 +110,12 @@ def test_quantized(arch, loud):
     ggml_error = logits(model, plugin=False).error(exact)
     for result in here_and_remotely(model, arch):
         assert result.error(exact) < 1.5 * ggml_error
+
+
+@pytest.mark.parametrize("name", dense_models())
+def test_dense(name, tmp_path):
+    run(LLAMA_BIN / "test-llama-archs", "--arch", name, "--seed", 1, "--out", tmp_path)
+    model = tmp_path / f"{name}-dense.gguf"
+    result = logits(model)
+    assert result.error(logits(model, plugin=False)) < F32_TOLERANCE
+    assert result.count("dense calls") > 0

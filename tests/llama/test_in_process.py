@@ -4,7 +4,7 @@ import subprocess
 import pytest
 from harness import run
 from models import LAYERS, edited, write_lora
-from programs import F32_TOLERANCE, LLAMA_BIN, PLUGIN, environment, logits, quantized
+from programs import EVERYTHING, F32_TOLERANCE, LLAMA_BIN, PLUGIN, environment, logits, quantized
 
 CALLS = 5  # the logits program decodes a prompt, and then four tokens
 
@@ -102,6 +102,8 @@ def test_exports_only_its_entry_points():
 @pytest.mark.parametrize("operation", ["MUL_MAT", "MUL_MAT_ID"])
 def test_backend_ops(operation):
     command = [LLAMA_BIN / "test-backend-ops", "-b", "MOED", "-o", operation]
+    if not EVERYTHING:  # ggml takes minutes to quantize large matrices, and to search codebooks
+        command += ["-p", r"type_a=(?!iq[123])(?!.*n_mats=\d\d).*m=\d{1,3},n=\d{1,2},k=\d{1,3}\b"]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     passed, tried = map(int, re.search(r"(\d+)/(\d+) tests passed", done.stdout).groups())
     assert done.returncode == 0 and passed == tried > 100, done.stdout[-4000:]
