@@ -80,16 +80,15 @@ static void an_order_that_the_config_denies_is_refused(UNUSED void **state)
 }
 
 /* An expert's output is right by its fixture, so its three projections must add up to the same. */
-static void projections_take_their_inputs_in_the_callers_order(UNUSED void **state)
+static void check_projections(enum moed_weights weights, int32_t expert, float tolerance)
 {
     enum { WIDTH = 64 };
     char error[MOED_ERROR_BYTES];
     float *x = random_floats(1, WIDTH), gate[WIDTH], up[WIDTH], down[WIDTH], whole[WIDTH];
-    int32_t expert = 2;
     struct moed_workspace *workspace;
 
-    scratch_copy_fixture("gptq8-v2-reordered");
-    struct moed_model *model = load(MOED_WEIGHTS_F32, error);
+    scratch_copy_fixture("gptq8-mixed");
+    struct moed_model *model = load(weights, error);
     const struct moed_layer *layer = moed_find_layer(model, 0)->handle;
     struct moed_span spans[] = {
         {MOED_EXPERTS, 1, 1, x, whole, .experts = &expert},
@@ -104,10 +103,19 @@ static void projections_take_their_inputs_in_the_callers_order(UNUSED void **sta
         up[i] *= gate[i] / (1 + expf(-gate[i]));
     assert_int_equal(moed_run(workspace, layer, spans + 3, 1, error), MOED_OK);
     for (size_t i = 0; i < WIDTH; i++)
-        assert_true(fabsf(down[i] - whole[i]) < 1e-5F * (1 + fabsf(whole[i])));
+        assert_true(fabsf(down[i] - whole[i]) < tolerance * (1 + fabsf(whole[i])));
     moed_workspace_destroy(workspace);
     moed_close(model);
     free(x);
+}
+
+/* The fixture's matrices are reordered int8, but for a few in bf16. */
+static void a_projection_follows_each_experts_own_order_and_format(UNUSED void **state)
+{
+    for (int32_t expert = 0; expert < 3; expert++) {
+        check_projections(MOED_WEIGHTS_F32, expert, 1e-5F);
+        check_projections(MOED_WEIGHTS_STORED, expert, 1e-2F);
+    }
 }
 
 int main(void)
@@ -115,7 +123,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(damage_is_refused_by_the_tensors_name),
         cmocka_unit_test(an_order_that_the_config_denies_is_refused),
-        cmocka_unit_test(projections_take_their_inputs_in_the_callers_order),
+        cmocka_unit_test(a_projection_follows_each_experts_own_order_and_format),
     };
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

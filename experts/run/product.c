@@ -19,14 +19,27 @@ struct pass {
     struct workspace *ws;
     const struct moed_span *span;
     const struct matrix *shape; /* the first expert's */
-    const struct kernel *kernel;
+    size_t input_bytes; /* the room for one encoded input, of the widest operand that any expert
+                           takes */
     size_t first_pair, pairs;
 };
 
-/* The bytes of one encoded input. */
-static size_t input_bytes(const struct pass *pass)
+/* The matrix that the pass multiplies by in one expert. A checkpoint may give each its own format.
+ */
+static const struct projection *projection_of(const struct pass *pass, size_t expert)
 {
-    return matrix_steps(pass->shape) * operand_bytes(pass->kernel->operand);
+    return expert_projection(&pass->layer->experts[expert], pass->span->projection);
+}
+
+static size_t most_input_bytes(const struct pass *pass)
+{
+    size_t bytes = operand_bytes(operand_of(pass->ws->isa, projection_of(pass, 0)));
+
+    for (size_t e = 1; e < pass->layer->rule.experts; e++)
+        if (projection_of(pass, e)->matrix.format != pass->shape->format)
+            bytes =
+                max_size(bytes, operand_bytes(operand_of(pass->ws->isa, projection_of(pass, e))));
+    return matrix_steps(pass->shape) * bytes;
 }
 
 /* Groups the pass's pairs into bundles by expert, and cuts their matrices into tasks. */
@@ -53,13 +66,12 @@ static void plan_pass(const struct pass *pass)
 static void encode_input(const struct pass *pass, const struct bundle *bundle, size_t nth)
 {
     const struct workspace *ws = pass->ws;
-    const enum operand operand = pass->kernel->operand;
+    const enum operand operand = operand_of(ws->isa, projection_of(pass, bundle->expert));
     const size_t cols = pass->shape->cols, block_bytes = operand_bytes(operand);
     const size_t pair = pass->first_pair + ws->plan.pairs[bundle->first + nth].token;
     const float *x = pass->span->x + pair / pass->span->top_k * cols;
-    uint8_t *to = ws->hidden + bundle->first * input_bytes(pass) + nth * block_bytes;
-    const int32_t *order =
-        expert_projection(&pass->layer->experts[bundle->expert], pass->span->projection)->order;
+    uint8_t *to = ws->hidden + bundle->first * pass->input_bytes + nth * block_bytes;
+    const int32_t *order = projection_of(pass, bundle->expert)->order;
     _Alignas(CACHE_LINE) float reordered[ENCODED_STEPS * STEP];
     _Alignas(CACHE_LINE) uint8_t blocks[sizeof(float[ENCODED_STEPS][STEP])];
 
@@ -91,17 +103,16 @@ static size_t multiply(const struct pass *pass, struct task task, float *sums)
 {
     const struct workspace *ws = pass->ws;
     const struct bundle *bundle = &ws->plan.bundles[task.item];
-    const struct expert *expert = &pass->layer->experts[bundle->expert];
-    const struct matrix *m = &expert_projection(expert, pass->span->projection)->matrix;
+    const struct matrix *m = &projection_of(pass, bundle->expert)->matrix;
     size_t overflow = SIZE_MAX;
 
     matmul_warm(m->panels + task.first_panel * m->panel_bytes, m->panel_bytes);
     matmul(&(struct matmul){
         .matrix = m,
-        .kernel = pass->kernel,
+        .kernel = isa_kernel(ws->isa, m->format),
         .first_panel = task.first_panel,
         .panels = task.panels,
-        .x = ws->hidden + bundle->first * input_bytes(pass),
+        .x = ws->hidden + bundle->first * pass->input_bytes,
         .tokens = bundle->count,
         .sums = sums,
     });
@@ -153,9 +164,9 @@ size_t product_run(const struct layer *layer, struct workspace *workspace,
 {
     const struct matrix *shape = &expert_projection(layer->experts, span->projection)->matrix;
     const size_t pairs = span->tokens * span->top_k;
-    struct pass pass = {layer, workspace, span, shape, isa_kernel(workspace->isa, shape->format),
-                        0,     0};
-    size_t most = min_size(workspace->limit.pairs, workspace->hidden_bytes / input_bytes(&pass));
+    struct pass pass = {.layer = layer, .ws = workspace, .span = span, .shape = shape};
+    pass.input_bytes = most_input_bytes(&pass);
+    size_t most = min_size(workspace->limit.pairs, workspace->hidden_bytes / pass.input_bytes);
     size_t overflow = span->tokens;
 
     for (; pass.first_pair < pairs; pass.first_pair += pass.pairs) {

@@ -8,7 +8,7 @@ from moed.files import Files
 from moed.thin import write_thin
 
 # These are not decoder-only models, or transformers cannot build them from their configs.
-UNBUILDABLE = ("custom", "t5", "deepseek_v41", "step3p5", "deepseek_ocr2-fused")
+UNBUILDABLE = ("custom", "t5", "deepseek_v41", "step3p5", "qwen3_omni_moe", "deepseek_ocr2-fused")
 FOLDERS = sorted(
     path.parent.name
     for path in FIXTURES.glob("*/config.json")
