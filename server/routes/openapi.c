@@ -47,6 +47,22 @@ static json_t *describe_figures(const struct service *service)
     // clang-format on
 }
 
+/* Removes from a request's schema the keys that no router of the model reads. */
+static void drop_unread_inputs(json_t *schema, const struct moed_model_info *model)
+{
+    json_t *keys = json_object_get(schema, "properties");
+    bool reads_ids = false, reads_router_tokens = false;
+
+    for (size_t i = 0; i < model->layer_count; i++) {
+        reads_ids |= model->layers[i].vocab_size != 0;
+        reads_router_tokens |= model->layers[i].needs_router_x;
+    }
+    if (!reads_ids)
+        json_object_del(keys, "token_ids");
+    if (!reads_router_tokens)
+        json_object_del(keys, "router_tokens");
+}
+
 enum status handle_openapi(struct call *call, struct error *err)
 {
     json_t *document = json_loads(openapi_text, 0, NULL);
@@ -54,6 +70,8 @@ enum status handle_openapi(struct call *call, struct error *err)
 
     if (!call->service->access.keys)
         json_object_del(document, "security");
+    json_t *schemas = json_object_get(json_object_get(document, "components"), "schemas");
+    drop_unread_inputs(json_object_get(schemas, "Request"), call->service->model);
     if (json_object_update_recursive(document, figures) != 0) {
         json_decref(document);
         document = NULL;
