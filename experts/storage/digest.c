@@ -1,37 +1,54 @@
 #include "experts/storage/digest.h"
 
-#include "base/random.h"
-#include "experts/storage/cells.h"
+#include <string.h>
 
-/* Hashes one more word. It is one-to-one in either argument, so changing a single word always
- * changes the hash. */
-static ALWAYS_INLINE uint32_t mix(uint32_t hash, uint32_t word)
+#include "base/per_cpu.h"
+#include "base/random.h"
+
+/* Written with vectors, because from plain loops gcc keeps the hashes in memory, or in scalars. */
+enum { VECTOR_WORDS = 8, PLANE_VECTORS = PANEL_ROWS / VECTOR_WORDS };
+typedef uint32_t word_vector __attribute__((vector_size(4 * VECTOR_WORDS)));
+
+/* Hashes one more plane, each row into its own lane. A lane's result is one-to-one in its old hash
+ * and in its word, so changing a single word always changes the hash. A multiplication here would
+ * slow loading by a twentieth. */
+static ALWAYS_INLINE void absorb(word_vector hashes[PLANE_VECTORS], const uint8_t *words)
 {
-    hash = (hash ^ word) * 0x9e3779b1U;
+    EACH (v, PLANE_VECTORS) {
+        word_vector word;
+        memcpy(&word, words + v * sizeof word, sizeof word);
+        hashes[v] = (hashes[v] << 7 | hashes[v] >> 25) + word;
+    }
+}
+
+/* Spreads every bit of a hash over the others, so that changes do not cancel in the lanes' sums. */
+static ALWAYS_INLINE uint32_t mix(uint32_t hash)
+{
+    hash *= 0x9e3779b1U;
     return hash ^ hash >> 15;
 }
 
-/* Even and odd planes go into two hashes, so that one multiplication need not wait for another. */
+/* Even and odd planes go into two hashes, so that one addition need not wait for another. */
 PER_CPU void digest_add(struct digest *digest, uint64_t place, const void *planes, size_t count)
 {
     const uint8_t *at = planes;
     const uint64_t seed = random_word(0, place);
-    plane even, odd;
+    word_vector even[PLANE_VECTORS] = {0}, odd[PLANE_VECTORS] = {0};
 
-    EACH_ROW (r) {
-        even[r] = (uint32_t)seed;
-        odd[r] = (uint32_t)(seed >> 32);
-    }
     for (; count >= 2; count -= 2, at += 2 * WORD_PLANE) {
-        EACH (r, PANEL_ROWS) {
-            even[r] = mix(even[r], word_at(at + 4 * r));
-            odd[r] = mix(odd[r], word_at(at + WORD_PLANE + 4 * r));
-        }
+        absorb(even, at);
+        absorb(odd, at + WORD_PLANE);
     }
-    for (size_t r = 0; count && r < PANEL_ROWS; r++)
-        even[r] = mix(even[r], word_at(at + 4 * r));
-    EACH_ROW (r)
-        digest->lanes[r] += (uint64_t)odd[r] << 32 | mix(even[r], odd[r]);
+    if (count)
+        absorb(even, at);
+
+    plane evens, odds;
+    memcpy(evens, even, sizeof evens);
+    memcpy(odds, odd, sizeof odds);
+    EACH_ROW (r) {
+        const uint32_t high = mix(odds[r] ^ (uint32_t)(seed >> 32));
+        digest->lanes[r] += (uint64_t)high << 32 | mix(mix(evens[r] ^ (uint32_t)seed) ^ high);
+    }
 }
 
 uint64_t digest_value(const struct digest *digest)
