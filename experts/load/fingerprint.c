@@ -17,10 +17,14 @@ static void fnv1a(uint64_t *hash, const void *data, size_t size)
         *hash = (*hash ^ bytes[i]) * 0x100000001b3U;
 }
 
-enum status fingerprint_add(uint64_t *hash, const struct stored *matrix, struct error *err)
+/* Continues two hashes with one sample of a matrix. They advance in one loop, in which each hides
+ * the other's wait for a multiplication. */
+static enum status add_to_both(uint64_t *first, uint64_t *second, const struct stored *matrix,
+                               struct error *err)
 {
     size_t bytes = matrix->rows * storage_bytes(matrix->values.type, matrix->cols);
     float sample[SAMPLE_BYTES / sizeof(float)];
+    uint64_t hashes[] = {*first, *second};
 
     if (!matrix->rows)
         return OK;
@@ -29,49 +33,63 @@ enum status fingerprint_add(uint64_t *hash, const struct stored *matrix, struct 
         normal_row(matrix->seed, matrix->cols, COUNT_OF(sample), sample);
     else
         TRY(view_read_bytes(&matrix->values, 0, bytes, sample, err));
-    fnv1a(hash, sample, bytes);
+    for (size_t i = 0; i < bytes; i++) {
+        fnv1a(&hashes[0], (const uint8_t *)sample + i, 1);
+        fnv1a(&hashes[1], (const uint8_t *)sample + i, 1);
+    }
+    *first = hashes[0];
+    *second = hashes[1];
     return OK;
 }
 
-/* Continues the hash with an expert's gate, up and down. An up in its gate's tensor is left out. */
-static enum status add_expert(uint64_t *hash, const struct stored_expert *expert, struct error *err)
+enum status fingerprint_add(uint64_t *hash, const struct stored *matrix, struct error *err)
 {
+    return add_to_both(hash, &(uint64_t){0}, matrix, err);
+}
+
+/* Continues the layer's hash with an expert's gate, up and down, but not with an up that is in its
+ * gate's tensor. Also continues each projection's own hashes. */
+static enum status add_expert(uint64_t *hash, struct moed_fingerprints *projections,
+                              const struct stored_expert *expert, struct error *err)
+{
+    const struct stored_projection *all[] = {&expert->gate, &expert->up, &expert->down};
     const char *gate = expert->gate.matrix.values.name, *up = expert->up.matrix.values.name;
 
-    TRY(fingerprint_add(hash, &expert->gate.matrix, err));
-    if (!gate || strcmp(gate, up) != 0)
-        TRY(fingerprint_add(hash, &expert->up.matrix, err));
-    return fingerprint_add(hash, &expert->down.matrix, err);
+    for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++) {
+        uint64_t unused = 0;
+        const bool fused = p == MOED_UP && gate && strcmp(gate, up) == 0;
+
+        TRY(add_to_both(fused ? &unused : hash, &projections[p].matrix, &all[p]->matrix, err));
+        TRY(fingerprint_add(&projections[p].bias, &all[p]->bias, err));
+        TRY(fingerprint_add(&projections[p].scale, &all[p]->scale, err));
+    }
+    return OK;
+}
+
+/* A projection's hashes before any expert has been added: 0 for what is absent. */
+static struct moed_fingerprints start_fingerprints(const struct stored_projection *projection)
+{
+    return (struct moed_fingerprints){
+        .matrix = projection->matrix.rows ? FINGERPRINT_START : 0,
+        .bias = projection->bias.rows ? FINGERPRINT_START : 0,
+        .scale = projection->scale.rows ? FINGERPRINT_START : 0,
+    };
 }
 
 enum status fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
+                              struct moed_fingerprints projections[MOED_PROJECTION_COUNT],
                               struct error *err)
 {
+    struct moed_fingerprints of_shared[MOED_PROJECTION_COUNT] = {0};
+
     *fingerprint = FINGERPRINT_START;
+    projections[MOED_GATE] = start_fingerprints(&layer->experts->gate);
+    projections[MOED_UP] = start_fingerprints(&layer->experts->up);
+    projections[MOED_DOWN] = start_fingerprints(&layer->experts->down);
     TRY(fingerprint_add(fingerprint, &layer->router.matrix, err));
     for (unsigned e = 0; e < layer->rule.experts; e++)
-        TRY(add_expert(fingerprint, &layer->experts[e], err));
-    return add_expert(fingerprint, &layer->shared, err);
-}
-
-enum status fingerprint_projection(const struct stored_layer *layer, enum moed_projection which,
-                                   struct moed_fingerprints *fingerprints, struct error *err)
-{
-    uint64_t *hashes[] = {&fingerprints->matrix, &fingerprints->bias, &fingerprints->scale};
-
-    for (unsigned e = 0; e < layer->rule.experts; e++) {
-        const struct stored_expert *expert = &layer->experts[e];
-        const struct stored_projection *all[] = {&expert->gate, &expert->up, &expert->down};
-        const struct stored *stored[] = {&all[which]->matrix, &all[which]->bias,
-                                         &all[which]->scale};
-
-        for (size_t i = 0; i < COUNT_OF(stored); i++) {
-            if (e == 0)
-                *hashes[i] = stored[i]->rows ? FINGERPRINT_START : 0;
-            TRY(fingerprint_add(hashes[i], stored[i], err));
-        }
-    }
-    return OK;
+        TRY(add_expert(fingerprint, projections, &layer->experts[e], err));
+    return add_expert(fingerprint, of_shared, &layer->shared, err);
 }
 
 /* Continues the hash with numbers. They are all doubles, so that no struct's padding is hashed. */

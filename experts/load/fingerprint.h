@@ -11,22 +11,19 @@
 MUST_CHECK enum status fingerprint_add(uint64_t *hash, const struct stored *matrix,
                                        struct error *err);
 
-/* Hashes one projection of every routed expert in turn, with fingerprint_add. Matrices, biases and
- * scales get a hash each, which equals moed_fingerprint of their GGUF tensor, or 0 if they are
- * absent. */
-MUST_CHECK enum status fingerprint_projection(const struct stored_layer *layer,
-                                              enum moed_projection which,
-                                              struct moed_fingerprints *fingerprints,
-                                              struct error *err);
-
 /* A hash of samples of a whole layer, which a client can compute cheaply from its own files.
  *
  * It is the 64-bit FNV-1a hash of the first 256 stored bytes (or all, if fewer) of the router, and
  * then of the gate, up and down of each routed expert and of the shared expert. An up that is in
  * its gate's tensor is left out. The bytes are consecutive in the file, from the matrix's first
- * byte on. */
-MUST_CHECK enum status fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
-                                         struct error *err);
+ * byte on.
+ *
+ * The same samples also give each projection of the routed experts a hash of its matrices, of its
+ * biases and of its scales. Each equals moed_fingerprint of that GGUF tensor, or 0 if it is absent.
+ */
+MUST_CHECK enum status
+fingerprint_layer(const struct stored_layer *layer, uint64_t *fingerprint,
+                  struct moed_fingerprints projections[MOED_PROJECTION_COUNT], struct error *err);
 
 /* A hash of all that decides the layer's results: every stored weight, the routing rule and the
  * activation. placements are the layer's own, and must be loaded, since that computes their

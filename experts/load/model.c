@@ -175,9 +175,7 @@ static enum status identify_layer(const struct model *model, size_t i, struct er
     struct layer *layer = &model->layers[i];
     uint64_t fingerprint;
 
-    TRY(fingerprint_layer(stored, &fingerprint, err));
-    for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++)
-        TRY(fingerprint_projection(stored, p, &layer->projections[p], err));
+    TRY(fingerprint_layer(stored, &fingerprint, layer->projections, err));
     snprintf(layer->fingerprint, sizeof layer->fingerprint, "%016" PRIx64, fingerprint);
     snprintf(layer->etag, sizeof layer->etag, "%016" PRIx64,
              layer_etag(stored, model->layout.placements + first[0], first[1] - first[0]));

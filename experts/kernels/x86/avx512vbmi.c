@@ -47,10 +47,11 @@ static ALWAYS_INLINE void find_halves(const struct format *f, const struct step_
     const uint8_t *table = book->grid->halves + (half << book->index_bits);
     const __m512i step_bit = _mm512_set1_epi32((int)(0x01010101U << cursor_place(at)));
     const size_t high_bits = codebook_high_bits(book);
-    __m512i found[4][INT_WIDTH]; /* in each 256 entries of the grid */
+    const size_t runs = 1U << high_bits; /* the grid has 1, 2 or 4 runs of 256 entries */
+    __m512i found[4][INT_WIDTH];         /* in each run */
 
     UNROLL
-    for (size_t i = 0; i < 1U << high_bits; i++) {
+    for (size_t i = 0; i < runs; i++) {
         UNROLL
         for (size_t v = 0; v < INT_WIDTH; v++)
             found[i][v] = (__m512i)load_words(plane_at(at->step, 4, plane, v));
@@ -62,8 +63,9 @@ static ALWAYS_INLINE void find_halves(const struct format *f, const struct step_
         for (size_t bit = 0; bit < high_bits; bit++) {
             __mmask64 set =
                 _mm512_test_epi8_mask((__m512i)load_high_bits(f, at, plane, bit, v), step_bit);
+            const size_t runs_left = runs >> (bit + 1);
             UNROLL
-            for (size_t i = 0; i < 1U << (high_bits - bit - 1); i++)
+            for (size_t i = 0; i < runs_left; i++)
                 found[i][v] = _mm512_mask_blend_epi8(set, found[2 * i][v], found[2 * i + 1][v]);
         }
         halves[v] = found[0][v];
