@@ -90,6 +90,8 @@ $(BUILD)/%.o: %.c $(BUILD)/settings
 	$(CC) $(call flags_for,$<) $(CFLAGS) -MMD -MP -c $< -o $@
 
 # Files that EMBED puts into an object. The compiler's list of dependencies leaves them out.
+$(BUILD)/experts/kernels/%.o: private override CFLAGS += $(KERNEL_CFLAGS)
+
 $(BUILD)/server/commands/shards_haproxy.o: config/deploy/haproxy.cfg
 $(BUILD)/experts/checkpoint/presets.o: $(wildcard experts/checkpoint/presets/*.json)
 $(BUILD)/server/routes/openapi.o: server/openapi.json
@@ -147,10 +149,13 @@ test: $(PROGRAMS) $(TEST_PROGRAMS) ## Run the tests, or only TESTS="router layer
 	MOED=$(BUILD)/moed MOED_LOAD=$(BUILD)/moed-load tests/run $(TEST_PROGRAMS)
 
 # -O2 is forced because unoptimized kernels keep their sums in memory, where the sanitizer would
-# check every access to them, and the tests would take many times as long.
+# check every access to them, and the tests would take many times as long. In the kernels,
+# the checks of scopes and of each pointer are left out, as they make compiling five times as slow.
 sanitize: test-packages ## Run the tests under AddressSanitizer and UBSan
 	$(MAKE) test BUILD=$(BUILD)/sanitize \
-	    CFLAGS="$(CFLAGS) -O2 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	    CFLAGS="$(CFLAGS) -O2 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	    KERNEL_CFLAGS="-fno-sanitize-address-use-after-scope \
+	        -fno-sanitize=pointer-overflow,alignment,null,object-size,nonnull-attribute"
 
 test-monitoring: $(PROGRAMS) $(VENV)/bin/uv ## Test the dashboard, /metrics and moed-load's traffic
 	$(REQUIRE) chromium prometheus

@@ -35,7 +35,6 @@ FUZZERS      ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c)
 FUZZ_SECONDS ?= 300
 
 # The kernels parse nothing, and instrumenting them would add minutes to the build.
-$(BUILD)/experts/kernels/%.o: private override CFLAGS += $(KERNEL_CFLAGS)
 fuzz: ## Fuzz each parser for FUZZ_SECONDS=300, or only FUZZERS="json npy"
 	$(REQUIRE) clang libclang-rt-dev libomp-dev
 	$(MAKE) $(FUZZERS:%=fuzz-%) BUILD=$(BUILD)/fuzz CC=clang KERNEL_CFLAGS=-fno-sanitize=all \
