@@ -178,7 +178,8 @@ struct moed_model_info {
     size_t servable_count;
 };
 
-/* Reads and checks a checkpoint's headers, but none of its weights, so it is quick. */
+/* Makes a model, for moed_close to free. It reads and checks the checkpoint's headers, but none of
+ * its weights, so it is quick. options may be NULL. After a failure, *model is NULL. */
 int moed_open(const struct moed_options *options, struct moed_model **model, char *error);
 void moed_close(struct moed_model *model);
 
@@ -211,7 +212,8 @@ int moed_estimate(const struct moed_model *model, const struct moed_scenario *sc
 typedef bool moed_progress(void *context, size_t bytes_done);
 
 /* Reads, checks and packs the weights. 0 threads means one for each CPU that the process may use.
- * progress may be NULL. After a failure, the model can only be closed. */
+ * progress may be NULL. It refuses a second call, weights too large for the process's memory, and
+ * files that have changed since moed_open. After a failure, the model can only be closed. */
 int moed_load(struct moed_model *model, unsigned threads, moed_progress *progress, void *context,
               char *error);
 
@@ -243,9 +245,12 @@ struct moed_packing {
  * tensor's data is not read. Of bf16, about a quarter of that memory is never touched. */
 size_t moed_packed_bytes(const struct moed_tensor *tensor, const char *isa);
 
-/* Nothing points into the tensor afterwards. packing may be NULL. */
+/* Checks a tensor, and packs a copy of its matrices for the kernels, with their exact values.
+ * Nothing points into the tensor afterwards. packing may be NULL. */
 int moed_pack(const struct moed_tensor *tensor, const struct moed_packing *packing,
               struct moed_matrices **matrices, char *error);
+
+/* Frees the matrices, but not any memory that the caller gave in moed_packing. */
 void moed_matrices_destroy(struct moed_matrices *matrices);
 
 /* The 64-bit FNV-1a hash of the first 256 bytes (or all, if fewer) of each matrix in turn, or 0 if
@@ -265,6 +270,8 @@ struct moed_linear {
  * holds the gate's rows and then as many of the up's, a multiple of 32, and so does each bias. */
 int moed_layer_create(const struct moed_linear projections[MOED_PROJECTION_COUNT],
                       struct moed_layer **layer, char *error);
+
+/* Frees a layer from moed_layer_create, but not the matrices that it borrows. */
 void moed_layer_destroy(struct moed_layer *layer);
 
 /* Running ------------------------------------------------------------------------------------ */
@@ -280,7 +287,7 @@ int moed_workspace_create(const struct moed_model *model, unsigned threads, size
                           struct moed_workspace **workspace, char *error);
 void moed_workspace_destroy(struct moed_workspace *workspace);
 
-/* Changes the number of threads for the calls that follow. */
+/* Changes the number of threads for the calls that follow. 0 is as for moed_workspace_create. */
 int moed_workspace_set_threads(struct moed_workspace *workspace, unsigned threads, char *error);
 
 enum moed_operation {
@@ -336,10 +343,12 @@ int moed_run(struct moed_workspace *workspace, const struct moed_layer *layer,
              struct moed_span *spans, size_t span_count, char *error);
 
 /* The largest top_k that the router can fill for every token without the excluded experts, which
- * are as in moed_span. A router that keeps to a few groups may pick those with the fewest left. */
+ * are as in moed_span. A router that keeps to a few groups may pick those with the fewest left.
+ * With NULL, no expert is excluded. */
 unsigned moed_max_top_k(const struct moed_layer *layer, const bool *excluded);
 
-/* The span that holds some consecutive tokens of another, whose top_k is not 0. */
+/* The span that holds some consecutive tokens of another, whose top_k is not 0. It points into the
+ * same buffers. */
 struct moed_span moed_slice(const struct moed_layer_info *layer, const struct moed_span *span,
                             size_t first_token, size_t tokens);
 
@@ -353,7 +362,8 @@ struct moed_product {
     float *y;               /* [tokens][top_k][rows], which may not overlap x */
 };
 
-/* With MOED_ERR_OVERFLOW, all of y has been written, and some of it is not finite. */
+/* Checks a product's pointers and choices, grows the workspace if need be, and computes y. With
+ * MOED_ERR_OVERFLOW, all of y has been written, and some of it is not finite. */
 int moed_multiply(struct moed_workspace *workspace, const struct moed_product *product,
                   char *error);
 

@@ -31,15 +31,16 @@ struct moed_matrices {
     struct expert experts[];
 };
 
-/* The engine's functions return enum status and fill in a struct error. Those are the statuses and
- * the buffer of moed.h under shorter names, which model.c asserts. */
+/* Casts a caller's error buffer to a struct error. The engine's enum status and struct error are
+ * the statuses and the buffer of moed.h under shorter names, which model.c asserts. */
 static inline struct error *as_error(char *buffer)
 {
     return (struct error *)buffer;
 }
 
-/* Replaces 0 by the number of CPUs that the process may use. */
+/* Replaces 0 by the number of CPUs that the process may use. More than MOED_MAX_THREADS is
+ * ERR_USAGE. */
 MUST_CHECK enum status choose_threads(unsigned *threads, struct error *err);
 
-/* Replaces 0 by the default. */
+/* Replaces 0 by the default of 512. More than MOED_MAX_BATCH_TOKENS is ERR_USAGE. */
 MUST_CHECK enum status choose_batch_tokens(size_t *tokens, struct error *err);

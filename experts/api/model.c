@@ -30,6 +30,7 @@ const char *moed_version(void)
     return MOED_VERSION;
 }
 
+/* Fails with ERR_USAGE unless weights is a value of its enum. */
 static enum status check_weights(enum moed_weights weights, struct error *err)
 {
     if ((unsigned)weights >= MOED_WEIGHTS_COUNT)
@@ -67,7 +68,8 @@ static void describe_layer(struct moed_model *m, size_t i)
     };
 }
 
-/* Collects the name of the kernel for each format that the model's experts use. */
+/* Lists in m->kernels the name of the kernel for each format that the model's routed or shared
+ * experts use, once each. */
 static void list_kernels(struct moed_model *m)
 {
     bool used[FORMAT_COUNT] = {0};
@@ -87,6 +89,9 @@ static void list_kernels(struct moed_model *m)
             m->kernels[count++] = isa_kernel_name(m->model->isa, format);
 }
 
+/* Checks the options, chooses the instruction set, opens the checkpoint, plans the weights' memory,
+ * and fills in the descriptions of the model and its layers. It loads no weights. After a failure,
+ * the caller must still close m. */
 static enum status open_model(const struct moed_options *options, struct moed_model *m,
                               struct error *err)
 {

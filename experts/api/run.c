@@ -43,7 +43,9 @@ enum status choose_batch_tokens(size_t *tokens, struct error *err)
     return OK;
 }
 
-/* Readies the scratch memory for a layer's demands, and replaces it if it is too small for them. */
+/* Readies the scratch memory for a layer's demands and the current number of threads. If it is too
+ * small for either, one that covers both the old needs and the new replaces it, so it never
+ * shrinks. A failure keeps the old memory. */
 static enum status make_room(struct moed_workspace *ws, const struct demands *demands,
                              struct error *err)
 {
@@ -61,7 +63,8 @@ static enum status make_room(struct moed_workspace *ws, const struct demands *de
     return OK;
 }
 
-/* Settles a new workspace's defaults, and sizes it for the model if there is one. */
+/* Checks a new workspace's threads and batch size, with defaults for 0, and allocates its lists of
+ * slices. If there is a model, it also allocates scratch memory for all the model's layers. */
 static enum status fill_workspace(struct moed_workspace *ws, const struct moed_model *model,
                                   struct error *err)
 {
@@ -113,11 +116,14 @@ int moed_workspace_set_threads(struct moed_workspace *workspace, unsigned thread
 
 /* Checking ----------------------------------------------------------------------------------- */
 
+/* Whether a span is MOED_FORWARD or MOED_ROUTE, and does not bring its own routing. */
 static bool uses_router(const struct moed_span *span)
 {
     return span->operation <= MOED_ROUTE && !span->routed;
 }
 
+/* Refuses a span's activation if its function, numbers or soft caps are invalid. It also refuses a
+ * MOED_EXPERTS span with no activation, if the layer has none of its own. */
 static enum status check_activation(const struct moed_layer *layer, const struct moed_span *span,
                                     struct error *err)
 {
@@ -139,6 +145,8 @@ static enum status check_activation(const struct moed_layer *layer, const struct
     return OK;
 }
 
+/* Checks that the layer can do what a span asks: a known operation, no routing in a layer that has
+ * only experts, a projection that exists, a top_k within the limit, and a valid activation. */
 static enum status check_operation(const struct moed_layer *handle, const struct moed_span *span,
                                    struct error *err)
 {
@@ -166,7 +174,8 @@ unsigned moed_max_top_k(const struct moed_layer *layer, const bool *excluded)
     return excluded ? routing_most_without(rule, excluded) : routing_most_experts(rule);
 }
 
-/* Checks what a span asks of the router: its logits, and routing without some experts. */
+/* Refuses logits or excluded in a span that uses no router, and exclusions that could leave a token
+ * fewer than top_k experts. */
 static enum status check_router_options(const struct moed_layer *layer,
                                         const struct moed_span *span, struct error *err)
 {
@@ -180,6 +189,7 @@ static enum status check_router_options(const struct moed_layer *layer,
     return OK;
 }
 
+/* Fails with ERR_USAGE unless each of the `pairs` expert numbers is from 0 to count - 1. */
 static enum status check_experts(const int32_t *experts, size_t pairs, unsigned count,
                                  struct error *err)
 {
@@ -190,7 +200,9 @@ static enum status check_experts(const int32_t *experts, size_t pairs, unsigned 
     return OK;
 }
 
-/* Checks what a span that uses the router must bring besides x, in the layers that need more. */
+/* Checks what a span that uses the router must bring besides x: router_x if the router reads that,
+ * or token_ids within the vocabulary if the layer routes by id. A layer that routes by id also
+ * refuses excluded experts, and any top_k but its own. */
 static enum status check_router_inputs(const struct layer *layer, const struct moed_span *span,
                                        struct error *err)
 {
@@ -213,6 +225,8 @@ static enum status check_router_inputs(const struct layer *layer, const struct m
     return OK;
 }
 
+/* Checks a whole span against a layer: its operation and options and, unless it has no tokens, that
+ * its buffers are there and that the router's inputs or the given experts are valid. */
 static enum status check_span(const struct moed_layer *handle, const struct moed_span *span,
                               struct error *err)
 {
@@ -263,7 +277,8 @@ struct moed_span moed_slice(const struct moed_layer_info *layer, const struct mo
     return slice;
 }
 
-/* Runs the batch that has been put together, and starts an empty one. */
+/* Runs the batch that has been put together, if any, and starts an empty one. Where a slice
+ * overflowed, it records the first such token in the caller's span. */
 static void flush(struct moed_workspace *ws, const struct layer *layer)
 {
     if (ws->slice_count)
@@ -278,6 +293,7 @@ static void flush(struct moed_workspace *ws, const struct layer *layer)
     ws->room = workspace_limit(ws->workspace);
 }
 
+/* Whether two activations are equal in every member, or both NULL. */
 static bool same_activation(const struct moed_activation *a, const struct moed_activation *b)
 {
     return a == b ||
@@ -286,7 +302,8 @@ static bool same_activation(const struct moed_activation *a, const struct moed_a
             a->gate_soft_cap == b->gate_soft_cap && a->up_soft_cap == b->up_soft_cap);
 }
 
-/* Adds a span's tokens to the batch, and runs the batch whenever it is full. */
+/* Adds a span's tokens to the batch, in slices. It runs the batch whenever that is full, and first
+ * if the batch has another activation. A MOED_PROJECT span joins no batch, and runs at once. */
 static void add_span(struct moed_workspace *ws, const struct moed_layer *layer,
                      struct moed_span *span)
 {
@@ -318,7 +335,7 @@ static void add_span(struct moed_workspace *ws, const struct moed_layer *layer,
 }
 
 /* What a layer needs of a workspace. A layer from moed_pack or moed_layer_create has no top_k of
- * its own, so the caller's counts. */
+ * its own, so its demand is raised to the caller's top_k. Any other layer ignores top_k. */
 static struct demands demands_of(const struct moed_layer *layer, unsigned top_k)
 {
     struct demands demands = layer->demands;
@@ -328,6 +345,7 @@ static struct demands demands_of(const struct moed_layer *layer, unsigned top_k)
     return demands;
 }
 
+/* Fails with ERR_OVERFLOW, and a message that names the token. */
 static enum status report_overflow(size_t token, struct error *err)
 {
     return fail(err, ERR_OVERFLOW, "token %zu is not finite, or its result overflows f32", token);

@@ -8,7 +8,8 @@
 
 /* Packing ------------------------------------------------------------------------------------ */
 
-/* The storage type with this name, in upper or lower case; STORAGE_COUNT if there is none. */
+/* The GGUF storage type with this name, in upper or lower case; STORAGE_COUNT if the name is NULL,
+ * or is no type that moed reads. */
 static enum storage storage_of(const char *type)
 {
     char name[16] = "";
@@ -48,6 +49,7 @@ static enum status describe_tensor(const struct moed_tensor *tensor, struct stor
     return OK;
 }
 
+/* Describes a tensor's matrix n, given the description of its first. */
 static struct stored nth_matrix(const struct moed_tensor *tensor, struct stored first, size_t n)
 {
     first.values.offset =
@@ -89,8 +91,10 @@ size_t moed_packed_bytes(const struct moed_tensor *tensor, const char *isa_cap)
     return layout_block_bytes(&layout);
 }
 
-/* Lays out the tensor's matrices in one block of memory, and packs them there. sources and
- * placements each have room for all the matrices, and sources[0] describes the first. */
+/* Lays out the tensor's matrices in one block of memory, packs them there, and makes m a ready
+ * layer of them. The block is packing.memory, which must be aligned, or else a new one that m owns.
+ * sources and placements each have room for all the matrices, and sources[0] describes the
+ * first. */
 static enum status pack(const struct moed_tensor *tensor, struct moed_packing packing,
                         struct stored *sources, struct placement *placements,
                         struct moed_matrices *m, struct error *err)
@@ -171,12 +175,14 @@ struct rows {
     size_t first, count;
 };
 
+/* Expert 0's matrix, whose shape all the projection's matrices have. */
 static const struct matrix *first_matrix(const struct moed_linear *linear)
 {
     return &linear->matrices->experts->up.matrix;
 }
 
-/* Which rows of its matrices a projection takes: all, or half if gate and up share them. */
+/* Which rows of its matrices a projection takes: all, or none if it has no matrices. If gate and up
+ * share theirs, gate takes the first half and up the second. */
 static struct rows rows_of(const struct moed_linear *linears, enum moed_projection p)
 {
     size_t rows = linears[p].matrices ? first_matrix(&linears[p])->rows : 0;
@@ -186,6 +192,9 @@ static struct rows rows_of(const struct moed_linear *linears, enum moed_projecti
     return (struct rows){p == MOED_UP ? rows / 2 : 0, rows / 2};
 }
 
+/* Checks that the matrices can form a layer: up and down are there, gate and up match down in
+ * number and have its shape transposed, and all are packed for one instruction set. Matrices that
+ * gate and up share must split into whole panels. */
 static enum status check_shapes(const struct moed_linear *linears, struct error *err)
 {
     const struct moed_matrices *up = linears[MOED_UP].matrices, *down = linears[MOED_DOWN].matrices;
@@ -213,7 +222,8 @@ static enum status check_shapes(const struct moed_linear *linears, struct error 
     return OK;
 }
 
-/* The floats that one expert's copies of a projection's bias and scale take. */
+/* The floats that one expert's copies of a projection's bias and scale take. A bias is padded to
+ * whole panels. */
 static size_t floats_copied(const struct moed_linear *linear, struct rows rows)
 {
     return (linear->biases ? round_up(rows.count, PANEL_ROWS) : 0) + (linear->scales != NULL);

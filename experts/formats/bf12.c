@@ -71,8 +71,9 @@ static bool index_by_census(uint8_t highs[VALUES], uint8_t *table)
     return true;
 }
 
-/* Packs one nibble of each byte, the low one if shift is 0 and the high one if it is 4. Each two
- * planes of bytes become one plane of nibbles. */
+/* Packs one nibble of each of a step's 1,024 bytes, the low one if shift is 0 and the high one if
+ * it is 4. Each two planes of bytes become one plane of nibbles, with the first in the low
+ * halves. */
 static ALWAYS_INLINE void fold(const uint8_t *restrict bytes, unsigned shift,
                                uint8_t *restrict nibbles)
 {

@@ -219,6 +219,8 @@ static ALWAYS_INLINE size_t format_high_bits_offset(const struct format *f)
     return format_nibbles_offset(f) + planes * WORD_PLANE;
 }
 
+/* The size of one group's header in a panel: its scales, mins, 4-bit subscales and high bits of
+ * indexes, or else bf12's table. */
 static ALWAYS_INLINE size_t format_header_bytes(const struct format *f)
 {
     const struct codebook *book = format_codebook(f);
@@ -229,12 +231,15 @@ static ALWAYS_INLINE size_t format_header_bytes(const struct format *f)
            codebook_index_planes(book) * codebook_high_bits(book) * WORD_PLANE;
 }
 
-/* The size of the subscales and submins with which a step begins. Its codes follow them. */
+/* The size of the subscales and submins with which a step begins, before its codes. It is 0 if they
+ * have 4 bits, since those lie in the header. */
 static ALWAYS_INLINE size_t format_subscale_bytes(const struct format *f)
 {
     return format_has_nibble_subscales(f) ? 0 : format_subscale_planes(f) * PANEL_ROWS;
 }
 
+/* The size of one step of a panel: its 8-bit subscales and submins, and its codes, but no
+ * header. */
 static ALWAYS_INLINE size_t format_step_bytes(const struct format *f)
 {
     return format_subscale_bytes(f) + (size_t)f->bits * WORD_PLANE;

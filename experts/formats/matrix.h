@@ -15,16 +15,19 @@ struct matrix {
  * format has no group size of its own. */
 struct matrix matrix_shape(enum format_id format, size_t rows, size_t cols, unsigned group);
 
+/* The number of panels, with a partly filled last one counted. */
 static inline size_t matrix_panels(const struct matrix *m)
 {
     return divide_up(m->rows, PANEL_ROWS);
 }
 
+/* The number of steps in each panel, with a partly filled last one counted. */
 static inline size_t matrix_steps(const struct matrix *m)
 {
     return divide_up(m->cols, STEP);
 }
 
+/* The size of all the packed panels, with their padding, but without any bf12 spills. */
 static inline size_t matrix_bytes(const struct matrix *m)
 {
     return matrix_panels(m) * m->panel_bytes;

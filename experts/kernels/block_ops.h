@@ -75,7 +75,8 @@ static ALWAYS_INLINE float soft_cap(float x, float cap)
     return fabsf(t) < 0.3F ? x * series : cap * (1 - 2 / (1 + exp_f32(2 * t)));
 }
 
-/* activate_with for a gated Swish that has soft caps. */
+/* Replaces up with the hidden values of a gated Swish that has soft caps: soft_cap(gate) *
+ * sigmoid(beta * gate) * (soft_cap(up) + up_offset). */
 static void activate_soft_capped(struct moed_activation a, const float *gate, float *up,
                                  size_t values)
 {
@@ -85,6 +86,8 @@ static void activate_soft_capped(struct moed_activation a, const float *gate, fl
                 (soft_cap(up[i], a.up_soft_cap) + a.up_offset);
 }
 
+/* Replaces count blocks of STEP floats in up with the hidden values that moed.h defines, with any
+ * limit or soft caps. gate is NULL for an ungated expert, which gets only the function. */
 static void activate(const struct moed_activation *activation, const float *gate, float *up,
                      size_t count)
 {
@@ -115,7 +118,7 @@ enum { ENCODED_AT_ONCE = 16, HALF_STEP = STEP / 2 };
 
 /* The largest magnitude among a block's values, with the first 16 multiplied by first_half_factor.
  * They are compared as integers, which ranks NaN highest, so that a NaN reaches the scale and then
- * the result. */
+ * the result. It is at least 2^-118, even for a block of zeros. */
 static ALWAYS_INLINE float largest_magnitude(const float *values, float first_half_factor)
 {
     int32_t largest = 0;
@@ -140,7 +143,7 @@ static ALWAYS_INLINE struct two_sums separate(int32_t both)
     return (struct two_sums){(int16_t)both, (both - (int16_t)both) / 65536};
 }
 
-/* -8 times each sum, as two 16-bit halves. */
+/* -8 times each sum, packed as the low and the high 16 bits of one word. */
 static ALWAYS_INLINE int32_t narrow_correction(struct two_sums sums)
 {
     return (int32_t)((uint16_t)(-8 * sums.low) | (uint32_t)(-8 * sums.high) << 16);
@@ -189,7 +192,8 @@ static ALWAYS_INLINE int32_t correct_wide(const int32_t *restrict codes, bool pa
     return sums.low;
 }
 
-/* Replaces the corrections of an OPERAND_I8 block by the totals of its two halves. */
+/* Replaces the corrections of an OPERAND_I8 block by the totals of its two halves. A total is the
+ * block's scale times the sum of 16 codes. */
 static ALWAYS_INLINE void total_halves(struct i8_block *block)
 {
     int32_t first = block->first_correction / -128, second = block->correction / -128 - first;
@@ -198,7 +202,8 @@ static ALWAYS_INLINE void total_halves(struct i8_block *block)
     block->second_total = block->scale * (float)second;
 }
 
-/* Fills a block from its codes and its scale. */
+/* Fills a block from its codes and its scale: the codes as bytes, the scale, the total, and the
+ * corrections that the operand needs. */
 static ALWAYS_INLINE void finish_block(enum operand operand, const int32_t *restrict codes,
                                        float scale, struct i8_block *restrict block)
 {
@@ -212,7 +217,8 @@ static ALWAYS_INLINE void finish_block(enum operand operand, const int32_t *rest
     block->total = scale * (float)sum;
 }
 
-/* Rounds up to ENCODED_AT_ONCE blocks of floats to 8 bits, each with its own scale. */
+/* Rounds count blocks of floats, at most ENCODED_AT_ONCE, to 8 bits. Each gets its own scale, and
+ * the totals and corrections that the operand needs. */
 static ALWAYS_INLINE void encode_i8(enum operand operand, const float *values, size_t count,
                                     struct i8_block *blocks)
 {
@@ -235,6 +241,7 @@ static ALWAYS_INLINE void encode_i8(enum operand operand, const float *values, s
         total_halves(&blocks[b]);
 }
 
+/* Converts count blocks of STEP floats to an operand: a plain copy, bf16, or struct i8_block. */
 static void encode(enum operand operand, const float *values, size_t count, void *blocks)
 {
     if (operand == OPERAND_F32) {
@@ -250,6 +257,8 @@ static void encode(enum operand operand, const float *values, size_t count, void
     }
 }
 
+/* Adds one expert's outputs, [panels][count][PANEL_ROWS], to the totals of the tokens that its
+ * pairs name, [token][panels][PANEL_ROWS]. If weighted, each is multiplied by its pair's weight. */
 static void merge(float *totals, const float *outputs, size_t panels, const struct pair *pairs,
                   size_t count, bool weighted)
 {
@@ -276,6 +285,9 @@ static ALWAYS_INLINE uint32_t exponent_carry(float value)
     return (f32_to_bits(value) & 0x7f800000) + 0x00800000;
 }
 
+/* Copies count floats, finite or not, and returns whether all are finite. The source is in runs of
+ * PANEL_ROWS floats that begin from_pitch floats apart, and `to` is contiguous. If `to` is NULL, it
+ * only checks. */
 static bool copy_finite(float *to, const float *from, size_t count, size_t from_pitch)
 {
     uint32_t carries[PANEL_ROWS] = {0}, any = 0;

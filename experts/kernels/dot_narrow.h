@@ -13,7 +13,7 @@
 #include "experts/kernels/vector.h"
 
 /* Prepares a quad for int_dot. 8-bit codes are made signed, since two unsigned products would
- * overflow a lane. */
+ * overflow a lane. Narrower codes stay as they are. */
 static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
 {
     return codes.bits == 8 ? quad ^ 0x80808080 : quad;
@@ -34,7 +34,8 @@ static ALWAYS_INLINE vi32 int_start(struct codes codes, vu32 correction, vu32 le
     return (vi32)(for_eight << __builtin_ctz(codes.offset / 8));
 }
 
-/* Adds the products of a quad of weights and a quad of inputs to dots. */
+/* Adds the products of a quad of weights and a quad of inputs to dots. They add up in 16-bit lanes
+ * for codes of up to 6 bits, and in 32-bit lanes for wider ones. */
 static ALWAYS_INLINE vi32 int_dot(struct codes codes, vi32 dots, vu32 weights, vu32 x)
 {
     vu16 products = multiply_pairs(codes.bits == 8, weights, x);

@@ -3,6 +3,8 @@
 
 #include "experts/kernels/vector.h"
 
+/* For each lane, takes that byte of the lane's word in indexes, and loads the first word of the
+ * pair that it picks. If second is not NULL, its negative lanes get the pair's second word. */
 static ALWAYS_INLINE vu32 gather(const uint32_t *pairs, const uint8_t *indexes, size_t byte,
                                  const vi32 *second)
 {

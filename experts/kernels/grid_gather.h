@@ -42,7 +42,8 @@ static ALWAYS_INLINE vu32 signed_codes(const struct codebook *book, const vu32 *
     return entries[q] | ((q % 2 ? signs >> (1 + q / 2) : signs << (3 - q / 2)) & 0x08080808);
 }
 
-/* Decodes the weights of the cursor's step, for INT_WIDTH vectors of rows from first_vector on. */
+/* Decodes the weights of the cursor's step, for INT_WIDTH vectors of rows from first_vector on.
+ * They come out as int_weights gives them, signed by the step's signs but not yet scaled. */
 static ALWAYS_INLINE void grid_decode(const struct format *f, const struct step_cursor *at,
                                       size_t first_vector, vu32 weights[QUADS][INT_WIDTH])
 {

@@ -3,9 +3,8 @@
 
 #include "experts/kernels/vector.h"
 
-/* The header's plane for bit 8 + bit of the indexes in one plane. The step has bit cursor_place of
- * each byte.
- */
+/* Loads the header's plane that holds bit 8 + bit of one plane of indexes, for the rows of vector
+ * v. It has the whole group's bits: the cursor's step has bit cursor_place of each byte. */
 static ALWAYS_INLINE vu32 load_high_bits(const struct format *f, const struct step_cursor *at,
                                          size_t plane, size_t bit, size_t v)
 {

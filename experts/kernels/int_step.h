@@ -101,6 +101,7 @@ static ALWAYS_INLINE vf32 load_min(const struct format *f, const struct step_cur
  * product. */
 enum { MOST_SEGMENTS = 2 };
 
+/* The number of segments in a step: 2 if each half has its own subscale, or else 1. */
 static ALWAYS_INLINE size_t step_segments(const struct format *f)
 {
     return f->subscales == 2 ? 2 : 1;
@@ -112,7 +113,9 @@ struct int_patch {
     vf32 scales[MOST_SEGMENTS][INT_WIDTH], mins[MOST_SEGMENTS][INT_WIDTH];
 };
 
-/* Decodes the cursor's step into a patch, for INT_WIDTH vectors of rows from first_vector on. */
+/* Decodes the cursor's step into a patch, for INT_WIDTH vectors of rows from first_vector on. The
+ * patch gets the weights as the dot product takes them, and each segment's scales and mins as
+ * floats. */
 static ALWAYS_INLINE void int_decode(struct int_patch *patch, const struct format *f,
                                      const struct step_cursor *at, size_t first_vector)
 {

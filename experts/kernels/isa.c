@@ -12,7 +12,8 @@
 
 #include <cpuid.h>
 
-/* __builtin_cpu_supports knows these two only in the newest compilers. */
+/* Whether the CPU has F16C. __builtin_cpu_supports knows this feature and the next only in the
+ * newest compilers. */
 static bool has_f16c(void)
 {
     unsigned ecx, unused;

@@ -10,12 +10,14 @@ struct isa;
  * An unknown name is ERR_USAGE, with the known ones in the message. */
 MUST_CHECK enum status isa_choose(const char *cap, const struct isa **isa, struct error *err);
 
-/* The sets that the CPU runs, from portable at 0 up to the best; then NULL. */
+/* The set with this index among those that the CPU runs, from portable at 0 up to the best. It is
+ * NULL past the last. */
 const struct isa *isa_available(size_t index);
 
 const char *isa_name(const struct isa *isa);
 
-/* Whether bf16 weights should be packed as FORMAT_BF12, because this set then runs them faster. */
+/* Whether bf16 weights should be packed as FORMAT_BF12, because this set then runs them faster.
+ * That holds for every set but portable. */
 bool isa_packs_bf16(const struct isa *isa);
 
 /* The name of the kernel that multiplies this format, such as "bf16/avx2". */

@@ -115,5 +115,6 @@ struct isa {
     const struct block_ops *ops;
 };
 
-/* The kernel for a format: the set's own, or else that of the nearest base that has one. */
+/* The kernel for a format: the set's own, or else that of the nearest base that has one. A base
+ * that the CPU cannot run is passed over. */
 const struct kernel *isa_kernel(const struct isa *isa, enum format_id format);

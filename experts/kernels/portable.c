@@ -24,6 +24,7 @@ static ALWAYS_INLINE vf32 widen_f16(vhalves halves)
     return (vf32)((bits & 0x8000) << 16 | (vu32)((small & subnormal) | (~small & normal)));
 }
 
+/* Loads a signed byte for each lane, and extends it to 32 bits. */
 static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
 {
     return (vi32){(int8_t)from[0], (int8_t)from[1], (int8_t)from[2], (int8_t)from[3]};
@@ -34,6 +35,7 @@ static ALWAYS_INLINE vu32 load_table(const uint8_t table[16])
     return load_words(table);
 }
 
+/* Replaces each byte of nibbles, from 0 to 15, by that byte of the table. */
 static ALWAYS_INLINE vu32 lookup(vu32 table, vu32 nibbles)
 {
     const uint8_t *entries = (const void *)&table;
@@ -55,12 +57,14 @@ static ALWAYS_INLINE vi16 widen_byte(bool is_signed, vu32 bytes, size_t which)
     return is_signed ? (vi16)high >> 8 : (vi16)(high >> 8);
 }
 
+/* Sums two byte products in each 16-bit lane. x is signed, and the weights are if is_signed. */
 static ALWAYS_INLINE vu16 multiply_pairs(bool is_signed, vu32 weights, vu32 x)
 {
     return (vu16)(widen_byte(is_signed, weights, 0) * widen_byte(true, x, 0) +
                   widen_byte(is_signed, weights, 1) * widen_byte(true, x, 1));
 }
 
+/* Adds the two signed 16-bit lanes of each 32-bit word. */
 static ALWAYS_INLINE vi32 add_halves(vu16 lanes)
 {
     return ((vi32)((vu32)lanes << 16) >> 16) + ((vi32)lanes >> 16);

@@ -73,8 +73,9 @@ static ALWAYS_INLINE void prefetch_patch(const struct format *f, const struct st
     prefetch(at->ahead + word / FLOAT_DEPTH * share, share);
 }
 
-/* Multiplies a step by a single token. Its speed is set by the latency of the sums, so all the
- * panel's sums stay in registers, and each weight is used as soon as it is decoded. */
+/* Multiplies a step by a single token, adds the results to out, and prefetches a later step. Its
+ * speed is set by the latency of the sums, so all the panel's sums stay in registers, and each
+ * weight is used as soon as it is decoded. */
 static ALWAYS_INLINE void float_step_alone(struct float_step step, const struct step_cursor *at,
                                            float *out)
 {
@@ -99,7 +100,8 @@ static ALWAYS_INLINE void float_step_alone(struct float_step step, const struct 
         store_floats(out + v * LANES, sums[v]);
 }
 
-/* Multiplies a step by any number of tokens, a patch at a time, and adds the results to sums. */
+/* Multiplies a step by any number of tokens, a patch at a time, and adds the results to sums. It
+ * also prefetches a later step. */
 static ALWAYS_INLINE void float_step(struct float_step step, const struct step_cursor *at,
                                      float *sums, size_t tokens)
 {
@@ -143,7 +145,8 @@ static ALWAYS_INLINE void close_group(const struct tile *tile, const uint8_t *he
     }
 }
 
-/* Runs a tile. A format with scales sums each group by itself, and scales the sum once. */
+/* Runs a tile: multiplies each step by all the tokens, and adds the results to the tile's sums. A
+ * format with scales sums each group by itself, and scales the sum once. */
 static ALWAYS_INLINE void float_tile(const struct tile tile, const struct format *f)
 {
     _Alignas(CACHE_LINE) float unscaled[TILE_TOKENS * PANEL_ROWS];

@@ -34,6 +34,7 @@ static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, siz
     return word % 2 ? pairs & 0xffff0000 : pairs << 16;
 }
 
+/* sums + weights * x in each lane, where the words of weights and x are the bits of f32. */
 static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 {
     return vector_fma((vf32)weights, (vf32)x, sums);

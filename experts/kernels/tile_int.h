@@ -22,9 +22,9 @@ static ALWAYS_INLINE vi32 start_segment(const struct format *f, const struct i8_
     return int_start(codes_of(f), to_end ? whole : first, segment ? first : none);
 }
 
-/* Multiplies a patch by a few tokens' blocks, and adds the results to out. Each segment of each
- * token is a chain of dependent instructions, so the chains are interleaved to hide their
- * latency. */
+/* Multiplies a patch by a few tokens' blocks, applies the scales and mins, and adds the results to
+ * out. Each segment of each token is a chain of dependent instructions, so the chains are
+ * interleaved to hide their latency. */
 static ALWAYS_INLINE void int_multiply(const struct format *f, const struct int_patch *patch,
                                        const struct i8_block *x, float *out, size_t tokens)
 {
@@ -53,8 +53,8 @@ static ALWAYS_INLINE void int_multiply(const struct format *f, const struct int_
         int_accumulate(f, patch, dots + t * segments * INT_WIDTH, &x[t], out + t * PANEL_ROWS);
 }
 
-/* Prefetches as many bytes as the cursor's step and its header take. A small header is counted with
- * every step, which is cheaper than testing for it. */
+/* Prefetches, from at->ahead on, as many bytes as the cursor's step and its header take. A small
+ * header is counted with every step, which is cheaper than testing for it. */
 static ALWAYS_INLINE void prefetch_step(const struct format *f, const struct step_cursor *at)
 {
     bool with_header = !format_has_nibble_subscales(f) || cursor_place(at) == 0;
@@ -62,7 +62,8 @@ static ALWAYS_INLINE void prefetch_step(const struct format *f, const struct ste
     prefetch(at->ahead, (with_header ? format_header_bytes(f) : 0) + format_step_bytes(f));
 }
 
-/* Runs a tile: decodes each step once, and multiplies it by all the tokens. */
+/* Runs a tile: decodes each step once, multiplies it by all the tokens, and adds the results to the
+ * tile's sums. */
 static ALWAYS_INLINE void int_tile(const struct tile tile, const struct format *f)
 {
     size_t at_once = INT_TOKENS / step_segments(f);

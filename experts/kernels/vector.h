@@ -41,6 +41,7 @@ static ALWAYS_INLINE vu32 load_words(const void *from)
     return words;
 }
 
+/* Loads a 16-bit element for each lane, which makes half a vector. */
 static ALWAYS_INLINE vhalves load_halves(const void *from)
 {
     vhalves halves;
@@ -69,6 +70,7 @@ static ALWAYS_INLINE vf32 load_floats(const void *from)
     return (vf32)load_words(from);
 }
 
+/* Loads one float into every lane. */
 static ALWAYS_INLINE vf32 splat_float(const void *from)
 {
     return (vf32)splat_word(from);
@@ -106,6 +108,7 @@ struct step_cursor {
     size_t count;                     /* of the steps so far, with this one */
 };
 
+/* A cursor that stands before the tile's first step, so cursor_next must come before any use. */
 static ALWAYS_INLINE struct step_cursor cursor_start(const struct tile *tile)
 {
     return (struct step_cursor){.rest = tile->weights};
@@ -125,7 +128,9 @@ static ALWAYS_INLINE bool cursor_between_groups(const struct step_cursor *at,
     return (at->count & (group_steps - 1)) == 0;
 }
 
-/* Moves the cursor to the next step, or returns false at the end of the tile. */
+/* Moves the cursor to the next step, or returns false at the end of the tile. It passes over a new
+ * group's header, and also updates the tokens' blocks and the address to prefetch, which runs on
+ * into tile->next near the end. */
 static ALWAYS_INLINE bool cursor_next(struct step_cursor *at, const struct tile *tile,
                                       const struct format *f)
 {

@@ -31,7 +31,8 @@ static bool is_forward(const struct moed_span *span)
     return span->y && span->operation != MOED_EXPERTS;
 }
 
-/* The plain layer that a stage runs. The shared expert's stage keeps its one expert in *shared. */
+/* The plain layer that a stage runs: the layer itself for the router, only its routed experts at
+ * the latent width, or a layer of one expert, which is the copy of the shared one in *shared. */
 static struct layer stage_layer(const struct layer *layer, enum stage stage, struct expert *shared)
 {
     *shared = layer->shared;
@@ -43,8 +44,9 @@ static struct layer stage_layer(const struct layer *layer, enum stage stage, str
         .d_model = layer->latent_in.matrix.rows, .rule = layer->rule, .experts = layer->experts};
 }
 
-/* What a span does in a stage; it has no tokens if it takes no part. first is the number of forward
- * tokens before it. */
+/* What a span does in a stage; it has no tokens if it takes no part. For the router, it loses its
+ * y. For the routed or shared experts, a forward span works in place in the latent buffers. first
+ * is the number of forward tokens before the span. */
 static struct moed_span stage_span(const struct latent_batch *batch, enum stage stage,
                                    struct moed_span span, size_t first)
 {
@@ -114,7 +116,8 @@ static void project(const struct latent_batch *batch, const struct projection *p
             y[token * rows + i] = y[token * rows + i] * scale + (bias ? bias[i] : 0);
 }
 
-/* Records in the workspace's places where each forward token comes from. */
+/* Records in the workspace's places where each forward token comes from. It also sets batch->tokens
+ * to their number. */
 static void place_tokens(struct latent_batch *batch)
 {
     batch->tokens = 0;
@@ -123,7 +126,8 @@ static void place_tokens(struct latent_batch *batch)
             batch->ws->places[batch->tokens++] = (struct place){span, index, 0};
 }
 
-/* Copies the forward tokens of all the spans into the workspace, one after another. */
+/* Copies the forward tokens of all the spans into the workspace, one after another. It also counts
+ * and places them. */
 static void read_tokens(struct latent_batch *batch)
 {
     const struct workspace *ws = batch->ws;
@@ -136,7 +140,8 @@ static void read_tokens(struct latent_batch *batch)
                d_model * sizeof(float));
 }
 
-/* Gives each forward token the sum of its routed experts and of the shared one, if there is one. */
+/* Writes into each forward token's y the sum of its routed experts and of the shared one, if there
+ * is one. A sum that is not finite is recorded in the span's overflow. */
 static void write_outputs(struct latent_batch *batch)
 {
     const struct workspace *ws = batch->ws;
@@ -159,7 +164,8 @@ static void write_outputs(struct latent_batch *batch)
     }
 }
 
-/* Takes a batch through the stages that are drawn at the top of this file. */
+/* Takes a batch through the stages that are drawn at the top of this file. It sets each span's
+ * overflow. */
 static void run_latent(struct latent_batch *batch)
 {
     const struct layer *layer = batch->layer;

@@ -25,7 +25,8 @@ static bool runs_shared(const struct layer *layer, const struct moed_span *span)
     return span->y && span->operation != MOED_EXPERTS && has_matrix(&layer->shared.up);
 }
 
-/* Records in the token's span that the token, or its result, is not finite. */
+/* Records in the token's span that the token, or its result, is not finite. The span keeps the
+ * lowest such index, and any thread may call this. */
 static void note_overflow(struct place place)
 {
 #pragma omp critical(overflow)
@@ -48,7 +49,9 @@ static void schedule_router(const struct batch *batch)
     }
 }
 
-/* Numbers the spans' tokens and pairs as one batch, and schedules the router's tasks. */
+/* Numbers the spans' tokens and pairs as one batch, in the workspace's places, and resets each
+ * span's overflow. It notes whether the router and the shared expert's gate must run, and schedules
+ * their tasks. */
 static struct batch open_batch(const struct layer *layer, struct workspace *ws,
                                struct moed_span *spans, size_t span_count)
 {
@@ -73,7 +76,9 @@ static struct batch open_batch(const struct layer *layer, struct workspace *ws,
     return batch;
 }
 
-/* Converts one token to each operand that the layer's gate and up kernels take. */
+/* Converts one token into the workspace's inputs, once for each operand but f32 that the layer's
+ * kernels take. If no router read the token, it also notes an overflow unless the token is
+ * finite. */
 static void encode_token(const struct batch *batch, size_t token)
 {
     const struct workspace *ws = batch->ws;
@@ -92,7 +97,8 @@ static void encode_token(const struct batch *batch, size_t token)
     }
 }
 
-/* Runs one of the tasks that schedule_router made. */
+/* Runs one of the tasks that schedule_router made: some panels of the router's logits, or the
+ * shared expert's gate, for a run of tokens. The results go into the workspace. */
 static void compute_logits(const struct batch *batch, const struct worker *worker, struct task task)
 {
     size_t first = (size_t)task.item / 2 * ROUTER_TOKENS;
@@ -105,7 +111,10 @@ static void compute_logits(const struct batch *batch, const struct worker *worke
         project_logits(worker, &batch->layer->router, first, count, task, batch->ws->logits);
 }
 
-/* Turns a token's logits into its span's experts and weights, unless the caller gave those. */
+/* Turns a token's logits into its span's experts and weights, unless the caller gave those. It
+ * honours the span's exclusions and the layer's table of token ids, and copies the logits out if
+ * the span asks. Logits that are not finite count as an overflow, and all become 0. A layer with no
+ * router gives expert 0 a weight of 1. */
 static void choose_experts(const struct batch *batch, size_t token)
 {
     const struct layer *layer = batch->layer;
@@ -145,8 +154,9 @@ static void choose_experts(const struct batch *batch, size_t token)
         route_rescale(layer->weight_factors, place.span->top_k, experts, weights);
 }
 
-/* Writes a token's pairs into the workspace: one for each routed expert, and then the shared
- * expert's. A token that is only routed has none. */
+/* Writes a token's pairs into the workspace: one for each routed expert, with its weight or else 1,
+ * and then any for the shared expert, weighed by the sigmoid of its gate or else 1. A layer that
+ * averages the two halves the weights, but not a gate's. A span with no y gets no pairs. */
 static void list_pairs(const struct batch *batch, uint32_t token)
 {
     struct place place = batch->ws->places[token];
@@ -172,6 +182,8 @@ struct work {
     size_t panels, panel_cost;
 };
 
+/* The panels of a bundle's down matrix, or else of its up, and the cost of each for the bundle's
+ * tokens. A gate doubles the cost of up's panels. */
 static struct work bundle_work(const struct layer *layer, const struct bundle *bundle, bool down)
 {
     const struct expert *expert = layer_expert(layer, bundle->expert);
@@ -227,7 +239,8 @@ static float *spread_outputs(const struct batch *batch, struct task task)
            (first + (size_t)task.first_panel * bundle->count) * PANEL_ROWS;
 }
 
-/* Copies a merge task's columns of the totals into the y of every span that wants the sum. */
+/* Copies a merge task's columns of the totals into the y of every span that wants the sum. A result
+ * that is not finite is noted as an overflow. */
 static void write_outputs(const struct batch *batch, struct task task, const float *totals)
 {
     const size_t d_model = batch->layer->d_model, width = (size_t)task.panels * PANEL_ROWS;
@@ -242,7 +255,7 @@ static void write_outputs(const struct batch *batch, struct task task, const flo
 }
 
 /* Copies a task's columns of one bundle's outputs to the spans that want each expert's output by
- * itself. */
+ * itself. A result that is not finite is noted as an overflow. */
 static void write_unmerged(const struct batch *batch, struct task task, const float *expert_outputs)
 {
     const struct plan *plan = &batch->ws->plan;
@@ -263,7 +276,9 @@ static void write_unmerged(const struct batch *batch, struct task task, const fl
 }
 
 /* Computes a task's columns of every token's output: the weighted sum of its experts' down
- * projections, added in the order of the experts' indexes. */
+ * projections, added in the order of the experts' indexes. It runs those projections itself unless
+ * they had their own phase, and writes the sums, or else each expert's output, into the spans'
+ * y. */
 static void merge_columns(const struct batch *batch, const struct worker *worker, struct task task)
 {
     const struct layer *layer = batch->layer;
@@ -359,7 +374,8 @@ static void run_experts(const struct batch *batch, const struct worker *worker)
         merge_columns(batch, worker, ws->merge_tasks.tasks[i]);
 }
 
-/* Whether the batch reads enough weights for more than one thread to pay. */
+/* Whether the batch reads enough weights for more than one thread to pay: an estimated WORTH_A_TEAM
+ * bytes, with each matrix counted once for every token that it multiplies. */
 static bool needs_team(const struct batch *batch)
 {
     const struct layer *layer = batch->layer;

@@ -76,7 +76,7 @@ static inline const struct projection *expert_projection(const struct expert *ex
     return which == MOED_GATE ? &expert->gate : which == MOED_UP ? &expert->up : &expert->down;
 }
 
-/* The shared expert has the number that follows the routed ones. */
+/* The expert with this number. The shared expert has the number that follows the routed ones. */
 static inline const struct expert *layer_expert(const struct layer *layer, size_t expert)
 {
     return expert < layer->rule.experts ? &layer->experts[expert] : &layer->shared;
@@ -110,7 +110,8 @@ struct demands {
 /* The demands of some layers. It reads only their shapes and formats, so none need be loaded. */
 struct demands layer_demands(const struct layer *layers, size_t count, const struct isa *isa);
 
-/* Raises each of the demands to at least that in more. Returns whether any changed. */
+/* Raises each of the demands to at least that in more, except least_steps, which takes the smaller
+ * figure that is not 0. Returns whether any changed. */
 bool demands_merge(struct demands *demands, const struct demands *more);
 
 /* The thread team's scratch memory, sized once for the largest batch of any of some layers. */
@@ -122,7 +123,10 @@ struct workspace_options {
     size_t max_tokens;
 };
 
+/* The memory that workspace_create would allocate for these options. */
 size_t workspace_bytes(const struct workspace_options *options);
+
+/* Allocates a workspace and all its arrays as one mapping, or fails with ERR_MEMORY. */
 MUST_CHECK enum status workspace_create(const struct workspace_options *options,
                                         struct workspace **workspace, struct error *err);
 void workspace_destroy(struct workspace *workspace);

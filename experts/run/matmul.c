@@ -11,7 +11,9 @@ void matmul_warm(const uint8_t *first, size_t bytes)
         __builtin_prefetch(first + at);
 }
 
-/* Takes every panel and token through the steps from begin to end. */
+/* Multiplies all the job's panels and tokens over the steps from begin to end - 1, a tile at a
+ * time, and adds the results to the job's sums. The slab that begins at step 0 clears the sums
+ * first. */
 static void run_slab(const struct matmul *job, size_t begin, size_t end)
 {
     const struct matrix *m = job->matrix;

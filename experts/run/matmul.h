@@ -15,6 +15,7 @@ struct matmul {
     const uint8_t *next; /* the weights that this thread will read afterwards, if it knows */
 };
 
+/* Overwrites the job's sums with the products of its panels and its tokens, with no bias. */
 void matmul(const struct matmul *job);
 
 /* Prefetches the first PREFETCH_BYTES of what a job will read. It is not needed if the thread's

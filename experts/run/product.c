@@ -31,6 +31,7 @@ static const struct projection *projection_of(const struct pass *pass, size_t ex
     return expert_projection(&pass->layer->experts[expert], pass->span->projection);
 }
 
+/* The size of one encoded input, in the widest operand that any expert's matrix takes. */
 static size_t most_input_bytes(const struct pass *pass)
 {
     size_t bytes = operand_bytes(operand_of(pass->ws->isa, projection_of(pass, 0)));
@@ -62,7 +63,8 @@ static void plan_pass(const struct pass *pass)
                      schedule_panel_cost(steps, ws->plan.bundles[b].count));
 }
 
-/* Encodes the input of a bundle's nth pair into the bundle's [step][pair] blocks. */
+/* Encodes the input of a bundle's nth pair into the bundle's [step][pair] blocks. It reorders the
+ * values first if the expert's matrix is reordered. */
 static void encode_input(const struct pass *pass, const struct bundle *bundle, size_t nth)
 {
     const struct workspace *ws = pass->ws;
@@ -97,8 +99,9 @@ static void encode_inputs(const struct pass *pass, size_t first, size_t end)
     }
 }
 
-/* Runs one task, and copies its results into the span's y. Returns the first token whose result is
- * not finite, or else SIZE_MAX. */
+/* Multiplies a bundle's encoded inputs by the task's panels, with sums as scratch, and copies the
+ * results into the span's y. Returns the first token whose result is not finite, or else
+ * SIZE_MAX. */
 static size_t multiply(const struct pass *pass, struct task task, float *sums)
 {
     const struct workspace *ws = pass->ws;

@@ -33,7 +33,8 @@ static ALWAYS_INLINE const uint8_t *blocks_of(const struct workspace *ws, enum o
     return ws->inputs[operand] + token * divide_up(cols, STEP) * operand_bytes(operand);
 }
 
-/* Copies the pairs' tokens into the thread's scratch, as [step][token] blocks. */
+/* Copies the pairs' tokens into the thread's scratch, as [step][token] blocks. An f32 token's last
+ * block is filled up with zeros. */
 static ALWAYS_INLINE void gather_blocks(const struct worker *worker, enum operand operand,
                                         const struct pair *pairs, size_t count, size_t block_bytes)
 {
@@ -56,8 +57,9 @@ static ALWAYS_INLINE void gather_blocks(const struct worker *worker, enum operan
     }
 }
 
-/* Encodes the input of a job whose matrix is reordered. Token t's values begin at starts[t], in
- * steps that are step_stride floats apart. */
+/* Encodes the input of a job whose matrix is reordered, so that column c gets value order[c].
+ * Returns the [step][token] blocks, which replace whatever the thread had gathered. Token t's
+ * values begin at starts[t], in steps that are step_stride floats apart. */
 static const uint8_t *gather_reordered(const struct worker *worker, const struct matmul *job,
                                        const int32_t *order, const float *const *starts,
                                        size_t step_stride)
@@ -92,8 +94,9 @@ static const uint8_t *gather_reordered(const struct worker *worker, const struct
     return to;
 }
 
-/* Lines up the pairs' tokens as the job's input, and returns it. The copy is skipped if the
- * thread's last job had the same tokens in the same operand. */
+/* Lines up the pairs' tokens in the thread's scratch as the job's input, [step][token] blocks, and
+ * returns it. A reordered projection gets their values in its own order. Otherwise the copy is
+ * skipped if the thread's last job had the same tokens in the same operand. */
 static const uint8_t *gather(const struct worker *worker, const struct projection *projection,
                              const struct matmul *job, const struct pair *pairs)
 {
@@ -151,8 +154,9 @@ static void project_inputs(const struct worker *worker, const struct projection 
     adjust(job, weighted ? pairs : NULL, projection);
 }
 
-/* Lines up count tokens' router_x, from first on, normalized as layer.h says. A token whose experts
- * are given has no router_x, and gets zeros. */
+/* Lines up count tokens' router_x, from first on, as [step][token] blocks of f32 in the thread's
+ * scratch, and returns those. Each token is divided by its root mean square and by the square root
+ * of d_model, and multiplied by router_norm. A token whose experts are given gets zeros. */
 static const uint8_t *gather_normalized(const struct worker *worker, size_t first, size_t count)
 {
     const struct layer *layer = worker->layer;

@@ -11,17 +11,19 @@ struct worker {
     const struct moed_activation *activation; /* NULL, or what replaces the routed experts' own */
 };
 
-/* Multiplies count of the batch's tokens, from first on, by the task's panels of a router's matrix.
- * logits is [token][rows, padded to whole panels]. */
+/* Multiplies count of the batch's tokens, from first on, by the task's panels of a router's matrix,
+ * and applies its scale and bias. In a layer with a router_norm, the inputs are the normalized
+ * router_x. logits is the whole batch's [token][rows, padded to whole panels]. */
 void project_logits(const struct worker *worker, const struct projection *projection, size_t first,
                     size_t count, struct task task, float *logits);
 
 /* Runs the task's panels of gate and up, and the activation, for the bundle task.item. The hidden
- * values are stored in the workspace, encoded for down. */
+ * values are stored in the workspace, encoded for down. If the layer's routing weights scale its
+ * experts' inputs, they are applied here. */
 void project_up(const struct worker *worker, struct task task);
 
-/* Runs the task's panels of down for the bundle task.item, into [panel][token][PANEL_ROWS]. If the
- * thread will do the same panels of the next bundle afterwards, `then` is that bundle, and its
- * weights are prefetched. */
+/* Runs the task's panels of down, with its scale and bias but no routing weight, for the bundle
+ * task.item, into [panel][token][PANEL_ROWS]. If the thread will do the same panels of the next
+ * bundle afterwards, `then` is that bundle, and its weights are prefetched. */
 void project_down(const struct worker *worker, struct task task, const struct bundle *then,
                   float *expert_outputs);

@@ -18,6 +18,8 @@ static unsigned operand_bit(const struct isa *isa, const struct projection *proj
     return has_matrix(projection) ? 1U << operand_of(isa, projection) : 0;
 }
 
+/* One layer's demands, as the largest over its routed and shared experts; isa is left NULL.
+ * Matrices with no down projection demand only what a product needs. */
 static struct demands demands_of_layer(const struct layer *layer, const struct isa *isa)
 {
     const size_t steps = divide_up(layer->d_model, STEP);
@@ -101,7 +103,8 @@ static void *carve(struct carver *carver, size_t count, size_t size)
     return piece;
 }
 
-/* Carves each thread's own memory. */
+/* Carves ws->scratch, and for each thread the buffers for its gathered inputs and for a task's
+ * results of gate and up. */
 static void carve_scratch(struct workspace *ws, struct carver *carver, const struct demands *most)
 {
     /* Every pair may go to one expert: a token may name it twice, and a product has no other. */
@@ -123,6 +126,7 @@ static void carve_scratch(struct workspace *ws, struct carver *carver, const str
     }
 }
 
+/* Carves the buffers that a layer with latent projections keeps between its stages. */
 static struct latent_buffers carve_latent(struct carver *carver, size_t tokens,
                                           const struct demands *most)
 {

@@ -84,8 +84,8 @@ static inline enum operand operand_of(const struct isa *isa, const struct projec
     return isa_kernel(isa, projection->matrix.format)->operand;
 }
 
-/* The form in which an expert's hidden values are kept. They cannot be encoded for down until they
- * are in its order. */
+/* The operand in which an expert's hidden values are kept: that of its down matrix, or f32 if down
+ * is reordered, since they cannot be encoded until they are in its order. */
 static inline enum operand hidden_operand(const struct isa *isa, const struct expert *expert)
 {
     return expert->down.reordered ? OPERAND_F32 : operand_of(isa, &expert->down);

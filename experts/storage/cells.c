@@ -71,7 +71,8 @@ static ALWAYS_INLINE uint32_t cell_at(const uint8_t *bytes, size_t size, size_t 
     return half;
 }
 
-/* cells_gather, inlined for a constant cell size and row pitch. */
+/* Packs each row's cells of `size` bytes into 32-bit words, first cell lowest, and sets
+ * planes[w][r] to word w of row r. It is inlined for a constant cell size and row pitch. */
 static ALWAYS_INLINE void gather_strided(struct cells cells, size_t size, size_t row_pitch,
                                          size_t words, plane *planes)
 {

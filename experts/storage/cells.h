@@ -25,6 +25,7 @@ static inline struct cells cells_from(struct cells cells, size_t row, size_t cel
     return cells;
 }
 
+/* Loads 32 bits from an address that need not be aligned. */
 static inline uint32_t word_at(const uint8_t *bytes)
 {
     uint32_t word;

@@ -40,7 +40,8 @@ static ALWAYS_INLINE void dequantize_floats(enum coding coding, unsigned per_wor
     }
 }
 
-/* Converts a step's plane k of subscales or submins to floats: ones, if the format has none. */
+/* Converts a step's plane k of subscales or submins to floats: ones, if the format has none. With
+ * SUB_ODD, n becomes 2n + 1. */
 static ALWAYS_INLINE void widen_subscales(const struct format *f, const struct step *step, size_t k,
                                           float values[PANEL_ROWS])
 {
@@ -58,8 +59,8 @@ static ALWAYS_INLINE void widen_subscales(const struct format *f, const struct s
     }
 }
 
-/* Dequantizes a step by format.h's formula, given its weights as quads of unsigned integers, of
- * which n stands for unit * (n - offset). */
+/* Dequantizes a step into out's floats, as scale * subscale * unit * (n - offset) + min * submin.
+ * Each weight's n is an unsigned byte of quads. */
 static ALWAYS_INLINE void dequantize_integers(const struct format *f, const struct step *step,
                                               plane const *quads, int32_t offset, float unit,
                                               struct step *out)
@@ -81,7 +82,8 @@ static ALWAYS_INLINE void dequantize_integers(const struct format *f, const stru
     }
 }
 
-/* Looks up a step's entries in the format's grid, and writes the weights' 4-bit codes as quads. */
+/* Looks up a step's entries in the format's grid, and writes the weights' 4-bit codes as quads. A
+ * code has the weight's sign in bit 3. */
 static ALWAYS_INLINE void expand_entries(const struct format *f, const struct step *step,
                                          plane *quads)
 {
@@ -165,8 +167,8 @@ PER_CPU void floats_to_bf16(const struct step *floats, struct step *step)
                                 (uint32_t)f32_to_bf16(floats->floats[2 * w + 1][r]) << 16;
 }
 
-/* A value is not finite when a run of bits just below its sign is all ones, which is when adding
- * one to that run carries into the sign. A word's values are tested together. */
+/* Tests a word's values together. A value is not finite when a run of bits just below its sign is
+ * all ones, which is when adding one to that run carries into the sign. */
 PER_CPU bool floats_finite(enum format_id format, plane const *planes, size_t count)
 {
     static const uint32_t runs[FORMAT_COUNT] = {

@@ -19,7 +19,8 @@ static inline float low_f16(uint32_t word)
 /* Writes the values of a step's weights as f32. The format may not have MIN_IN_SCALES. */
 void floats_dequantize(enum format_id format, const struct step *step, struct step *floats);
 
-/* Rounds a step of f32 to bf16. A value that is too large becomes infinite. */
+/* Rounds a step of f32 to bf16, with two consecutive weights in each word. A value that is too
+ * large becomes infinite. */
 void floats_to_bf16(const struct step *floats, struct step *step);
 
 /* Whether every value in count planes, a multiple of QUADS, is finite. It is true at once for a

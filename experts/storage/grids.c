@@ -1,3 +1,4 @@
+/* grids.c - the decoders that grids.h describes. A comment in | bars | draws the file's block. */
 #include "experts/storage/grids.h"
 
 #include "experts/storage/fields.h"
@@ -44,7 +45,8 @@ static ALWAYS_INLINE uint32_t even_bytes(uint32_t first, uint32_t second)
     return swap_bits((first & 0x00ff00ff) | (second & 0x00ff00ff) << 8, 0x0000ff00, 8);
 }
 
-/* Sets row r's scale, from the start of the block, and its subscales, from two nibbles. */
+/* Sets row r's scale from the f16 at the start of the block, its min to 0, and its two subscales
+ * from the low two nibbles. */
 static ALWAYS_INLINE void set_scales(plane *block, size_t r, uint32_t nibbles, struct step *step)
 {
     step->scale[r] = low_f16(block[0][r]);

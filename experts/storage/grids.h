@@ -1,6 +1,7 @@
 /* grids.h - the decoders (see types.h) for GGUF's types whose weights are entries of a grid.
  *
- * A block has 256 weights. The decoders keep its indexes as they are, and only rearrange its bits
+ * A block has 256 weights. Each decoder fills a step with the scale, subscales, indexes and signs
+ * of the block's step s, for 32 rows. It looks nothing up in the grid, and only rearranges the bits
  * into the planes that codebook.h draws.
  */
 #pragma once

@@ -2,6 +2,7 @@
 
 #include "base/half.h"
 
+/* Rounds a plane of PANEL_ROWS floats to f16. */
 static ALWAYS_INLINE void pack_f16(uint16_t *to, const float *floats)
 {
     EACH_ROW (r)
@@ -77,7 +78,8 @@ static ALWAYS_INLINE void pack_codes(plane *to, const struct step *step, unsigne
     }
 }
 
-/* Writes a step's planes of floats or codes. */
+/* Writes a step's planes of floats or codes, without any scales. f16 and fp8 go into 16-bit
+ * elements, plain codes of under 8 bits are packed together, and the rest is copied. */
 static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const struct step *step)
 {
     if (f->coding == CODING_F16 || f->coding == CODING_E4M3)

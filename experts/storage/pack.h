@@ -5,9 +5,9 @@
 #include "experts/formats/matrix.h"
 #include "experts/storage/step.h"
 
-/* Packs the step whose first weight is [top][left]. The step is in format_unpacked of the matrix's
- * format. A group's steps must come in order, but threads may pack different groups at once. Only
- * 12-bit bf16 uses spills. */
+/* Packs the step whose first weight is [top][left] into the matrix, with its share of its group's
+ * header. The step is in format_unpacked of the matrix's format. A group's steps must come in
+ * order, but threads may pack different groups at once. Only 12-bit bf16 uses spills. */
 void pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step,
                struct spill_area *spills);
 

@@ -86,6 +86,7 @@ static ALWAYS_INLINE void add_up(const struct step *x, const float *extremes, st
     }
 }
 
+/* Adds up row r's four partial sums. */
 static ALWAYS_INLINE float total(float chains[CHAINS][PANEL_ROWS], size_t r)
 {
     return (chains[0][r] + chains[2][r]) + (chains[1][r] + chains[3][r]);
@@ -114,8 +115,9 @@ static ALWAYS_INLINE float round_to_f16(float scale)
     return f16_to_f32(f32_to_f16(scale));
 }
 
-/* Chooses each row's f16 scale. It is 0 for a row of zeros, and infinite for a row that no f16
- * scale can reach. */
+/* Chooses each row's f16 scale, as the best of the tries once each is fitted by least squares. It
+ * is 0 for a row of zeros, LEAST_SCALE for a row whose weights are smaller than that, and infinite
+ * for a row that no f16 scale can reach. */
 static ALWAYS_INLINE void choose_scales(const struct step *x, struct tries tries, float offset,
                                         float *scales)
 {
@@ -133,7 +135,8 @@ static ALWAYS_INLINE void choose_scales(const struct step *x, struct tries tries
     }
 }
 
-/* Chooses each row's scale, and rounds the row's weights to codes. */
+/* Chooses each row's scale, and rounds the row's weights to codes. The step gets the scales, and a
+ * byte for each code, which includes the format's offset. */
 static ALWAYS_INLINE void quantize_rows(enum format_id format, struct tries tries,
                                         const struct step *x, struct step *step)
 {

@@ -5,6 +5,7 @@
 #include "base/half.h"
 #include "experts/storage/floats.h"
 
+/* The number of zero points in a 32-bit word: 8 for 4-bit codes, or 4 for 8-bit ones. */
 static uint32_t zeros_per_word(const struct stored *stored)
 {
     return 32 / stored_code_bits(stored);
@@ -31,7 +32,8 @@ static struct area entries_for(const struct stored *stored, struct area area, si
 }
 
 /* The memory for reading the entries that cover rows x cols weights. Those need not begin where a
- * scale block does, so they may touch one more block in each direction. */
+ * scale block does, so they may touch one more block in each direction. It is 0 if the view names
+ * no tensor. */
 static size_t entries_room(const struct stored *stored, const struct view *view, size_t rows,
                            size_t cols, size_t served)
 {
@@ -55,7 +57,8 @@ size_t scales_room(const struct stored *stored, size_t rows, size_t cols)
            entries_room(stored, &zeros, rows, cols, zeros_per_word(stored));
 }
 
-/* Reads NVFP4's scale for the whole matrix, as a factor. */
+/* Reads NVFP4's scale for the whole matrix, as a factor: the reciprocal, if the file stores a
+ * divisor. Fails, naming the tensor, if the stored value or the factor is not finite. */
 static enum status read_matrix_scale(const struct stored *stored, float *factor, struct error *err)
 {
     const struct view *view = &stored->matrix_scale;

@@ -15,13 +15,15 @@ struct scales {
 size_t scales_room(const struct stored *stored, size_t rows, size_t cols);
 
 /* Reads the scales and zero points of an area of weights into room, which must outlast `scales`.
- * met_zeros is as for view_read. */
+ * met_zeros is as for view_read. It also reads NVFP4's scale for the whole matrix, and fails if
+ * that is not finite. */
 MUST_CHECK enum status scales_read(struct scales *scales, const struct stored *stored,
                                    struct area area, uint8_t *room, bool *met_zeros,
                                    struct error *err);
 
 /* Sets a step's scales to those of column col, for the panel that begins at row top, and its mins
- * to the negated zero points. Rows past the end of the matrix get a scale of 0. */
+ * to the negated zero points. Rows past the end of the matrix get a scale of 0. Where the file has
+ * no zero points, integers get the middle of their range. */
 void scales_fill(const struct scales *scales, size_t top, size_t col, struct step *step);
 
 /* As scales_fill, for NVFP4: the step gets the matrix's scale, and the two E4M3 subscales from

@@ -34,7 +34,8 @@ struct scanner {
 
 /* Chunks ------------------------------------------------------------------------------------- */
 
-/* The number of columns in a chunk. */
+/* The number of columns to read at once: all of a reordered matrix, 256 of codes that share words,
+ * a few of a transposed matrix, and otherwise up to 16 KiB of each row. */
 static size_t chunk_cols(const struct stored *stored)
 {
     size_t most_groups = MOST_LINE_BYTES / storage_bytes(stored->values.type, MAX_GROUP);
@@ -62,7 +63,8 @@ size_t scan_panels(const struct stored *stored)
     return even_share(divide_up(stored->rows, PANEL_ROWS), max_size(most_rows / PANEL_ROWS, 1));
 }
 
-/* The view from which a chunk's values are read. It changes area to match that view. */
+/* The view from which a chunk's values are read. If codes share words, it is a view of those words,
+ * and area is changed from weights to words. */
 static struct view chunk_view(const struct stored *stored, struct area *area)
 {
     if (!stored->packing)
@@ -80,6 +82,7 @@ static size_t values_room(const struct stored *stored)
     return stored->deviation != 0 ? 0 : view_room(&view, most.rows, most.cols);
 }
 
+/* The memory for one chunk's values, scales and zero points. */
 static size_t chunk_room(const struct stored *stored)
 {
     return values_room(stored) +
@@ -113,8 +116,8 @@ static uint64_t place_of(enum content content, size_t top, size_t left)
     return (uint64_t)top << 32 | left << 2 | content;
 }
 
-/* Gives a step its separate scales and zero points at column col, checks them, and adds them to the
- * digest. */
+/* Gives a step its separate scales and zero points at column col, and fails if one is not finite.
+ * Where col begins a scale block, it also adds them to the digest. */
 static enum status fill_scales(struct scanner *sc, size_t top, size_t col, struct step *step)
 {
     const struct stored *stored = sc->scan.stored;
@@ -128,7 +131,8 @@ static enum status fill_scales(struct scanner *sc, size_t top, size_t col, struc
     return check(floats_finite_scales(step), &stored->scales, sc->err);
 }
 
-/* The same for NVFP4, whose every step has subscales of its own. */
+/* Gives a step NVFP4's matrix scale and its own two subscales, and adds them to the digest. Fails,
+ * naming the tensor, if a subscale is NaN or negative. */
 static enum status fill_nvfp4(struct scanner *sc, size_t top, size_t col, struct step *step)
 {
     const struct view *view = &sc->scan.stored->scales;
@@ -144,7 +148,8 @@ static enum status fill_nvfp4(struct scanner *sc, size_t top, size_t col, struct
 }
 
 /* Dequantizes a step into the scanner's floats, applying any separate scales, and checks that the
- * results are finite. */
+ * results are finite. Columns past the end of the matrix become 0, and the step's own scales may be
+ * overwritten. */
 static enum status dequantize_step(struct scanner *sc, size_t top, size_t left, struct step *step)
 {
     const struct stored *stored = sc->scan.stored;
@@ -171,7 +176,7 @@ static enum status dequantize_step(struct scanner *sc, size_t top, size_t left, 
 }
 
 /* Completes the step that has just been decoded, with its scales or as floats, and hands it to the
- * visitor. */
+ * visitor. It fails instead if a scale or a dequantized weight is not finite. */
 static enum status visit_step(struct scanner *sc, size_t top, size_t left)
 {
     const struct stored *stored = sc->scan.stored;
@@ -204,8 +209,8 @@ static void trim(plane *run, size_t words, size_t rows, size_t bytes)
     }
 }
 
-/* Transposes a run into planes, checks it, adds it to the digest, and decodes and visits its
- * steps. */
+/* Transposes a run into planes, zeroes its padding, checks that it is finite, adds it to the
+ * digest, and decodes and visits its steps. */
 static enum status visit_run(struct scanner *sc, struct area run, struct cells cells)
 {
     const struct view *view = &sc->scan.stored->values;
@@ -242,8 +247,8 @@ static enum status visit_chunk(struct scanner *sc, struct area chunk, struct cel
     return OK;
 }
 
-/* Visits every step of a chunk of words that has been read. order is NULL unless the matrix is
- * reordered. */
+/* Decodes every step of a chunk of words that has been read, adds its codes to the digest, and
+ * visits it. order is NULL, or else the file's column for each column of a reordered matrix. */
 static enum status visit_words(struct scanner *sc, struct area chunk, struct cells words,
                                const int32_t *order)
 {
@@ -265,7 +270,8 @@ static enum status visit_words(struct scanner *sc, struct area chunk, struct cel
     return OK;
 }
 
-/* Draws random weights for an area, and visits their steps. */
+/* Draws random weights for all the columns of an area's rows, and visits their steps. They are
+ * rounded to bf16 if that is the stored type, and the padding is zero. */
 static enum status visit_drawn(struct scanner *sc, struct area area)
 {
     const struct stored *stored = sc->scan.stored;

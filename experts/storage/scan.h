@@ -33,6 +33,7 @@ size_t scan_panels(const struct stored *stored);
 /* The scratch memory that a scan needs; a multiple of CACHE_LINE. */
 size_t scan_room(const struct stored *stored);
 
-/* Calls the visitor once for each step of the scan's panels. It stops if the visitor fails, or if a
- * weight or scale is not finite. room is aligned to CACHE_LINE. */
+/* Reads and decodes the scan's panels, or draws random ones, and calls the visitor once for each
+ * step. What it reads also goes into the scan's notes. It stops if a read or the visitor fails, or
+ * if a weight or scale is not finite. room is aligned to CACHE_LINE. */
 MUST_CHECK enum status scan_steps(const struct stored_scan *scan, void *room, struct error *err);

@@ -1,7 +1,7 @@
 #include "experts/storage/stored.h"
 
-/* The widest group of inputs that always lies within one scale block, or 0 if even a step would
- * straddle two. */
+/* The widest group of inputs, from 256 down to 32 by halves, that always lies within one scale
+ * block, or 0 if even a step would straddle two. */
 static unsigned widest_group(const struct stored *stored)
 {
     size_t width = stored_scale_blocks(stored) > 1 ? stored->block_cols : MAX_GROUP;

@@ -51,7 +51,8 @@ struct stored {
     uint64_t seed;
 };
 
-/* The shape, with no panels yet, of the smallest matrix that holds these values exactly. */
+/* The shape, with no panels yet, of the smallest matrix that holds these values exactly. That is
+ * f32 if no quantized format can hold them with their scales. */
 struct matrix stored_shape(const struct stored *stored);
 
 /* The bits of one of the matrix's integer codes, or of a zero point. */

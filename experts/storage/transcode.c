@@ -20,7 +20,8 @@ enum status transcode_misfit(const struct stored *from, const struct matrix *to,
                 view->path, view->name, too, format);
 }
 
-/* A step_visitor that packs a step as it is. */
+/* A step_visitor that packs a step as it is. If the file holds the matrix transposed, it also
+ * prefetches the memory for a later panel's step. */
 static enum status pack(void *context, size_t top, size_t left, const struct step *step,
                         UNUSED struct error *err)
 {
@@ -33,7 +34,7 @@ static enum status pack(void *context, size_t top, size_t left, const struct ste
 }
 
 /* A step_visitor that rounds a step of f32 to bf16, q8_0 or q4_0 and packs it. It fails if a weight
- * is too large for the format. */
+ * is too large for the format. Quantizing also raises the job's largest_scale. */
 static enum status round_and_pack(void *context, size_t top, size_t left, const struct step *floats,
                                   struct error *err)
 {

@@ -20,8 +20,9 @@ struct transcode {
     struct scan_notes *notes;
 };
 
-/* Reads the job's panels and packs them. Threads may fill different panels at once, each with its
- * own room. */
+/* Reads the job's panels, converts them if the packed format is not the stored one, and packs them.
+ * It fails if a weight is not finite, or is too large for the format. Threads may fill different
+ * panels at once, each with its own room. */
 MUST_CHECK enum status transcode(struct transcode *job, void *room, struct error *err);
 
 /* Reads a matrix of one row, such as a bias, as plain floats, padded with zeros to a whole step. */

@@ -1,3 +1,6 @@
+/* types.c - the storage types' table and decoders. A decode_ function fills a struct step from step
+ * s of a run, for 32 rows: codes stay codes, one to a byte, and any scales and mins become floats.
+ * A comment in | bars | draws the file's block. */
 #include "experts/storage/types.h"
 
 #include <math.h>
@@ -8,17 +11,20 @@
 
 /* Plain floats and bare codes ---------------------------------------------------------------- */
 
+/* Copies a step of 32-bit floats as they are. */
 static PER_CPU void decode_words(plane *run, size_t s, struct step *step)
 {
     planes_copy(step->words, run + s * STEP, STEP);
 }
 
+/* Copies a step of 16-bit floats as they are, two to a word. */
 static PER_CPU void decode_halves(plane *run, size_t s, struct step *step)
 {
     planes_copy(step->words, run + s * STEP / 2, STEP / 2);
 }
 
-/* The scales of 1 serve if the tensor has no others. */
+/* Copies a step of E4M3 codes, and sets its scales to 1, which serve if the tensor has no
+ * others. */
 static PER_CPU void decode_e4m3(plane *run, size_t s, struct step *step)
 {
     EACH_ROW (r)
@@ -26,12 +32,13 @@ static PER_CPU void decode_e4m3(plane *run, size_t s, struct step *step)
     planes_copy(step->words, run + s * QUADS, QUADS);
 }
 
+/* Copies a step of unsigned bytes as they are, and sets no scales. */
 static PER_CPU void decode_unsigned(plane *run, size_t s, struct step *step)
 {
     planes_copy(step->words, run + s * QUADS, QUADS);
 }
 
-/* Adds 128 to each byte. */
+/* Copies a step of signed bytes, and adds 128 to each to make it an unsigned code. */
 static PER_CPU void decode_signed(plane *run, size_t s, struct step *step)
 {
     EACH_ROW (r) {

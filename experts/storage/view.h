@@ -31,14 +31,17 @@ static inline bool view_is_transposed(const struct view *view)
     return view->cell_stride > view->row_stride;
 }
 
-/* The memory for reading an area of this size or less; a multiple of CACHE_LINE. */
+/* The memory for reading an area of this size or less; a multiple of CACHE_LINE. It includes what
+ * the functions of cells.h read past the area's edges. */
 size_t view_room(const struct view *view, size_t rows, size_t cols);
 
-/* Reads an area into room, where it lies the same way round as in the file. Sets met_zeros
- * if the area may hold part of a long run of zero bytes; gaps.h says why those matter. */
+/* Reads an area into room, where it lies the same way round as in the file, and sets cells to
+ * describe it there. Sets met_zeros, and never clears it, if the area may hold part of a long run
+ * of zero bytes; gaps.h says why those matter. */
 MUST_CHECK enum status view_read(const struct view *view, struct area area, uint8_t *room,
                                  struct cells *cells, bool *met_zeros, struct error *err);
 
-/* Reads raw bytes, starting `at` bytes after element [0][0]. */
+/* Reads raw bytes from the view's file or memory, starting `at` bytes after element [0][0]. Fails,
+ * naming the tensor, if the file ends first or cannot be read. */
 MUST_CHECK enum status view_read_bytes(const struct view *view, uint64_t at, size_t bytes,
                                        void *out, struct error *err);

@@ -22,7 +22,8 @@ struct area words_area(const struct stored *stored, struct area area)
     return (struct area){area.top, area.rows, area.left / per_word, divide_up(area.cols, per_word)};
 }
 
-/* Sets codes to column col of a panel, whose first row is the first of words. */
+/* Sets codes[r] to the 4-bit or 8-bit code in row r and column col of a panel, whose first row is
+ * the first of words. */
 static ALWAYS_INLINE void read_column(enum packing packing, unsigned bits, struct cells words,
                                       size_t col, plane codes)
 {

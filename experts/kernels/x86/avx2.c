@@ -17,6 +17,7 @@ static ALWAYS_INLINE vu16 multiply_pairs(bool is_signed, vu32 weights, vu32 x)
     return (vu16)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
 }
 
+/* Adds the two signed 16-bit lanes of each 32-bit word. */
 static ALWAYS_INLINE vi32 add_halves(vu16 lanes)
 {
     return (vi32)_mm256_madd_epi16((__m256i)lanes, _mm256_set1_epi16(1));

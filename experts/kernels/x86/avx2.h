@@ -20,16 +20,19 @@ static ALWAYS_INLINE vf32 widen_f16(vhalves halves)
     return _mm256_cvtph_ps((__m128i)halves);
 }
 
+/* Loads a signed byte for each lane, and extends it to 32 bits. */
 static ALWAYS_INLINE vi32 widen_i8(const uint8_t *from)
 {
     return (vi32)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
 }
 
+/* Loads 16 bytes into both halves of a vector, as a table for lookup. */
 static ALWAYS_INLINE vu32 load_table(const uint8_t table[16])
 {
     return (vu32)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
 }
 
+/* Replaces each byte of nibbles, from 0 to 15, by that byte of the table. */
 static ALWAYS_INLINE vu32 lookup(vu32 table, vu32 nibbles)
 {
     return (vu32)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
@@ -50,7 +53,9 @@ static ALWAYS_INLINE __m256 gather_pairs(const uint32_t *pairs, const uint8_t *i
                                       _mm256_blend_epi32(each[2], each[3], 0xcc), 0xf0);
 }
 
-/* grid_gather.h's gather. Broadcasts and blends are faster than vpgatherdd on AMD's cores. */
+/* For each lane, takes that byte of the lane's word in indexes, and loads the first word of the
+ * pair that it picks. If second is not NULL, its negative lanes get the pair's second word.
+ * Broadcasts and blends are faster than vpgatherdd on AMD's cores. */
 static ALWAYS_INLINE vu32 gather(const uint32_t *pairs, const uint8_t *indexes, size_t byte,
                                  const vi32 *second)
 {

@@ -30,6 +30,7 @@ static ALWAYS_INLINE vu32 float_weights(struct float_step step, size_t word, siz
     return load_bf16_pairs(step, word, v + i);
 }
 
+/* Adds to each lane of sums the two products of its pair of bf16 weights and its pair of bf16 x. */
 static ALWAYS_INLINE vf32 float_dot(vf32 sums, vu32 weights, vu32 x)
 {
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)x);

@@ -38,8 +38,8 @@ static ALWAYS_INLINE void permute_256(const uint8_t *table, __m512i bytes[INT_WI
     }
 }
 
-/* Looks up one half of each entry that a plane of indexes names. It takes the place of its index.
- */
+/* Looks up the first or the second half of each grid entry that a plane of indexes names, with the
+ * indexes' high bits from the header. Each half is a byte of halves, in the place of its index. */
 static ALWAYS_INLINE void find_halves(const struct format *f, const struct step_cursor *at,
                                       size_t plane, size_t half, __m512i halves[INT_WIDTH])
 {

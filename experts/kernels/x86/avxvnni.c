@@ -6,6 +6,7 @@
 
 #include "experts/kernels/x86/avx2.h"
 
+/* Adds to each lane of dots the four products of its unsigned bytes and its signed bytes. */
 static ALWAYS_INLINE vi32 multiply_quads(vi32 dots, vu32 unsigned_bytes, vu32 signed_bytes)
 {
     return (vi32)_mm256_dpbusd_avx_epi32((__m256i)dots, (__m256i)unsigned_bytes,

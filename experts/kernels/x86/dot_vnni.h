@@ -5,22 +5,25 @@
 #include "experts/kernels/vector.h"
 
 /* Raises the offset of a quad's codes to 128, which is the offset that a block's correction
- * cancels. */
+ * cancels. Codes with no offset stay as they are. */
 static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
 {
     return codes.offset ? quad + (128 - codes.offset) * 0x01010101 : quad;
 }
 
+/* The value that a dot product starts from: correction - less, or 0 for codes with no offset. */
 static ALWAYS_INLINE vi32 int_start(struct codes codes, vu32 correction, vu32 less)
 {
     return codes.offset ? (vi32)(correction - less) : (vi32){0};
 }
 
+/* Adds to each lane of dots the four products of its unsigned weights and its signed bytes of x. */
 static ALWAYS_INLINE vi32 int_dot(UNUSED struct codes codes, vi32 dots, vu32 weights, vu32 x)
 {
     return multiply_quads(dots, weights, x);
 }
 
+/* Returns dots as they are, since each lane already holds a row's 32-bit sum. */
 static ALWAYS_INLINE vi32 int_finish(UNUSED struct codes codes, vi32 dots)
 {
     return dots;

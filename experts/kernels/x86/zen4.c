@@ -29,7 +29,8 @@ enum { PAIRS = QUADS / 4, PAIRED_TOKENS = 3 };
  * runs. Both give the same bits. */
 enum { LEAST_PAIRED_TOKENS = 9 };
 
-/* multiply_quads, which the compiler may not reorder. */
+/* Adds four byte products to each lane of dots, as multiply_quads does, but the compiler may not
+ * reorder it. */
 static ALWAYS_INLINE vi32 dot(vi32 dots, vu32 unsigned_bytes, vu32 signed_bytes)
 {
     dots = multiply_quads(dots, unsigned_bytes, signed_bytes);
@@ -37,6 +38,7 @@ static ALWAYS_INLINE vi32 dot(vi32 dots, vu32 unsigned_bytes, vu32 signed_bytes)
     return dots;
 }
 
+/* Adds byte by byte, modulo 256. */
 static ALWAYS_INLINE vu32 add_bytes(vu32 a, vu32 b)
 {
     return (vu32)((vu8)a + (vu8)b);
