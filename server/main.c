@@ -30,6 +30,7 @@ static const char about_models[] =
     "MODEL is a Hugging Face folder, a .gguf file, or preset:NAME, such as preset:mixtral-8x7b.\n"
     "OWNER/NAME, or OWNER/NAME:Q4_K_M for one of several GGUFs, is in the Hugging Face cache.\n";
 
+/* Prints `moed --help`: the usage, each command's summary, and what MODEL may be. */
 static void describe_commands(void)
 {
     printf("moed serves a model's mixture-of-experts layers from CPU memory.\n\n"
@@ -68,7 +69,8 @@ static void raise_file_limit(void)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
 }
 
-/* Answers --version and --help, or parses the options and runs the command that arguments name. */
+/* Answers --version and --help. Otherwise it parses the options, sets the log's format, raises the
+ * limit on open files, and runs the command that arguments name. */
 static enum status run(char *const *arguments, struct options *options, struct error *err)
 {
     const struct subcommand *entry = find_command(arguments[0]);
@@ -95,6 +97,8 @@ static enum status run(char *const *arguments, struct options *options, struct e
     return entry->run(options, err);
 }
 
+/* Runs the command, and logs its error if it fails. Exits with 0, with 2 for wrong usage, or with 1
+ * for any other failure. */
 int main(int count, char **arguments)
 {
     struct options options = {0};

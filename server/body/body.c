@@ -9,7 +9,8 @@
 #define POINT_TO(name) &name##_format,
 static const struct body_format *const negotiable[] = {BODY_FORMATS(POINT_TO)};
 
-/* The format whose media type text begins with, or NULL. */
+/* The format whose media type is the first word of text, or NULL. Case, leading spaces and whatever
+ * follows a ; or a comma are ignored. */
 static const struct body_format *format_named(const char *text)
 {
     text += strspn(text, " \t");

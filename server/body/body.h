@@ -44,6 +44,7 @@ const struct body_format *body_format_accepted(const char *accept, const struct 
  * any expert runs, so that finished work is never lost for want of memory. */
 size_t body_reply_bytes(const struct body_format *format, const struct request *request);
 
-/* Writes request->results at the start of reply->buffer, and makes that the reply. */
+/* Writes request->results at the start of reply->buffer, and makes that the reply. It fails with
+ * ERR_OVERFLOW if an output is too large for the 16-bit type that it is sent in. */
 MUST_CHECK enum status body_encode(const struct body_format *format, const struct request *request,
                                    struct reply *reply, struct error *err);

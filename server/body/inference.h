@@ -20,8 +20,11 @@ extern const char *const datatype_names[DTYPE_OTHER];
 
 extern const struct body_format inference_format;
 
-/* For this format, body_reply_bytes and body_encode call these two. */
+/* This format's body_reply_bytes: the most bytes that inference_encode can write. */
 size_t inference_reply_bytes(const struct request *request);
+/* This format's body_encode. Writes the outputs that were asked for into reply->buffer: the JSON,
+ * and then the bytes of the binary outputs. If any is binary, the reply becomes an octet-stream,
+ * with the JSON's length in a header. */
 MUST_CHECK enum status inference_encode(const struct request *request, struct reply *reply,
                                         struct error *err);
 

@@ -16,6 +16,7 @@ struct outputs {
     } list[COUNT_OF(((struct request *)0)->results)];
 };
 
+/* The request's result of that name, which must exist. */
 static const struct named_array *result_named(const struct request *request, const char *name)
 {
     const struct named_array *result = request->results;
@@ -83,7 +84,8 @@ static char *print_output(char *out, struct output output, struct workers *worke
     return stpcpy(out, "}");
 }
 
-/* Prints the JSON that begins the reply, and returns its end. */
+/* Prints the JSON that begins the reply: the model's name and version, the request's id if it had
+ * one, and the outputs. Returns the end of the text. */
 static char *print_json(char *out, const struct request *request, const struct outputs *outputs)
 {
     const json_t *id = json_object_get(request->notes, "id");

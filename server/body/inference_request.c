@@ -23,7 +23,8 @@ struct input_entry {
 };
 
 /* Reads a member's value, and stores it in object if its key is one of the words in known. Other
- * members and nulls are skipped, so that no body can make the object large. */
+ * members and nulls are skipped, so that no body can make the object large. Any value longer than
+ * MAX_MEMBER_BYTES is refused. */
 static enum status keep_member(json_t *object, const char *known, const char *key,
                                struct json_cursor *cursor, struct error *err)
 {
@@ -58,7 +59,8 @@ static enum status skip_data(struct json_cursor *cursor, struct json_cursor *dat
     return OK;
 }
 
-/* Reads one member of an entry of "inputs". Of "data", it only notes where the text is. */
+/* Reads one member of an entry of "inputs", and keeps it if it is the name, datatype, shape or
+ * parameters. Of "data", it only notes where the text is. */
 static enum status read_entry_member(void *context, const char *key, struct json_cursor *cursor,
                                      struct error *err)
 {
@@ -69,6 +71,8 @@ static enum status read_entry_member(void *context, const char *key, struct json
     return cursor_take(cursor, "null") ? OK : skip_data(cursor, &entry->data, err);
 }
 
+/* Sets input->dtype from the protocol's name for it, such as "FP32". Fails if name is NULL or is
+ * not in datatype_names. */
 static enum status read_datatype(const char *name, struct array_view *input, struct error *err)
 {
     for (input->dtype = 0; name && input->dtype < DTYPE_OTHER; input->dtype++)
@@ -78,6 +82,7 @@ static enum status read_datatype(const char *name, struct array_view *input, str
                 input->name);
 }
 
+/* Sets input->shape from a JSON list, which must hold at most MAX_RANK integers, none negative. */
 static enum status read_shape(const json_t *list, struct array_view *input, struct error *err)
 {
     struct shape *shape = &input->shape;
@@ -150,6 +155,7 @@ static enum status take_entry(struct inference_body *reading, struct input_entry
                 "%s needs either data or a binary_data_size; shared memory is not supported", name);
 }
 
+/* Reads the entry of "inputs" that is at the cursor, and makes it one of the request's inputs. */
 static enum status read_input(struct inference_body *reading, struct json_cursor *cursor,
                               struct error *err)
 {
@@ -162,7 +168,8 @@ static enum status read_input(struct inference_body *reading, struct json_cursor
     return status;
 }
 
-/* Reads one member of the body's object: "inputs" into the request, and the rest into its notes. */
+/* Reads one member of the body's object. "inputs" goes into the request's inputs, and "id",
+ * "parameters" and "outputs" into its notes. Other members are skipped. */
 static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
                                struct error *err)
 {
@@ -178,8 +185,9 @@ static enum status read_member(void *context, const char *key, struct json_curso
     return cursor_take(cursor, "]") ? OK : cursor_expected(cursor, "a comma or a ]", err);
 }
 
-/* Checks the "parameters" of a request or an output: flag must be a boolean if it is there, and no
- * unsupported feature may be asked for. */
+/* Checks the "parameters" of a request or an output. The parameter named flag must be a boolean if
+ * it is there. It refuses shared memory and classification, and also top_k, which belongs in the
+ * inputs. */
 static enum status check_parameters(const json_t *owner, const char *flag, struct error *err)
 {
     const json_t *parameters = json_object_get(owner, "parameters");
@@ -196,8 +204,9 @@ static enum status check_parameters(const json_t *owner, const char *flag, struc
     return OK;
 }
 
-/* Checks the list of outputs that the client asks for, and sets the request's operation. No expert
- * runs for a client that asks only for the routing. */
+/* Checks the outputs that the client asks for: "outputs", "experts" or "weights", each at most
+ * once. Sets the request's operation, which is MOED_ROUTE if only the routing is asked for, so that
+ * no expert runs. */
 static enum status check_outputs(struct request *request, struct error *err)
 {
     const json_t *asked = json_object_get(request->notes, "outputs");
@@ -220,7 +229,8 @@ static enum status check_outputs(struct request *request, struct error *err)
     return OK;
 }
 
-/* Reads and checks the body's JSON. Its inputs must use up all the binary data that follows. */
+/* Reads the body's JSON into the request's inputs and notes, checks them, and sets the request's
+ * operation. The inputs must include tokens, and must use up all the binary data that follows. */
 static enum status read_json(struct inference_body *reading, struct json_cursor cursor,
                              struct error *err)
 {
@@ -257,6 +267,9 @@ static enum status read_raw(struct inference_body *reading, struct error *err)
     return take_bytes(reading, (json_int_t)size, tokens, err);
 }
 
+/* Reads an infer request's body into the request: the JSON, and then the binary tensors. Without a
+ * length from JSON_LENGTH_HEADER the whole body is JSON, and with a length of 0 it is raw FP32
+ * tokens. An empty body is refused. */
 static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
 {
     const json_t *stated = json_object_get(request->notes, JSON_LENGTH_HEADER);

@@ -2,7 +2,8 @@
 #include "server/body/body.h"
 #include "server/body/json_read.h"
 
-/* Reads one member of the body's object into the input of that name. A null is left as absent. */
+/* Reads one member of the body's object into the input of that name. An unknown or repeated key is
+ * refused, and a null is left as absent. Each row of tokens must be as wide as the layer takes. */
 static enum status read_member(void *context, const char *key, struct json_cursor *cursor,
                                struct error *err)
 {
@@ -15,6 +16,7 @@ static enum status read_member(void *context, const char *key, struct json_curso
     return read_numbers(cursor, request, input, input == &request->inputs[INPUT_TOKENS], err);
 }
 
+/* Reads a body that is one JSON object, and nothing more, into the request's inputs. */
 static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
 {
     struct json_cursor cursor = cursor_over(body, size);

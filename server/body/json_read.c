@@ -195,6 +195,8 @@ static enum status expected(const struct scan *scan, const char *what, size_t de
     return cursor_expected(scan->cursor, scan->err->message, scan->err);
 }
 
+/* Fails with a message that names the place being read, and says that it holds no number, or a
+ * number that is not finite in f32. */
 static enum status bad_number(const struct scan *scan, enum decimal_result result)
 {
     struct json_cursor *cursor = scan->cursor;
@@ -207,7 +209,7 @@ static enum status bad_number(const struct scan *scan, enum decimal_result resul
 }
 
 /* Checks the length of a list that has just ended against the earlier lists at its depth, and a
- * token's length against the layer. */
+ * token's length against the layer. The first list at a depth sets that length in the shape. */
 static enum status check_length(const struct scan *scan, size_t depth, size_t length)
 {
     struct shape *shape = &scan->tensor->shape;
@@ -226,7 +228,8 @@ static enum status check_length(const struct scan *scan, size_t depth, size_t le
     return OK;
 }
 
-/* Reads the list at the cursor, which lies at that depth, and all the lists inside it. */
+/* Reads the list at the cursor, which lies at that depth, and all the lists inside it. Their
+ * numbers go to scan->next, and their lengths are checked and recorded in the tensor's shape. */
 static enum status read_list(struct scan *scan, size_t depth)
 {
     size_t *length = &scan->place[depth];

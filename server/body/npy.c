@@ -3,6 +3,8 @@
 
 #include "server/body/body.h"
 
+/* Makes a .npy body the request's tokens, without copying them. It refuses a call to /experts,
+ * which needs a second array. */
 static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
 {
     struct array_view *tokens;

@@ -34,12 +34,13 @@ enum status reply_static_json(struct reply *reply, const char *text);
 
 typedef void reply_writer(FILE *out, const void *context);
 
-/* Calls write with a stream, and makes what it printed the reply's body. write need not check for
- * errors. */
+/* Calls write with a stream, and makes a copy of what it printed, taken from the budget, the
+ * reply's body. write need not check for errors. */
 MUST_CHECK enum status reply_write(struct reply *reply, struct budget *budget, const char *type,
                                    reply_writer *write, const void *context, struct error *err);
 
-/* Makes json the reply's body, and releases json. If json is NULL, as jansson returns when memory
- * runs out, it fails with ERR_MEMORY. */
+/* Makes json the reply's body, as one compact line in memory from the budget. It releases json,
+ * whatever the result. If json is NULL, as jansson returns when memory runs out, it fails with
+ * ERR_MEMORY. */
 MUST_CHECK enum status reply_json(struct reply *reply, struct budget *budget, json_t *json,
                                   struct error *err);

@@ -56,6 +56,7 @@ static size_t request_work(const struct request *request, size_t tokens, unsigne
     return work_of(request->layer, &span, tokens);
 }
 
+/* Fails with ERR_TOO_LARGE, and a message that gives the request's tokens and the limit. */
 static enum status too_many_tokens(const struct request *request, size_t tokens, struct error *err)
 {
     return fail(err, ERR_TOO_LARGE, "the request has %zu tokens, but the limit is %zu; split it",
@@ -91,7 +92,8 @@ enum status request_hold_input(struct request *request, struct array_view *input
     return OK;
 }
 
-/* Gives an input's values as row-major f32, which the request owns. */
+/* Gives an input's values as row-major f32, which the request owns. An input that still points into
+ * the body is converted first, and is refused if a value is not finite. */
 static enum status floats_of(struct request *request, enum input which, float **values,
                              struct error *err)
 {
@@ -106,7 +108,7 @@ static enum status floats_of(struct request *request, enum input which, float **
 }
 
 /* Fails unless an input has the right kind of type: floats for tokens, router_tokens and weights,
- * and integers for the others. */
+ * and integers for the others. An input that is absent, or was read from text, always passes. */
 static enum status check_type(const struct request *request, enum input which, struct error *err)
 {
     const struct array_view *input = &request->inputs[which];
@@ -119,6 +121,8 @@ static enum status check_type(const struct request *request, enum input which, s
                 is_float ? "F32, BF16, F16 or F64" : "I32 or I64", dtypes[input->dtype].name);
 }
 
+/* Checks which inputs a call to /experts has. It needs experts, and takes no top_k or exclude. A
+ * single projection takes no weights either. */
 static enum status check_experts_inputs(const struct request *request, struct error *err)
 {
     const struct array_view *inputs = request->inputs;
@@ -135,6 +139,8 @@ static enum status check_experts_inputs(const struct request *request, struct er
     return OK;
 }
 
+/* Checks which inputs a call to /forward or /route has. experts and weights must come together.
+ * They replace the router, so they rule out top_k, exclude and ?logits. */
 static enum status check_forward_inputs(const struct request *request, struct error *err)
 {
     const struct array_view *inputs = request->inputs;
@@ -150,9 +156,9 @@ static enum status check_forward_inputs(const struct request *request, struct er
     return OK;
 }
 
-/* Checks that the router gets what it needs besides the tokens. Any layer accepts token_ids, so
- * that a client can send the same keys to each. But router_tokens that nothing reads are refused.
- */
+/* Checks that the router gets the token_ids or router_tokens that it needs. Any layer accepts
+ * token_ids, so that a client can send the same keys to each. But router_tokens are refused where
+ * the layer never reads them, and so is exclude where token ids choose the experts. */
 static enum status check_router_inputs(const struct request *request, struct error *err)
 {
     const struct moed_layer_info *layer = request->layer;
@@ -202,7 +208,8 @@ static struct shape with_last_length(struct shape shape, size_t length)
     return shape;
 }
 
-/* Checks the shape of the tokens against the layer and the limit, and sets span.tokens. */
+/* Checks the shape of the tokens against the layer and the limit, and sets span.tokens. An empty
+ * list is given the shape [0, width]. */
 static enum status count_tokens(struct request *request, struct error *err)
 {
     const size_t width = request_width(request);
@@ -225,12 +232,14 @@ static enum status count_tokens(struct request *request, struct error *err)
     return OK;
 }
 
+/* Whether value is a whole number from least to most, inclusive. */
 static bool is_whole(double value, double least, double most)
 {
     return value >= least && value <= most && value == floor(value);
 }
 
-/* Sets span.top_k from the top_k input, or to the layer's own if that was not sent. */
+/* Sets span.top_k from the top_k input, or to the layer's own if that was not sent. It must be one
+ * whole number from 1 to max_top_k, and cannot be changed where token ids choose the experts. */
 static enum status read_top_k(struct request *request, struct error *err)
 {
     const struct array_view *given = &request->inputs[INPUT_TOP_K];
@@ -328,7 +337,8 @@ static enum status read_experts(struct request *request, struct error *err)
     return OK;
 }
 
-/* Sets span.excluded from the exclude input, which must leave every token its top_k experts. */
+/* Turns the exclude input, a list of experts' indexes, into span.excluded, a flag for each expert.
+ * Fails on an expert that the layer lacks, or if a token could be left with fewer than top_k. */
 static enum status read_excluded(struct request *request, struct error *err)
 {
     const struct array_view *given = &request->inputs[INPUT_EXCLUDE];
@@ -409,7 +419,7 @@ static enum status read_token_ids(struct request *request, struct error *err)
     return OK;
 }
 
-/* Gives the span what its layer's router reads besides the tokens. */
+/* Gives the span the router_tokens and the token_ids, each only if the layer's router reads it. */
 static enum status fill_router_inputs(struct request *request, struct error *err)
 {
     float *router_x = NULL;
@@ -445,7 +455,8 @@ static enum status take_unmerged_outputs(struct request *request, struct error *
     return OK;
 }
 
-/* Completes the span: converts the inputs to its arrays, and takes buffers for its results. */
+/* Completes the span: converts the inputs to its arrays, checking their values, and takes buffers
+ * for its results. Merged outputs get no buffer, since they overwrite the tokens. */
 static enum status fill_span(struct request *request, struct error *err)
 {
     struct moed_span *span = &request->span;

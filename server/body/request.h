@@ -48,7 +48,8 @@ struct request {
     struct buffer unmerged; /* each expert's output; merged outputs overwrite the tokens instead */
 };
 
-/* The number of values in each of the request's tokens. */
+/* The number of values in each of the request's tokens: d_model for the whole layer or its router,
+ * d_hidden for the down projection alone, and otherwise the experts' own expert_d_model. */
 static inline size_t request_width(const struct request *request)
 {
     bool is_hidden = request->operation == MOED_PROJECT && request->projection == MOED_DOWN;
@@ -67,7 +68,8 @@ MUST_CHECK enum status request_input(struct request *request, const char *name,
                                      struct array_view **input, struct error *err);
 
 /* Call this before allocating an input of that many values. It fails with ERR_TOO_LARGE if no
- * request may have so many, and with ERR_BUSY if the queue has no room for them now. */
+ * request may have so many. For tokens and router_tokens, it also fails with ERR_BUSY if the queue
+ * has no room for them now. */
 MUST_CHECK enum status request_check_size(const struct request *request,
                                           const struct array_view *input, size_t values,
                                           struct error *err);
@@ -76,8 +78,8 @@ MUST_CHECK enum status request_check_size(const struct request *request,
 MUST_CHECK enum status request_hold_input(struct request *request, struct array_view *input,
                                           size_t count, float **values, struct error *err);
 
-/* Validates the inputs, and makes the span to run and the results that it will fill. Nothing
- * points into the body afterwards. */
+/* Validates the inputs, and makes the span to run and the results that it will fill. Nothing points
+ * into the body afterwards. Too much work is ERR_TOO_LARGE, and a full queue is ERR_BUSY. */
 MUST_CHECK enum status request_prepare(struct request *request, struct error *err);
 
 /* Frees the request's buffers and notes. It may be called more than once. */

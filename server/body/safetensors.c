@@ -13,7 +13,8 @@ struct safetensors_body {
     bool refused; /* whether take_tensor failed, and not the parser */
 };
 
-/* Makes a tensor of the body the request's input of that name, without copying its data. */
+/* Makes a tensor of the body the request's input of that name, without copying its data. It refuses
+ * an unknown or repeated name, and a type other than F32, BF16, F16, F64, I32 and I64. */
 static enum status take_tensor(struct safetensors_body *reading, const struct safetensor *sent,
                                struct error *err)
 {
@@ -40,6 +41,8 @@ static enum status visit(void *context, const struct safetensor *sent, struct er
     return status;
 }
 
+/* Makes each tensor of a safetensors body the request's input of that name, without copying. A
+ * header longer than MAX_HEADER_IN is ERR_TOO_LARGE. */
 static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
 {
     struct safetensors_body reading = {body, request, false};

@@ -44,6 +44,8 @@ static const char *bound_of(const struct timing *t)
     return t->memory_seconds > t->arithmetic_seconds ? "memory" : "arithmetic";
 }
 
+/* Prints the table's row for one batch size: its time and tokens a second, the hardware's limit,
+ * the share of that limit reached, which bound sets it, and the GB/s and Gop/s. */
 static void print_row(size_t tokens, const struct timing *t)
 {
     printf("%7zu %10.3f %10.0f %10.3f %6.0f%%  %-10s %7.1f %8.0f\n", tokens, t->seconds * 1e3,
@@ -52,6 +54,8 @@ static void print_row(size_t tokens, const struct timing *t)
     fflush(stdout);
 }
 
+/* The figures of print_row as a new JSON object, with the share as a fraction and the rates
+ * unscaled. */
 static json_t *json_row(size_t tokens, const struct timing *t)
 {
     return json_pack("{sI sf sf sf ss sf sf sf}", "tokens", (json_int_t)tokens, "ms",

@@ -34,17 +34,20 @@ static size_t count_values(const struct stored *stored)
     return stored->rows * stored->cols;
 }
 
+/* The number of values in a projection's matrix, bias and scale. */
 static size_t count_projection(const struct stored_projection *p)
 {
     return count_values(&p->matrix) + count_values(&p->bias) + count_values(&p->scale);
 }
 
+/* The number of values in an expert's three projections, with their biases and scales. */
 static size_t count_expert(const struct stored_expert *e)
 {
     return count_projection(&e->gate) + count_projection(&e->up) + count_projection(&e->down);
 }
 
-/* Counts a layer's weights. A token uses the router, the shared expert and top_k routed experts. */
+/* Counts a layer's weights: all of them, and those that one token uses, which are top_k routed
+ * experts and everything outside the routed experts. */
 static struct parameters count_layer(const struct stored_layer *layer)
 {
     size_t always = count_projection(&layer->router) + count_values(&layer->selection_bias) +
@@ -110,11 +113,13 @@ static json_t *routing_json(const struct stored_layer *layer)
                      layer->weights_scale_input);
 }
 
+/* The count as a new JSON integer, or JSON's null if it is unknown. */
 static json_t *count_or_null(size_t count, bool unknown)
 {
     return unknown ? json_null() : json_integer((json_int_t)count);
 }
 
+/* A new JSON object with the "total" and "active" counts. "active" is null if it is unknown. */
 static json_t *parameters_json(struct parameters p)
 {
     return json_pack("{s:I, s:o}", "total", (json_int_t)p.total, "active",
@@ -144,6 +149,8 @@ static json_t *layer_json(const struct stored_layer *layer, const struct moed_la
     // clang-format on
 }
 
+/* Prints the report to stdout as one JSON document: the model, its parameter counts, its memory for
+ * each --weights choice, and an entry for each layer. */
 static enum status print_json(const struct report *r, struct error *err)
 {
     const struct checkpoint *c = r->checkpoint;
@@ -332,8 +339,8 @@ static void print_block(const struct report *r)
     }
 }
 
-/* Prints the table of memory for each --weights choice. If only some layers are chosen, a last
- * column scales their memory up to the whole model. */
+/* Prints the table of memory for each --weights choice, and whether that fits on this machine. If
+ * only some layers are chosen, a last column scales their memory up to the whole model. */
 static void print_memory(const struct report *r)
 {
     const struct checkpoint *c = r->checkpoint;
@@ -357,6 +364,8 @@ static void print_memory(const struct report *r)
            size_text(limit.bytes).text);
 }
 
+/* Prints the report for people to read: the model, its layers, experts, routing, formats and
+ * parameter counts, and then the table of memory. */
 static void print_text(const struct report *r)
 {
     const struct checkpoint *c = r->checkpoint;

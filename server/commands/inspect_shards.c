@@ -7,8 +7,8 @@
 #include "experts/api/handles.h"
 #include "server/commands/shards.h"
 
-/* Each note_ function adds the names of the files that hold its argument to files, which is a JSON
- * object used as a set. It returns false if memory runs out. */
+/* Adds the path's last component to files, which is a JSON object used as a set. A NULL path adds
+ * nothing. Like each note_ function below, it returns false only if memory runs out. */
 static bool note_file(json_t *files, const char *path)
 {
     if (!path)
@@ -18,23 +18,28 @@ static bool note_file(json_t *files, const char *path)
     return json_object_get(files, name) || json_object_set_nocheck(files, name, json_null()) == 0;
 }
 
+/* Adds to the set the names of the files that hold a tensor's values, scales and zeros. */
 static bool note_stored(json_t *files, const struct stored *s)
 {
     return note_file(files, s->values.path) && note_file(files, s->scales.path) &&
            note_file(files, s->zeros.path);
 }
 
+/* Adds to the set the names of the files that hold a projection's matrix and bias. */
 static bool note_projection(json_t *files, const struct stored_projection *p)
 {
     return note_stored(files, &p->matrix) && note_stored(files, &p->bias);
 }
 
+/* Adds to the set the names of the files that hold an expert's three projections. */
 static bool note_expert(json_t *files, const struct stored_expert *e)
 {
     return note_projection(files, &e->gate) && note_projection(files, &e->up) &&
            note_projection(files, &e->down);
 }
 
+/* Adds to the set the names of the files that hold a layer's routed experts, router, selection
+ * bias, and shared expert with its gate. */
 static bool note_layer(json_t *files, const struct stored_layer *layer)
 {
     for (size_t e = 0; e < layer->rule.experts; e++)
@@ -44,7 +49,8 @@ static bool note_layer(json_t *files, const struct stored_layer *layer)
            note_expert(files, &layer->shared) && note_projection(files, &layer->shared_gate);
 }
 
-/* The names of all the files that a daemon opens for a shard; NULL if memory runs out. */
+/* A new JSON list of the names of the files that a daemon opens for a shard: the config, the index,
+ * and those that hold the shard's layers. NULL if memory runs out. */
 static json_t *list_files(const struct checkpoint *checkpoint, const struct shard_plan *shard)
 {
     json_auto_t *files = json_object(), *list = json_array();
@@ -61,6 +67,8 @@ static json_t *list_files(const struct checkpoint *checkpoint, const struct shar
     return ok ? json_incref(list) : NULL;
 }
 
+/* Prints a node's number, memory, --layers and, unless weights is NULL, --weights on one line, and
+ * then each of its files on a line of its own. */
 static void print_node(size_t place, const struct shard_plan *shard, const char *weights,
                        const json_t *files)
 {

@@ -50,12 +50,14 @@ static enum status plan(struct serving *d, struct error *err)
     return limits_choose(options, service->engine, usable_memory(""), &service->limits, err);
 }
 
+/* "https" if the options give a TLS certificate, and otherwise "http". */
 static const char *scheme(const struct options *options)
 {
     return options->tls_cert ? "https" : "http";
 }
 
-/* Makes what the calls share, and starts answering HTTP. Calls get 503 until the weights load. */
+/* Makes the budget, batcher, workers and stats that the calls share, and starts answering HTTP.
+ * Calls that need the weights get 503 until those have loaded. */
 static enum status open_port(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
@@ -90,7 +92,8 @@ static bool on_load_progress(void *context, size_t bytes)
     return !d->service.draining;
 }
 
-/* Loads the weights, makes the workspace, and marks the service as ready. */
+/* Loads the weights, logging the progress. Then makes the workspace and the reply to /v1/model, and
+ * marks the service as ready. */
 static enum status load(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
@@ -157,7 +160,9 @@ static void *drain_on_signal(void *context)
     return NULL;
 }
 
-/* Loads the weights, and computes until a drain has ended. Then lets the last replies leave. */
+/* Starts the thread that awaits a stop signal, loads the weights, and computes until a drain has
+ * ended. Then stops accepting connections, and lets the last replies leave. A signal during the
+ * load is not a failure. */
 static enum status run(struct serving *d, struct error *err)
 {
     struct service *service = &d->service;
@@ -191,6 +196,8 @@ static enum status run(struct serving *d, struct error *err)
     return d->failed ? status : OK;
 }
 
+/* Stops the HTTP threads, closes the listener, and frees all that the service holds, the model
+ * included. It is safe however far the start-up got. */
 static void release(struct serving *d)
 {
     http_stop(d->http);

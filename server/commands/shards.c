@@ -89,7 +89,8 @@ static enum status split(const struct planner *p, struct cluster *cluster, size_
     return OK;
 }
 
-/* Sets *nodes to the number of shards that --nodes or --hosts gives, or to 0 if neither does. */
+/* Sets *nodes to the number of shards that --nodes or --hosts gives, or to 0 if neither does. Fails
+ * if the two disagree. */
 static enum status count_nodes(const struct options *options, size_t *nodes, struct error *err)
 {
     size_t groups = options->hosts != NULL;

@@ -17,7 +17,10 @@ struct cluster {
     size_t count;
 };
 
-/* Makes as many shards as the options ask for or imply, with the largest as small as it can be.
+/* Divides the layers into shards, with the largest as small as it can be. There are as many as
+ * --nodes or --hosts gives, or else the fewest that fit in --node-gb. It fails if a shard needs
+ * more than --node-gb, or if there are more nodes than layers.
+ *
  * The cluster borrows the model. Free cluster->shards afterwards, whatever the result. */
 MUST_CHECK enum status cluster_plan(const struct options *options, const struct moed_model *model,
                                     struct cluster *cluster, struct error *err);

@@ -50,7 +50,8 @@ static void print_rules(const struct cluster *cluster)
         printf("    use_backend shard%zu if { nbsrv(shard%zu) gt 0 }\n", s, s);
 }
 
-/* Prints a server line for each host before the next comma. Returns the text after that comma. */
+/* Prints a server line for each host before the next comma, with port 8080 unless the host names a
+ * port. Returns the text after that comma. */
 static const char *print_servers(const char *hosts)
 {
     unsigned replica = 0;

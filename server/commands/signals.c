@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <time.h>
 
+/* SIGTERM and SIGINT, the signals that cut a drain short. */
 static sigset_t hurry_signals(void)
 {
     sigset_t signals;

@@ -49,7 +49,8 @@ struct host_name {
     char text[256]; /* in lower case; empty if it was malformed */
 };
 
-/* The host's name, without the port, in text such as "localhost:3000" or "[::1]". */
+/* The host's name, in lower case and without the port, in text such as "localhost:3000" or "[::1]".
+ * It is empty if the text is malformed. */
 static struct host_name name_in(const char *authority)
 {
     struct host_name name = {""};
@@ -63,7 +64,7 @@ static struct host_name name_in(const char *authority)
     return name;
 }
 
-/* Whether an Origin, such as "http://localhost:3000", names this machine. */
+/* Whether an Origin, such as "http://localhost:3000", names localhost, [::1] or 127.x.x.x. */
 static bool is_loopback(const char *origin)
 {
     const char *authority = strstr(origin, "://");

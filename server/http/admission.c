@@ -6,6 +6,7 @@
 #include "server/http/route.h"
 #include "server/http/upload.h"
 
+/* Refuses any Content-Encoding but "identity", since moed decompresses nothing. */
 static enum status check_encoding(const struct call *call, struct error *err)
 {
     const char *encoding = call_header(call, "Content-Encoding");

@@ -3,6 +3,7 @@
 
 #include "server/http/call.h"
 
-/* Checks a call's headers, sets call->route and call->layer, and prepares call->body for the
- * upload. After a failure no handler may run. */
+/* Sets call->route and call->layer, and prepares call->body for the upload. It refuses a call whose
+ * Origin, Host, key, path, method, query, size, encoding or If-Match is wrong, or that needs the
+ * weights while the service is not ready. After a failure no handler may run. */
 MUST_CHECK enum status admit_call(struct call *call, struct error *err);

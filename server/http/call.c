@@ -24,7 +24,8 @@ struct pair_search {
     const char *name, *value; /* what was found */
 };
 
-/* libmicrohttpd calls this for each header or parameter, until it finds the pair that is sought. */
+/* libmicrohttpd calls this for each header or parameter. It passes over the first to_skip pairs of
+ * the wanted name, stores the next pair in the search, and stops there. */
 static enum MHD_Result visit_pair(void *context, enum MHD_ValueKind kind, const char *name,
                                   const char *value)
 {

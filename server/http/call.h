@@ -68,13 +68,14 @@ const char *call_nth_header(const struct call *call, const char *name, size_t nt
 /* The name of the query's nth parameter, or NULL past the last. *value is NULL if it has no =. */
 const char *call_nth_query(const struct call *call, size_t nth, const char **value);
 
-/* Lets a handler return with no reply yet; the handler's status is then ignored. Suspend first, and
- * only then hand the call to another thread, which must end with call_resume. */
+/* Lets a handler return with no reply yet; the handler's status is then ignored. The connection has
+ * no deadline meanwhile. Suspend first, and only then hand the call to another thread, which must
+ * end with call_resume. */
 void call_suspend(struct call *call);
 
-/* Hands a suspended call back to its HTTP thread. Any thread may call this. If status is OK and
- * then is not NULL, then runs as the call's next handler. Otherwise the reply, or call->error, is
- * sent. */
+/* Hands a suspended call back to its HTTP thread, with a new deadline of --transfer-seconds. Any
+ * thread may call this. If status is OK and `then` is not NULL, `then` runs as the call's next
+ * handler. Otherwise the reply, or call->error, is sent. */
 void call_resume(struct call *call, enum status status, handler *then);
 
 /* Whether the client of a suspended call has closed its connection. */

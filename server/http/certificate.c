@@ -28,6 +28,7 @@ struct certificate {
     struct renewal *latest;
 };
 
+/* The file's text as GnuTLS takes it, not copied. */
 static gnutls_datum_t datum_of(const struct watched_file *file)
 {
     return (gnutls_datum_t){(unsigned char *)file->text, (unsigned)file->size};
@@ -52,7 +53,8 @@ static bool is_pair(const gnutls_datum_t *chain, const gnutls_datum_t *key)
     return parsed && memcmp(ids[0], ids[1], sizeof ids[0]) == 0;
 }
 
-/* Parses the files' text, and makes that the latest certificate. */
+/* Parses the files' text, and makes that the latest certificate. Fails, and changes nothing, unless
+ * the files hold a PEM certificate and its own unencrypted key. */
 static enum status add_renewal(struct certificate *c, struct error *err)
 {
     const gnutls_datum_t chain = datum_of(&c->chain), key = datum_of(&c->key);
@@ -78,7 +80,8 @@ static enum status add_renewal(struct certificate *c, struct error *err)
     return OK;
 }
 
-/* Reads both files, and parses them if either has changed. */
+/* Reads both files, and if either has changed, makes them the latest certificate. It also puts the
+ * next reading off for a second. */
 static enum status read_files(struct certificate *c, struct error *err)
 {
     bool changed;

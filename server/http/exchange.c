@@ -46,6 +46,8 @@ static void pace_upload(const struct exchange *x)
                  x->call.started + fmin(seconds, options->transfer_seconds));
 }
 
+/* Gives the response the reply's Content-Type and other headers, and during a drain "Connection:
+ * close". Returns false if a header cannot be added. */
 static bool add_headers(struct MHD_Response *response, const struct call *call)
 {
     const struct reply *reply = &call->reply;
@@ -58,7 +60,8 @@ static bool add_headers(struct MHD_Response *response, const struct call *call)
     return added;
 }
 
-/* Concludes the call, and queues its reply or its error for sending. */
+/* Concludes the call, and queues its reply or its error, which has --transfer-seconds to leave. If
+ * the response cannot be built, it queues the out-of-memory 503 instead. */
 static enum MHD_Result respond(struct exchange *x)
 {
     struct call *call = &x->call;
@@ -91,9 +94,9 @@ static enum status read_framing(struct exchange *x, struct error *err)
     return OK;
 }
 
-/* Admits or refuses a call by its headers. libmicrohttpd can send a refusal either now, which
- * closes the connection, or after the whole body. It is sent now if the body is large, or if the
- * client awaits "100 Continue". */
+/* Admits or refuses a call by its headers, and starts the deadline for its body. libmicrohttpd can
+ * send a refusal either now, which closes the connection, or after the whole body. It is sent now
+ * if the body is large or badly framed, or if the client awaits "100 Continue". */
 static enum MHD_Result take_headers(struct exchange *x)
 {
     struct call *call = &x->call;
@@ -111,7 +114,8 @@ static enum MHD_Result take_headers(struct exchange *x)
     return MHD_YES;
 }
 
-/* Appends a piece of the body to the call, or discards the piece if the call has been refused. */
+/* Appends a piece of the body to the call, and moves the upload's deadline on. Once the call has
+ * been refused, its body is freed and further pieces are discarded. */
 static void take_body(struct exchange *x, const char *bytes, size_t size)
 {
     struct call *call = &x->call;
@@ -180,7 +184,8 @@ void *on_first_line(void *context, const char *target, struct MHD_Connection *co
     return NULL;
 }
 
-/* Logs why a request's connection was cut off. x is NULL if the headers never arrived in full. */
+/* Logs why a request's connection was cut off, unless it was while an error reply was leaving. x is
+ * NULL if the headers never arrived in full. */
 static void log_lost(struct exchanges *all, int fd, const struct exchange *x)
 {
     bool late = watchdog_expired(all->watchdog, fd);
@@ -196,6 +201,8 @@ static void log_lost(struct exchanges *all, int fd, const struct exchange *x)
                                         : "the connection broke during the reply");
 }
 
+/* Frees a call's body, request and reply, but not the call itself. If the call was active, it comes
+ * off the service's active_calls, which a drain waits for. */
 static void release_call(struct call *call)
 {
     buffer_release(&call->body);

@@ -16,20 +16,23 @@ struct exchanges {
     struct MHD_Response *out_of_memory;
 };
 
-/* Runs when a connection opens or closes, and starts or stops the watchdog's watch on its
- * socket. It also gives a new TLS connection the latest certificate. */
+/* Runs when a connection opens or closes, and starts or stops the watchdog's watch on its socket. A
+ * new connection gets --header-seconds to send a request, and with TLS the latest certificate. */
 void on_connection(void *context, struct MHD_Connection *connection, void **state,
                    enum MHD_ConnectionNotificationCode event);
 
 /* Runs when a request's first line has arrived, and starts the deadline for its headers. */
 void *on_first_line(void *context, const char *target, struct MHD_Connection *connection);
 
-/* Runs when the headers have arrived, for each piece of the body, at the body's end, and each time
- * that the call is resumed. */
+/* Runs several times for a request. When the headers have arrived, it makes the call in *state, and
+ * admits or refuses it. Then it collects each piece of the body. At the body's end, and each time
+ * that the call is resumed, it runs the next handler, and replies unless that suspends the call. */
 enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
                            const char *method, const char *version, const char *bytes, size_t *size,
                            void **state);
 
-/* Runs when the reply has been sent or the connection has broken, and frees the call. */
+/* Runs when the reply has been sent or the connection has broken. It frees the call, and starts the
+ * connection's idle deadline. A broken connection is logged, and the socket of a request that was
+ * refused before its body lingers, so that the client can read the refusal. */
 void on_request_end(void *context, struct MHD_Connection *connection, void **state,
                     enum MHD_RequestTerminationCode how);

@@ -46,8 +46,9 @@ static size_t limit_files(size_t connections)
     return files.rlim_cur;
 }
 
-/* Makes what the HTTP threads need: enough file descriptors, the TLS files, the watchdog and the
- * out-of-memory reply. It lowers *connections if there are too few descriptors. */
+/* Makes what the HTTP threads need: enough file descriptors, the TLS certificate, the watchdog and
+ * the out-of-memory reply. It lowers *connections, with a warning, if there are too few
+ * descriptors. */
 static enum status prepare(struct http *http, size_t *connections, struct error *err)
 {
     static char no_memory[] = "{\"error\": \"out of memory; try again\"}\n";

@@ -25,7 +25,8 @@ struct keyring {
     double previous_until; /* these times are by clock_now */
 };
 
-/* Makes the file's keys the current ones, if the file has changed. *changed says whether it had. */
+/* Reads the file, and if it has changed, makes its keys the current ones. The keys from before stay
+ * valid until a second after the change. *changed says whether there was a change. */
 static enum status read_keys(struct keyring *ring, bool *changed, struct error *err)
 {
     const double now = clock_now();
@@ -51,7 +52,8 @@ static enum status read_keys(struct keyring *ring, bool *changed, struct error *
     return OK;
 }
 
-/* Reads the file again, and logs what came of it. Unless forced, it does so only if that is due. */
+/* Reads the key file again, if there is one, and logs a change or a failure. After a failure the
+ * old keys stay. Unless forced, it does nothing until a second after the last reading. */
 static void refresh(struct keyring *ring, bool forced)
 {
     struct error err;
@@ -114,6 +116,8 @@ static bool is_among_keys(const struct api_keys *keys, const char *guess, size_t
     return found;
 }
 
+/* Whether guess is a current key, or a previous key whose time has not run out. It does not read
+ * the file. */
 static bool is_accepted(struct keyring *ring, const char *guess, size_t length)
 {
     pthread_mutex_lock(&ring->keys_lock);

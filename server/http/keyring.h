@@ -17,5 +17,6 @@ MUST_CHECK enum status keyring_create(const char *text, const char *path, struct
                                       struct error *err);
 void keyring_destroy(struct keyring *keyring);
 
-/* Whether the length bytes of guess are one of the keys. Any thread may ask. */
+/* Whether the length bytes of guess are one of the keys. It first reads the key file again if that
+ * is due, and always does so before it says no. Any thread may ask. */
 bool keyring_accepts(struct keyring *keyring, const char *guess, size_t length);

@@ -34,6 +34,8 @@ static bool is_loopback(const struct sockaddr *address)
     return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
 }
 
+/* Sets the listener's address and name to a Unix socket's path, and marks the listener as local. A
+ * path that is too long is ERR_USAGE. */
 static enum status resolve_unix(struct listener *listener, const char *path, struct error *err)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -87,6 +89,8 @@ static void remove_stale_socket(struct listener *listener)
     close(probe);
 }
 
+/* Opens the listener's non-blocking socket on its address. An IPv6 socket takes IPv4 too, and an IP
+ * listener's name is updated with the real port. */
 static enum status bind_and_listen(struct listener *listener, struct error *err)
 {
     int family = listener->address.ss_family, yes = 1, no = 0;

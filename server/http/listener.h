@@ -21,10 +21,14 @@ struct listener {
 MUST_CHECK enum status listener_resolve(struct listener *listener, const struct options *options,
                                         struct error *err);
 
-/* Binds the address and listens. Afterwards the name has the real port, even if 0 was asked for. */
+/* Binds the address and listens, first removing a Unix socket's file that nobody listens on.
+ * Afterwards the name has the real port, even if 0 was asked for. */
 MUST_CHECK enum status listener_open(struct listener *listener, struct error *err);
 
-/* Makes new clients fail at once, and frees the address for another daemon. */
+/* Shuts the socket down, and removes a Unix socket's file. So new clients fail at once, and the
+ * address is free for another daemon. The descriptor stays open. */
 void listener_refuse(struct listener *listener);
 
+/* Does what listener_refuse does, and closes the descriptor. A listener that is not open is left
+ * alone. */
 void listener_close(struct listener *listener);

@@ -8,8 +8,8 @@
 #include "base/text.h"
 #include "server/http/route.h"
 
-/* Logs one line for a call: outcome as the message, and the method, path, status and time as
- * fields. */
+/* Logs one line for a call, with outcome as the message. The fields are the method, path and time,
+ * and the status, token count and X-Request-Id if the call has them. */
 static void log_call(const struct call *call, enum log_level level, const char *outcome)
 {
     const char *given_id = call_header(call, "X-Request-Id");
@@ -38,7 +38,8 @@ void outcome_log_lost(const struct call *call, const char *reason)
     log_call(call, LOG_WARNING, reason);
 }
 
-/* The HTTP status code for the call's status. */
+/* The HTTP status code for the call's status. For ERR_INVALID it is call->refusal, if that is
+ * set. */
 static enum http_code code_of(const struct call *call)
 {
     switch (call->status) {
@@ -61,8 +62,8 @@ static enum http_code code_of(const struct call *call)
     }
 }
 
-/* Makes {"error": message} the reply. It allocates nothing, since the error may be that memory ran
- * out. */
+/* Replaces the reply's body with {"error": message}, and adds Retry-After to a 503 and WWW-
+ * Authenticate to a 401. It allocates nothing, since the error may be that memory ran out. */
 static void reply_with_error(struct call *call)
 {
     char *out = stpcpy(call->error_body, "{\"error\": \"");
@@ -81,7 +82,8 @@ static void reply_with_error(struct call *call)
         reply_header(&call->reply, "WWW-Authenticate", "Bearer");
 }
 
-/* Counts the call's status code in the stats, and also its tokens if experts ran for it. */
+/* Counts the call's status code in the stats, under its kind: forward, route or other. A forward
+ * call that succeeded also has its tokens, experts and times counted. */
 static void count_call(const struct call *call)
 {
     struct stats *stats = call->service->stats;

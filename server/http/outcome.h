@@ -3,7 +3,9 @@
 
 #include "server/http/call.h"
 
-/* Turns call->status into call->code and the reply to send, and counts and logs the call. */
+/* Turns call->status into call->code and the reply to send, which echoes any X-Request-Id. Counts
+ * the call, and logs it if it failed or --log-requests is set. Then frees the body and the
+ * request. */
 void outcome_conclude(struct call *call);
 
 /* Logs a call whose connection was cut off. */

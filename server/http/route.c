@@ -31,7 +31,7 @@ static bool takes(const struct route *route, const char *method)
     return strcmp(route->method, strcmp(method, "HEAD") == 0 ? "GET" : method) == 0;
 }
 
-/* Checks the Host header and the API key. */
+/* Checks the Host header and then the API key, and refuses the call with 403 or 401. */
 static enum status check_caller(struct call *call, struct error *err)
 {
     const struct access *access = &call->service->access;
@@ -54,6 +54,7 @@ static enum status nothing_there(const struct call *call, struct error *err)
                 call->path, layer);
 }
 
+/* Refuses the call with 405 and an Allow header, unless its route answers its method. */
 static enum status check_method(struct call *call, struct error *err)
 {
     const struct route *route = call->route;

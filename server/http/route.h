@@ -18,6 +18,7 @@ struct route {
     const char *parameters; /* the query parameters that it takes, with spaces between */
 };
 
-/* Sets call->route and call->layer from the path. Fails if there is no such route or layer, if the
- * caller is not let in, or if the method or the query does not suit the route. */
+/* Sets call->route and call->layer from the path, and the request's operation to MOED_ROUTE or
+ * MOED_FORWARD. Fails if there is no such route or layer, if the Host or the key is refused, or if
+ * the method or the query does not suit the route. Of an open route, only the method is checked. */
 MUST_CHECK enum status route_find(struct call *call, struct error *err);

@@ -16,6 +16,7 @@ enum status service_check_ready(const struct service *service, struct error *err
     return OK;
 }
 
+/* The indexes of the model's layers as text, in ranges such as "0-3,7". */
 static struct ranges loaded_layers(const struct moed_model_info *model)
 {
     unsigned indexes[MOED_MAX_LAYERS];

@@ -84,6 +84,7 @@ bool watchdog_expired(struct watchdog *dog, int fd)
     return dog->watches[fd].expired;
 }
 
+/* Has the watchdog's thread woken whenever fd is readable. Returns false on failure. */
 static bool watch_for_input(struct watchdog *dog, int fd)
 {
     struct epoll_event readable = {.events = EPOLLIN, .data.fd = fd};
@@ -150,6 +151,8 @@ static void *keep_watch(void *context)
     return NULL;
 }
 
+/* Closes the lingering sockets and the watchdog's own descriptors, and frees the watchdog. Its
+ * thread must not be running. */
 static void destroy(struct watchdog *dog)
 {
     for (size_t fd = 0; fd < dog->end; fd++)

@@ -13,6 +13,7 @@ struct watchdog;
 /* Starts the thread. Every socket's descriptor must be below max_files, and at most max_lingering
  * sockets may linger at once. Returns NULL on failure. */
 struct watchdog *watchdog_start(size_t max_files, size_t max_lingering);
+/* Ends the thread, closes the lingering sockets, and frees the watchdog, which may be NULL. */
 void watchdog_stop(struct watchdog *watchdog);
 
 /* Starts watching a socket, which has no deadline yet. */
@@ -26,7 +27,8 @@ bool watchdog_expired(struct watchdog *watchdog, int fd);
 
 /* Keeps a copy of a socket open, and discards what the client sends, until the client closes it or
  * the deadline passes. Closing a socket while the client is still sending would reset the
- * connection, and the client would never see its reply. */
+ * connection, and the client would never see its reply. It does nothing if max_lingering sockets
+ * linger already. */
 void watchdog_linger(struct watchdog *watchdog, int fd, double deadline);
 
 /* Stops watching a socket. Call this before closing it. */

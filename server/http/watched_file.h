@@ -21,8 +21,8 @@ struct watched_file {
     struct error complaint; /* the last one logged since the file changed, or "" */
 };
 
-/* Reads the file, and sets *changed if it differs from the last reading or there was none. A
- * failure leaves the text as it was. */
+/* Reads the file into file->text, and sets *changed if it differs from the last reading or there
+ * was none. A pipe is read only the first time. A failure leaves the text as it was. */
 MUST_CHECK enum status watched_file_read(struct watched_file *file, bool *changed,
                                          struct error *err);
 

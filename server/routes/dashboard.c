@@ -22,6 +22,8 @@ static const struct file {
     {"/dashboard/figures.js", "text/javascript", dashboard_figures},
 };
 
+/* Replies with the dashboard's file at the call's path, under a Content-Security-Policy and with
+ * Cache-Control: no-cache. Any other path is ERR_NOT_FOUND. */
 enum status handle_dashboard(struct call *call, struct error *err)
 {
     for (const struct file *file = files; file < files + COUNT_OF(files); file++) {

@@ -7,17 +7,21 @@
 #include "server/http/etag.h"
 #include "server/routes/routes.h"
 
+/* Always replies {"status": "ok"}. For /readyz, a server that is not ready gives 503 before this
+ * runs. */
 enum status handle_health(struct call *call, struct error *err)
 {
     (void)err;
     return reply_static_json(&call->reply, "{\"status\": \"ok\"}\n");
 }
 
+/* A fingerprint as a JSON string of 16 hex digits, or JSON's null if it is 0. */
 static json_t *describe_fingerprint(uint64_t fingerprint)
 {
     return fingerprint ? json_sprintf("%016" PRIx64, fingerprint) : json_null();
 }
 
+/* A JSON object with the fingerprints of a projection's matrix, bias and scale. */
 static json_t *describe_projection(struct moed_fingerprints fingerprints)
 {
     // clang-format off
@@ -28,6 +32,8 @@ static json_t *describe_projection(struct moed_fingerprints fingerprints)
     // clang-format on
 }
 
+/* A layer's description in JSON: its sizes, router input, format, fingerprints and ETag, and the
+ * limits on a request to it. */
 static json_t *describe_layer(const struct moed_layer_info *layer, const struct limits *limits)
 {
     // clang-format off
@@ -56,6 +62,7 @@ static json_t *describe_layer(const struct moed_layer_info *layer, const struct 
     // clang-format on
 }
 
+/* Replies with the description of the path's layer, and its ETag header. */
 enum status handle_layer(struct call *call, struct error *err)
 {
     json_t *description = describe_layer(call->layer, &call->service->limits);
@@ -74,6 +81,7 @@ static json_t *describe_layers(const struct moed_model_info *model, const struct
     return list;
 }
 
+/* A JSON list of the indexes of all the layers that the model could serve, loaded or not. */
 static json_t *list_servable(const struct moed_model_info *model)
 {
     json_t *list = json_array();
@@ -83,6 +91,7 @@ static json_t *list_servable(const struct moed_model_info *model)
     return list;
 }
 
+/* A JSON list of the names of the model's kernels. */
 static json_t *list_kernels(const struct moed_model_info *model)
 {
     json_t *list = json_array();
@@ -120,6 +129,7 @@ enum status describe_model(struct service *service, struct error *err)
     return printed ? OK : fail(err, ERR_MEMORY, "out of memory");
 }
 
+/* Replies with the model's description, which describe_model made after the load. */
 enum status handle_model(struct call *call, struct error *err)
 {
     (void)err;

@@ -6,6 +6,8 @@
 
 #include "server/routes/routes.h"
 
+/* Makes the request one for the single projection of that name: gate, up or down. It refuses any
+ * other name, and gate if the layer's experts are not gated. */
 static enum status read_projection(struct request *request, const char *name, struct error *err)
 {
     request->operation = MOED_PROJECT;
@@ -37,7 +39,8 @@ static enum status find_function(const struct moed_layer_info *layer, const char
     return ERR_INVALID;
 }
 
-/* Reads one of the activation's numbers from the query. *value is unchanged if it is not there. */
+/* Reads one of the activation's numbers from the query. It must be finite, and is refused without
+ * ?activation. *value is unchanged if it is not there. */
 static enum status read_parameter(const struct call *call, const char *name, float *value,
                                   struct error *err)
 {
@@ -54,6 +57,8 @@ static enum status read_parameter(const struct call *call, const char *name, flo
     return OK;
 }
 
+/* Sets the request's activation from ?activation, ?beta (1 by default), ?limit and ?up_offset, and
+ * notes whether the query names one. A negative limit is refused. */
 static enum status read_activation(struct call *call, struct error *err)
 {
     const char *name = call_query(call, "activation");
@@ -71,6 +76,8 @@ static enum status read_activation(struct call *call, struct error *err)
     return OK;
 }
 
+/* Reads ?projection or ?activation, which exclude each other, and then leaves the call to
+ * handle_forward, to run only the experts that its body names. */
 enum status handle_experts(struct call *call, struct error *err)
 {
     const char *projection = call_query(call, "projection");

@@ -24,6 +24,7 @@ static enum status encode(struct call *call, struct error *err)
     return OK;
 }
 
+/* A worker's task: encodes the call's reply, and resumes the call so that the reply is sent. */
 static void encode_on_worker(struct worker_task *task)
 {
     struct call *call = CALL_OF(task, task);
@@ -31,7 +32,8 @@ static void encode_on_worker(struct worker_task *task)
     call_resume(call, encode(call, &call->error), NULL);
 }
 
-/* Writes the message for a job that the batcher ended with this status. */
+/* Sets call->error for a job that the batcher ended with this status: which token overflowed, that
+ * the client left, or that the server shut down. */
 static void explain_failure(struct call *call, enum status status)
 {
     struct shape tokens = call->request.inputs[INPUT_TOKENS].shape;
@@ -46,8 +48,8 @@ static void explain_failure(struct call *call, enum status status)
         error_set(&call->error, "the server shut down before this request could run");
 }
 
-/* The batcher calls this when a call's job ends. It hands the call to a worker if the reply is
- * large, and otherwise back to its HTTP thread. */
+/* The batcher calls this when a call's job ends. A large reply goes to a worker to be encoded.
+ * Otherwise the call resumes on its HTTP thread, to encode the reply or to send the job's error. */
 static void on_job_done(struct job *job, enum status status)
 {
     struct call *call = CALL_OF(job, job);
@@ -62,6 +64,7 @@ static void on_job_done(struct job *job, enum status status)
     workers_submit(call->service->workers, &call->task);
 }
 
+/* Whether the client of the job's call has closed its connection. */
 static bool abandoned(struct job *job)
 {
     return call_abandoned(CALL_OF(job, job));
@@ -190,6 +193,8 @@ enum status forward_read_query(struct call *call, struct error *err)
     return top_k ? read_top_k(&call->request, top_k, err) : OK;
 }
 
+/* Answers /forward and /route, and the rest of /experts. Reads the query, chooses the body's and
+ * the reply's formats from the body and the headers, and sends the call on with forward. */
 enum status handle_forward(struct call *call, struct error *err)
 {
     TRY(forward_read_query(call, err));

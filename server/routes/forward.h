@@ -9,10 +9,15 @@
 
 #include "server/http/call.h"
 
-/* Suspends a call, and sends it along that path. A handler ends with this once it has set
- * call->format_in and call->format_out. Beforehand it may set the operation, f32_outputs, notes and
- * inputs of call->request. The route's path must name a layer. */
+/* Suspends a call, and sends it along that path under the service's limits. The call counts as
+ * active from here on. It fails at once if the service is not ready, or if the layer cannot do the
+ * operation.
+ *
+ * A handler ends with this once it has set call->format_in and call->format_out. Beforehand it may
+ * set the operation, f32_outputs, notes and inputs of call->request. The route's path must name a
+ * layer. */
 MUST_CHECK enum status forward(struct call *call, struct error *err);
 
-/* Sets what ?dtype and ?top_k ask for in call->request. */
+/* Sets what ?dtype, which takes only f32, and ?top_k ask for in call->request, and gives the
+ * request its budget. */
 MUST_CHECK enum status forward_read_query(struct call *call, struct error *err);

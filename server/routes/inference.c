@@ -21,6 +21,8 @@ static enum status note_json_length(struct call *call, const char *text, struct 
     return call->request.notes ? OK : out_of_memory(err);
 }
 
+/* Answers an infer request: reads the query and the JSON's length, and sends the call on with
+ * forward, in the inference protocol's format. */
 enum status handle_infer(struct call *call, struct error *err)
 {
     const char *json_length = call_header(call, JSON_LENGTH_HEADER);
@@ -32,6 +34,7 @@ enum status handle_infer(struct call *call, struct error *err)
     return forward(call, err);
 }
 
+/* Replies with the server's name, its version, and the protocol's extensions that it has. */
 enum status handle_server_metadata(struct call *call, struct error *err)
 {
     json_t *metadata = json_pack("{ss ss s[ss]}", "name", "moed", "version", MOED_VERSION,
@@ -40,6 +43,7 @@ enum status handle_server_metadata(struct call *call, struct error *err)
     return reply_json(&call->reply, call->service->budget, metadata, err);
 }
 
+/* The layer's name as a model of the protocol, such as "layer-3", in a new JSON string. */
 static json_t *model_name(const struct moed_layer_info *layer)
 {
     return json_sprintf("layer-%u", layer->index);
@@ -47,18 +51,22 @@ static json_t *model_name(const struct moed_layer_info *layer)
 
 /* These three only ever say yes. A server that is not ready gives 503 before any handler runs. */
 
+/* Always replies {"live": true}. */
 enum status handle_server_live(struct call *call, struct error *err)
 {
     (void)err;
     return reply_static_json(&call->reply, "{\"live\": true}\n");
 }
 
+/* Always replies {"ready": true}. A server that is not ready gives 503 before this runs. */
 enum status handle_server_ready(struct call *call, struct error *err)
 {
     (void)err;
     return reply_static_json(&call->reply, "{\"ready\": true}\n");
 }
 
+/* Replies with the layer's model name and "ready": true. A server that is not ready gives 503
+ * before this runs. */
 enum status handle_model_ready(struct call *call, struct error *err)
 {
     json_t *readiness = json_pack("{so sb}", "name", model_name(call->layer), "ready", true);
@@ -66,6 +74,7 @@ enum status handle_model_ready(struct call *call, struct error *err)
     return reply_json(&call->reply, call->service->budget, readiness, err);
 }
 
+/* Replies with a list that has each loaded layer as a model in the state READY. */
 enum status handle_repository_index(struct call *call, struct error *err)
 {
     const struct moed_model_info *model = call->service->model;
@@ -82,18 +91,23 @@ enum status handle_repository_index(struct call *call, struct error *err)
  * noise. */
 typedef json_t *tensor_describer(const char *name, enum dtype dtype, size_t width);
 
+/* A tensor as a model's metadata lists it: its name, its datatype, and the shape [-1, width]. */
 static json_t *in_metadata(const char *name, enum dtype dtype, size_t width)
 {
     return json_pack("{ss ss s[ii]}", "name", name, "datatype", datatype_names[dtype], "shape", -1,
                      (int)width);
 }
 
+/* A tensor as a model's configuration lists it: its name, a data_type such as TYPE_FP32, and the
+ * dims [width]. */
 static json_t *in_config(const char *name, enum dtype dtype, size_t width)
 {
     return json_pack("{ss ss+ s[i]}", "name", name, "data_type", "TYPE_", datatype_names[dtype],
                      "dims", (int)width);
 }
 
+/* A JSON list of the inputs that a layer requires: tokens, and token_ids or router_tokens if its
+ * router reads them. */
 static json_t *list_inputs(const struct moed_layer_info *layer, tensor_describer *describe)
 {
     json_t *inputs = json_pack("[o]", describe("tokens", DTYPE_F32, layer->d_model));
@@ -105,6 +119,7 @@ static json_t *list_inputs(const struct moed_layer_info *layer, tensor_describer
     return inputs;
 }
 
+/* A JSON list of a layer's three outputs: "outputs", "experts" and "weights". */
 static json_t *list_outputs(const struct moed_layer_info *layer, tensor_describer *describe)
 {
     return json_pack("[ooo]", describe("outputs", DTYPE_F32, layer->d_model),
@@ -112,6 +127,7 @@ static json_t *list_outputs(const struct moed_layer_info *layer, tensor_describe
                      describe("weights", DTYPE_F32, layer->top_k));
 }
 
+/* Replies with the layer's metadata as a model: its name, version, platform, inputs and outputs. */
 enum status handle_model_metadata(struct call *call, struct error *err)
 {
     // clang-format off
@@ -125,6 +141,8 @@ enum status handle_model_metadata(struct call *call, struct error *err)
     return reply_json(&call->reply, call->service->budget, metadata, err);
 }
 
+/* Replies with the layer's configuration in Triton's form. Its max_batch_size is the most tokens in
+ * a request. */
 enum status handle_model_config(struct call *call, struct error *err)
 {
     // clang-format off

@@ -13,12 +13,14 @@ static void declare(FILE *out, const char *name, const char *type, const char *h
     fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
+/* Writes a gauge's HELP and TYPE lines, and its value. */
 static void write_gauge(FILE *out, const char *name, size_t value, const char *help)
 {
     declare(out, name, "gauge", help);
     fprintf(out, "%s %zu\n", name, value);
 }
 
+/* Writes a histogram's HELP and TYPE lines, its cumulative buckets, its sum and its count. */
 static void write_histogram(FILE *out, const char *name, const struct histogram *histogram,
                             const char *help)
 {
@@ -46,6 +48,8 @@ static void write_label(FILE *out, const char *before, const char *value)
     fputc('"', out);
 }
 
+/* Writes moed_info, whose labels give the model's name and type, the instruction set and moed's
+ * version. */
 static void write_info(FILE *out, const struct service *service)
 {
     declare(out, "moed_info", "gauge", "Always 1; the labels say what is served.");
@@ -56,6 +60,8 @@ static void write_info(FILE *out, const struct service *service)
     fputs("} 1\n", out);
 }
 
+/* Writes moed_requests_total, by kind of call and status code. A count of 0 is left out, except for
+ * 200 and 503. */
 static void write_responses(FILE *out, const struct stats *stats)
 {
     static const char *const kinds[CALL_KINDS] = {"forward", "route", "other"};
@@ -71,6 +77,7 @@ static void write_responses(FILE *out, const struct stats *stats)
         }
 }
 
+/* Writes moed_tokens_total: for each layer, the tokens of the requests that ran its experts. */
 static void write_tokens(FILE *out, const struct stats *stats)
 {
     declare(out, "moed_tokens_total", "counter",
@@ -80,8 +87,8 @@ static void write_tokens(FILE *out, const struct stats *stats)
                 (uint64_t)stats->layers[i].tokens);
 }
 
-/* Writes a line for each expert of each layer. These lines are nearly all of the text, so their
- * common start is formatted only once for a layer. */
+/* Writes moed_expert_tokens_total: the tokens sent to each expert of each layer. These lines are
+ * nearly all of the text, so their common start is formatted only once for a layer. */
 static void write_expert_tokens(FILE *out, const struct stats *stats)
 {
     char line[64 + 2 * DECIMAL_COUNT_ROOM];
@@ -98,6 +105,7 @@ static void write_expert_tokens(FILE *out, const struct stats *stats)
     }
 }
 
+/* Writes the gauges of readiness, the queue, the active requests, and memory. */
 static void write_gauges(FILE *out, const struct service *service)
 {
     write_gauge(out, "moed_ready", service->loaded && !service->draining,
@@ -137,6 +145,7 @@ static void write_summary(FILE *out, const void *context)
     write_tokens(out, stats);
 }
 
+/* Writes every metric of the service in context, the series for each expert included. */
 static void write_all(FILE *out, const void *context)
 {
     const struct service *service = context;
@@ -145,6 +154,7 @@ static void write_all(FILE *out, const void *context)
     write_expert_tokens(out, service->stats);
 }
 
+/* Replies with the metrics. ?experts=false leaves out the series for each expert. */
 enum status handle_metrics(struct call *call, struct error *err)
 {
     const char *experts = call_query(call, "experts");

@@ -20,7 +20,9 @@ static json_t *list_activations(const struct moed_model_info *model)
     return names;
 }
 
-/* The parts of the document that depend on the model, to be merged into the rest. */
+/* The parts of the document that depend on what is served, to be merged into the rest: moed's
+ * version, the layers' indexes, the activations, and the bounds on a token's width, top_k and an
+ * expert's index. */
 static json_t *describe_figures(const struct service *service)
 {
     const struct moed_model_info *model = service->model;
@@ -63,6 +65,8 @@ static void drop_unread_inputs(json_t *schema, const struct moed_model_info *mod
         json_object_del(keys, "router_tokens");
 }
 
+/* Replies with the OpenAPI document, fitted to this server: with the model's figures, without the
+ * inputs that no router reads, and without "security" if no key is required. */
 enum status handle_openapi(struct call *call, struct error *err)
 {
     json_t *document = json_loads(openapi_text, 0, NULL);

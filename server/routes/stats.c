@@ -31,6 +31,8 @@ static double quantile(const struct histogram *histogram, const struct histogram
     return low;
 }
 
+/* Writes a histogram as the JSON member of that name, and a comma. It has the count, the sum, p50,
+ * p90 and p99 (null if nothing was counted), the buckets' bounds, and each bucket's own count. */
 static void write_histogram(FILE *out, const char *name, const struct histogram *histogram)
 {
     static const int percentiles[] = {50, 90, 99};
@@ -49,6 +51,8 @@ static void write_histogram(FILE *out, const char *name, const struct histogram 
     fputs("]},", out);
 }
 
+/* Writes the member "responses", and a comma: the count of each status code that has occurred. Only
+ * calls that run experts are included, so /route and the others are not. */
 static void write_responses(FILE *out, const struct stats *stats)
 {
     const char *joint = "";
@@ -79,6 +83,8 @@ static void write_counts(FILE *out, const _Atomic uint64_t *counts, size_t lengt
     }
 }
 
+/* Writes the member "layers", with each layer's index, tokens and tokens for each expert, and then
+ * the member "tokens", the total over the layers. */
 static void write_layers(FILE *out, const struct stats *stats)
 {
     uint64_t total = 0;
@@ -95,6 +101,8 @@ static void write_layers(FILE *out, const struct stats *stats)
     fprintf(out, "],\"tokens\":%" PRIu64, total);
 }
 
+/* Writes the whole JSON object for the service in context: the uptime, responses, queue, memory,
+ * histograms and layers. */
 static void write_stats(FILE *out, const void *context)
 {
     const struct service *service = context;
@@ -117,6 +125,7 @@ static void write_stats(FILE *out, const void *context)
     fputs("}\n", out);
 }
 
+/* Replies with the daemon's running counts as JSON. */
 enum status handle_stats(struct call *call, struct error *err)
 {
     return reply_write(&call->reply, call->service->budget, JSON_TYPE, write_stats, call->service,

@@ -90,6 +90,8 @@ enum status batcher_check_room(struct batcher *b, size_t work, struct error *err
     return OK;
 }
 
+/* Puts a job at the back of the queue's list, without counting its work. The caller holds the
+ * lock. */
 static void append(struct batcher *b, struct job *job)
 {
     job->next = NULL;

@@ -62,8 +62,9 @@ size_t batcher_queued(struct batcher *batcher);
 typedef void batch_runner(void *context, const struct moed_layer_info *layer,
                           struct moed_span *spans, size_t span_count);
 
-/* Takes one batch from the queue and runs it, if any job waits. Only the compute thread calls
- * batcher_run and batcher_settle, and it alternates between the two. */
+/* Takes one batch from the queue, if any job waits. It cancels the jobs whose clients have left,
+ * and runs the rest, which batcher_settle then ends. Only the compute thread calls these two, and
+ * it alternates between them. */
 void batcher_run(struct batcher *batcher, batch_runner *run, void *context);
 
 /* Ends the jobs that the last batch finished, and requeues the jobs that have tokens left. Other

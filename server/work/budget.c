@@ -70,7 +70,8 @@ static size_t capacity_for(size_t size)
     return size < LARGE ? max_size(size, 1) : round_up(size, unit);
 }
 
-/* The most that all buffers together may hold, if one of that capacity is to be granted. */
+/* The most that all buffers together may hold, if one of that capacity is to be granted: the
+ * budget, less the spares' share and the margin that this buffer must leave free. */
 static size_t ceiling_for(const struct budget *budget, size_t capacity, enum purpose purpose)
 {
     size_t margin = purpose * min_size(capacity, budget->total / 8);
@@ -89,6 +90,7 @@ static bool reserve(struct budget *budget, size_t bytes, size_t then_bytes, size
     return false;
 }
 
+/* Fails with ERR_BUSY, and a message that other requests hold the budget. */
 static enum status no_room(const struct budget *budget, struct error *err)
 {
     error_set(err, "other requests hold the %s of memory for buffers; try again",
@@ -96,6 +98,8 @@ static enum status no_room(const struct budget *budget, struct error *err)
     return ERR_BUSY;
 }
 
+/* Takes spare i out of the list and its totals, and returns it unfreed. The caller holds the
+ * lock. */
 static struct buffer remove_spare(struct budget *budget, size_t i)
 {
     struct buffer spare = budget->spares[i];

@@ -17,11 +17,13 @@ struct limits {
     size_t batch_tokens;
 };
 
-/* The engine's scenario for serving layer_count of the model's layers under these options. */
+/* The engine's scenario for serving layer_count of the model's layers under these options. Without
+ * --max-batch-tokens, it chooses a batch size to suit those layers. */
 struct moed_scenario scenario_for(const struct options *options, const struct moed_model *model,
                                   size_t first_layer, size_t layer_count);
 
-/* The least memory in which a daemon can serve, if the engine takes this much. */
+/* The least memory in which a daemon can serve: the engine's, the program's own, and that of the
+ * smallest buffers and fewest connections that the options allow. */
 size_t memory_needed(const struct options *options, struct moed_memory engine);
 
 /* The most tokens * top_k in a request whose reply has each expert's output, and not their sum. */

@@ -22,6 +22,7 @@ static const double token_bounds[] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 102
 
 _Static_assert(COUNT_OF(second_bounds) <= MAX_BOUNDS, "a histogram must hold its buckets");
 
+/* Counts a value in its bucket, and adds it to the sum. Any thread may call this. */
 static void histogram_add(struct histogram *histogram, double value)
 {
     size_t bucket = 0;
