@@ -15,6 +15,7 @@ static bool is_line_break(char c)
     return c == '\n' || c == '\r';
 }
 
+/* The line without its leading spaces and tabs, and its trailing spaces, tabs and line breaks. */
 static struct excerpt trimmed(struct excerpt line)
 {
     while (line.start < line.end && (*line.start == ' ' || *line.start == '\t'))
@@ -25,7 +26,8 @@ static struct excerpt trimmed(struct excerpt line)
 }
 
 /* Moves the start of rest past its next line that holds a key, and sets *key to that key. Returns
- * false if there is no further key. */
+ * false if there is no further key. Blank lines, comment lines and byte-order marks are skipped,
+ * and the key is trimmed. */
 static bool next_key(struct excerpt *rest, struct excerpt *key)
 {
     while (rest->start < rest->end) {
@@ -41,7 +43,8 @@ static bool next_key(struct excerpt *rest, struct excerpt *key)
     return false;
 }
 
-/* Copies a line into a zeroed key. source names the file or variable, for messages. */
+/* Copies a line into a zeroed key. Refuses a line that is empty, is longer than MAX_KEY_BYTES or
+ * has a control character. source names the file or variable, for messages. */
 static enum status set_key(struct api_key *key, struct excerpt line, const char *source,
                            struct error *err)
 {
@@ -86,6 +89,7 @@ enum status api_keys_parse(struct api_keys *keys, const char *text, size_t size,
     return status;
 }
 
+/* Copies the first key of a key file into *key. Fails if any key in the file is invalid. */
 static enum status read_first_key(struct api_key *key, const char *path, struct error *err)
 {
     struct api_keys keys;

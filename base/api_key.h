@@ -19,12 +19,14 @@ struct api_keys {
     size_t count;
 };
 
-/* Finds the keys in the size bytes of a key file. Fails unless there are 1 to MAX_KEYS. path is for
- * messages, which never quote a key. */
+/* Copies the keys in the size bytes of a key file into a new list. Fails unless there are 1 to
+ * MAX_KEYS, each of at most MAX_KEY_BYTES and free of control characters. path is for messages,
+ * which never quote a key. */
 MUST_CHECK enum status api_keys_parse(struct api_keys *keys, const char *text, size_t size,
                                       const char *path, struct error *err);
 
-/* Takes the first key of the file at path, or else text, which is MOED_API_KEY's value. Either or
- * both may be NULL. */
+/* Takes the first key of the file at path, or else text, which is MOED_API_KEY's value, trimmed. If
+ * both are NULL, it succeeds with a key of length 0. A key that is empty, is too long or has a
+ * control character is ERR_USAGE. */
 MUST_CHECK enum status api_key_read(struct api_key *key, const char *text, const char *path,
                                     struct error *err);

@@ -20,6 +20,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a word's low byte mus
 
 enum { MAX_POWER = 46 };
 
+/* Looks up 10^exponent, for an exponent from -MAX_POWER to MAX_POWER. */
 static double power_of_ten(int64_t exponent)
 {
     static const double powers[2 * MAX_POWER + 1] = {
@@ -46,6 +47,7 @@ struct number {
     double estimate; /* of whole.fraction, if neither has too many digits */
 };
 
+/* Whether p is before end, and points to a decimal digit. */
 static bool at_digit(const char *p, const char *end)
 {
     return p < end && (unsigned char)(*p - '0') < 10;

@@ -49,7 +49,8 @@ static void print_json(const json_t *json, char out[MAX_LINE])
     out[length < MAX_LINE ? length : 0] = '\0';
 }
 
-/* Formats a log entry as one JSON object. The line is left empty if memory runs out. */
+/* Formats a log entry as one JSON object: time, level, message, and the members of fields. The line
+ * is left empty if memory runs out or the entry does not fit. */
 static void print_as_json(const char *time, const char *level, const char *message, json_t *fields,
                           char line[MAX_LINE])
 {
@@ -108,7 +109,8 @@ static void report_dropped(void)
         dropped += count;
 }
 
-/* Formats a message, replaces its unprintable characters, and logs it, or counts it as dropped. */
+/* Formats a message, replaces its unprintable characters, and logs it, or counts it as dropped. If
+ * earlier lines were dropped, a warning that says how many goes first. */
 PRINTF(3, 0)
 static void log_entry(enum log_level level, json_t *fields, const char *format, va_list arguments)
 {

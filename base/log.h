@@ -27,7 +27,8 @@ void log_flush(void);
 /* Says why the program is about to exit: as "moed: MESSAGE", or in JSON as an error. */
 void log_fatal(const char *message);
 
-/* Logs a formatted message. */
+/* Logs a formatted message with the time and the level. Unprintable characters become '?', and a
+ * very long message is cut short. */
 PRINTF(2, 3) void log_line(enum log_level level, const char *format, ...);
 
 /* Logs a formatted message, followed by the members of the JSON object `fields`. It takes ownership

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+/* Maps private, zeroed memory with these extra mmap flags, and asks for huge pages. Returns NULL on
+ * failure. */
 static void *map(size_t bytes, int flags)
 {
     void *pages =

@@ -15,6 +15,7 @@
 /* The limit that one cgroup's folder sets, or infinity. */
 typedef double read_limit(const char *folder);
 
+/* Opens folder/name for reading, or returns NULL. */
 static FILE *open_in(const char *folder, const char *name)
 {
     char path[PATH_MAX];
@@ -48,6 +49,7 @@ static double cpu_limit(const char *folder)
     return fmin(v1, read_number(folder, "cpu.max", 0) / read_number(folder, "cpu.max", 1));
 }
 
+/* The bytes that one cgroup's memory limit allows, by v1 or v2; infinity if it sets none. */
 static double memory_limit(const char *folder)
 {
     return fmin(read_number(folder, "memory.limit_in_bytes", 0),

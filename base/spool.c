@@ -38,7 +38,8 @@ static void write_all(int fd, const char *text, const char *end)
     }
 }
 
-/* One write for each line, so that processes which share a pipe do not split each other's lines. */
+/* Writes the text, which ends with a newline, with one write for each line, so that processes which
+ * share a pipe do not split each other's lines. */
 static void write_lines(int fd, const char *text, const char *end)
 {
     for (const char *next; text < end; text = next) {

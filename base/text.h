@@ -34,8 +34,7 @@ struct size_text {
     char text[16];
 };
 
-/* Formats a size, such as "512 B", "3.2 MiB" or "84.0 GiB": `printf("%s",
- * size_text(bytes).text)`. */
+/* Formats a size, such as "512 B", "3.2 MiB" or "84.0 GiB". Use it as size_text(bytes).text. */
 struct size_text size_text(size_t bytes);
 
 struct ranges {

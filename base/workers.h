@@ -11,7 +11,7 @@ struct worker_task {
 
 struct workers;
 
-/* Starts a pool that suits so many CPUs. Returns NULL on failure. */
+/* Starts a pool of 4 + cpus / 2 threads, but at most 32. Returns NULL on failure. */
 struct workers *workers_start(size_t cpus);
 
 /* Queues a task. Tasks start in the order given. Once the pool has stopped, the task runs at once,

@@ -90,7 +90,8 @@ static const struct exclusion exclusions[] = {
 
 static const struct option_table table = {rows, COUNT_OF(rows), exclusions, COUNT_OF(exclusions)};
 
-/* Whether text can stand as it is in JSON, a log line and a metric's label. */
+/* Whether text is one line of printable UTF-8, of at most MAX_NAME_BYTES, and so can stand in JSON,
+ * a log line and a metric's label. */
 static bool is_name(const char *text)
 {
     char printable[MAX_NAME_BYTES + 1];

@@ -49,12 +49,18 @@ struct options {
     json_t *file; /* owns the text that came from the file; the rest is borrowed */
 };
 
-/* Fills in the options. arguments are those after the command's name; they and environment end with
- * NULL. An option of other commands is refused as a flag, and ignored elsewhere. Every failure is
- * ERR_USAGE. Call options_release afterwards, whatever the result. */
+/* Fills in the options from flags, MOED_* variables, the --config file and the defaults. arguments
+ * are those after the command's name; they and environment end with NULL. An option of other
+ * commands is refused as a flag, and ignored elsewhere.
+ *
+ * It also refuses an API key together with a key file, a TLS certificate or key without the other,
+ * and an unprintable --name. Every failure is ERR_USAGE. Call options_release afterwards, whatever
+ * the result. */
 MUST_CHECK enum status options_parse(enum command command, char *const *arguments,
                                      char *const *environment, struct options *options,
                                      struct error *err);
+
+/* Frees the parsed --config file, and with it the options' strings that came from there. */
 void options_release(struct options *options);
 
 /* Lists the command's options, for --help. */

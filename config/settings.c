@@ -47,12 +47,15 @@ static size_t find(const struct settings *settings, const char *name, size_t len
     return row;
 }
 
+/* Like find, for a whole string. */
 static size_t row_of(const struct settings *settings, const char *name)
 {
     return find(settings, name, strlen(name));
 }
 
-/* Records the flags. The one argument that is not a flag goes to the table's first row. */
+/* Records the flags, given as "--name value", "--name=value" or a bare switch. The one argument
+ * that is not a flag goes to the table's first row. Refuses a second such argument, a flag that the
+ * command lacks, and a missing value. */
 static enum status read_flags(unsigned command, char *const *arguments, struct settings *settings,
                               struct error *err)
 {
@@ -85,7 +88,8 @@ static enum status read_flags(unsigned command, char *const *arguments, struct s
     return OK;
 }
 
-/* Records each MOED_* variable that names an option and is not empty. */
+/* Records each MOED_* variable that names an option and is not empty, except for the MOED_PORT that
+ * Kubernetes sets. */
 static void read_environment(char *const *environment, struct settings *settings)
 {
     for (const char *entry; (entry = *environment++);) {
@@ -109,7 +113,9 @@ static json_t *as_text(const json_t *value)
     return json_is_number(value) ? json_sprintf("%.15g", json_number_value(value)) : NULL;
 }
 
-/* Records the options in a JSON file. *file is the parsed file, which owns their text. */
+/* Records the options in a file that holds a JSON object. *file is the parsed file, which owns
+ * their text. A null is skipped. Refuses an unknown or repeated key, the key "config", and a value
+ * that is an array or an object. */
 static enum status read_file(const char *path, struct settings *settings, json_t **file,
                              struct error *err)
 {
@@ -144,7 +150,7 @@ static enum status read_file(const char *path, struct settings *settings, json_t
     return OK;
 }
 
-/* The place of text among count words, or count. */
+/* The index of text among count words, ignoring case; count if it is none of them. */
 static unsigned find_word(const char *text, const char *const *words, unsigned count)
 {
     unsigned i = 0;
@@ -164,8 +170,9 @@ static bool is_number_for(const struct option *option, const char *text, double 
            *number <= option->most;
 }
 
-/* Stores text in member as the option's type. On failure, err says only what the option takes, such
- * as "true or false". */
+/* Parses text as the option's type, checks its range or choices, and stores it in member. Empty
+ * text gives a text option its default. On failure, err says only what the option takes, such as
+ * "true or false". */
 static enum status convert(const struct option *option, const char *text, void *member,
                            struct error *err)
 {
@@ -200,8 +207,8 @@ static enum status convert(const struct option *option, const char *text, void *
     return OK;
 }
 
-/* Completes convert's message with the option's name, as a flag, a variable or a key of the file,
- * whichever the user gave. */
+/* Completes convert's message with the refused text and the option's name, as a flag, a variable or
+ * a key of the file, whichever the user gave. Returns ERR_USAGE. */
 static enum status blame(const struct settings *settings, size_t row, struct error *err)
 {
     const char *name = settings->rows[row].name, *text = settings->text[row];

@@ -56,7 +56,7 @@ MUST_CHECK enum status settings_parse(const struct option_table *table, unsigned
                                       char *const *arguments, char *const *environment,
                                       void *values, json_t **file, struct error *err);
 
-/* Lists the command's flags, for --help. */
+/* Prints a line for each of the command's flags, with its help and its default, for --help. */
 void settings_describe(const struct option_table *table, unsigned command, FILE *out);
 
 /* Whether a flag is among the arguments. It finds --help even if the other arguments are wrong. */

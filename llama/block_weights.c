@@ -8,6 +8,8 @@
 
 enum { MATRICES, SCALES, BIASES };
 
+/* Fills weights->tensors with each projection's matrices, scales and biases; NULL where the block
+ * has none. */
 static void list_tensors(const struct block *block, struct block_weights *weights)
 {
     for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++) {
@@ -18,6 +20,8 @@ static void list_tensors(const struct block *block, struct block_weights *weight
     }
 }
 
+/* Creates weights->layer, the engine's layer, from the packed matrices, the scales and the biases.
+ * Returns false if a matrix is not packed in this process, or the engine refuses the layer. */
 static bool make_layer(struct block_weights *weights)
 {
     struct moed_linear linears[MOED_PROJECTION_COUNT] = {0};
@@ -56,6 +60,9 @@ static uint64_t fingerprint_floats(const struct ggml_tensor *tensor, size_t expe
     });
 }
 
+/* For a block at the daemon, sets its layer_index and the fingerprints of each projection's
+ * matrices, biases and scales. Returns false unless the daemon has all the matrices, in one
+ * layer. */
 static bool take_fingerprints(struct block_weights *weights)
 {
     weights->layer_index = weight_of(weights->tensors[MOED_DOWN][MATRICES])->role.layer;
@@ -77,7 +84,9 @@ static bool take_fingerprints(struct block_weights *weights)
     return true;
 }
 
-/* If two threads make a block's weights at once, the first to finish gives them to both. */
+/* Copies wanted, gives the copy an engine's layer or the daemon's fingerprints, and keeps it in
+ * down->block. If that cannot be done, its place is BLOCK_IN_PIECES. If two threads do this at
+ * once, both return the copy that was finished first. Returns NULL if memory runs out. */
 static struct block_weights *make_once(struct weight *down, const struct block_weights *wanted)
 {
     struct block_weights *made = malloc(sizeof *made), *earlier = NULL;

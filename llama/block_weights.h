@@ -17,9 +17,10 @@ struct block_weights {
     struct moed_fingerprints fingerprints[MOED_PROJECTION_COUNT]; /* likewise */
 };
 
-/* NULL if the block cannot run as one call, as when ggml has kept one of its matrices. Any thread
- * may call this. */
+/* A block's weights, which the first call makes and keeps with the down projection. NULL if the
+ * block cannot run as one call, as when ggml has kept one of its matrices, or if its tensors are
+ * not those of the first call. Any thread may call this. */
 const struct block_weights *block_weights_of(const struct block *block);
 
-/* NULL is ignored. */
+/* Frees the weights and their engine's layer, but not the matrices. NULL is ignored. */
 void block_weights_destroy(struct block_weights *weights);

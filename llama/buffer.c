@@ -21,7 +21,8 @@ void weights_visit(bool (*visit)(void *context, const struct weight *weight), vo
     pthread_mutex_unlock(&weights_lock);
 }
 
-/* A tensor that holds both gate and up has the gate's rows first, in each expert's matrix. */
+/* Sets the weight's role from the tensor's name, and fingerprints each projection in the tensor. A
+ * tensor that holds both gate and up has the gate's rows first, in each expert's matrix. */
 static void take_fingerprints(struct weight *weight, struct moed_tensor source, size_t matrix_bytes)
 {
     weight->role = expert_role_of(source.name);
@@ -33,7 +34,10 @@ static void take_fingerprints(struct weight *weight, struct moed_tensor source, 
     }
 }
 
-/* Returns false if the tensor is to keep its bytes. */
+/* Takes over a tensor whose bytes are at data: packs them into the tensor's memory, or only
+ * fingerprints them if the daemon has them. The new weight goes into tensor->extra and the list of
+ * all weights, and is noted as loaded. Returns false if the tensor is to keep its bytes, as when
+ * packing fails, which is reported on stderr. */
 static bool take_weight(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data)
 {
     const struct moed_tensor source = as_moed_tensor(tensor, data);
@@ -66,7 +70,8 @@ static bool take_weight(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor
 
 /* Buffers ------------------------------------------------------------------------------------ */
 
-/* ggml's interface gives a read or a write no way to fail. */
+/* The tensor's data. It aborts the program if the plugin has taken the tensor, because ggml's
+ * interface gives a read or a write no way to fail. */
 static char *bytes_of(const struct ggml_tensor *tensor)
 {
     if (weight_of(tensor))
@@ -76,6 +81,8 @@ static char *bytes_of(const struct ggml_tensor *tensor)
     return tensor->data;
 }
 
+/* ggml's write to a tensor. A write of a whole tensor goes to take_weight; any other write, or one
+ * that take_weight declines, is a plain copy. Aborts if the tensor is already taken. */
 static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data,
                        size_t offset, size_t size)
 {
@@ -86,6 +93,7 @@ static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor,
         memcpy(bytes + offset, data, size);
 }
 
+/* ggml's read of a tensor's bytes. Aborts if the plugin has taken the tensor. */
 static void get_tensor(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data,
                        size_t offset, size_t size)
 {
@@ -93,16 +101,20 @@ static void get_tensor(ggml_backend_buffer_t buffer, const struct ggml_tensor *t
     memcpy(data, bytes_of(tensor) + offset, size);
 }
 
+/* The address of the buffer's memory. */
 static void *get_base(ggml_backend_buffer_t buffer)
 {
     return buffer->context;
 }
 
+/* Sets every byte of the buffer to value. */
 static void clear(ggml_backend_buffer_t buffer, uint8_t value)
 {
     memset(buffer->context, value, buffer->size);
 }
 
+/* Unlists and frees the buffer's weights, with their matrices and blocks, and unmaps its memory. If
+ * the daemon had any of those weights, the next model may use the daemon. */
 static void free_buffer(ggml_backend_buffer_t buffer)
 {
     pthread_mutex_lock(&weights_lock);
@@ -125,7 +137,8 @@ static void free_buffer(ggml_backend_buffer_t buffer)
 
 /* The buffer type ---------------------------------------------------------------------------- */
 
-/* ggml wants room even for the experts that a daemon has. Their pages are never touched. */
+/* Makes a buffer of reserved pages, which take memory only once they are written, or returns NULL.
+ * ggml wants room even for the experts that a daemon has, but their pages are never touched. */
 static ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_t size)
 {
     const struct ggml_backend_buffer_i interface = {
@@ -140,6 +153,8 @@ static ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_
     return pages ? ggml_backend_buffer_init(type, interface, pages, size) : NULL;
 }
 
+/* The room that a tensor needs in the buffer: its size in ggml, or its packed size if the plugin
+ * may take it and that is larger. */
 static size_t get_alloc_size(ggml_backend_buffer_type_t type, const struct ggml_tensor *tensor)
 {
     const struct moed_tensor shape = as_moed_tensor(tensor, NULL);

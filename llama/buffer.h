@@ -29,6 +29,7 @@ struct weight {
 /* Its device is for the plugin's entry point to fill in. */
 extern struct ggml_backend_buffer_type weights_buffer_type;
 
+/* Whether a tensor, or the tensor that it is a view of, lies in a buffer of the plugin's. */
 static inline bool in_weights_buffer(const struct ggml_tensor *tensor)
 {
     const struct ggml_tensor *owner = tensor->view_src ? tensor->view_src : tensor;
@@ -36,7 +37,8 @@ static inline bool in_weights_buffer(const struct ggml_tensor *tensor)
     return owner->buffer && owner->buffer->buft == &weights_buffer_type;
 }
 
-/* NULL if the tensor has its bytes. A view has the weight of the tensor that it looks into. */
+/* The weight that the plugin has made of a tensor, or NULL if the tensor still has its bytes. A
+ * view has the weight of the tensor that it looks into. */
 static inline struct weight *weight_of(const struct ggml_tensor *tensor)
 {
     return in_weights_buffer(tensor) ? (tensor->view_src ? tensor->view_src : tensor)->extra : NULL;

@@ -32,8 +32,8 @@ bool is_small(const struct ggml_tensor *node)
     }
 }
 
-/* The scheduler lets a claim spread to the next node, so beside a GPU, claiming small nodes would
- * draw them off that GPU. */
+/* Whether ggml has a GPU, discrete or integrated. The scheduler lets a claim spread to the next
+ * node, so beside a GPU, claiming small nodes would draw them off that GPU. */
 static bool has_gpu(void)
 {
     return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) ||
@@ -53,8 +53,9 @@ bool is_for_moed(const struct ggml_tensor *node)
     return is_product(node) && (weight_of(node->src[0]) || can_pack_on_the_spot(node));
 }
 
-/* A model's weights and caches always have a buffer. A matrix that has none, and is no input, comes
- * from ggml's own tests of a backend. */
+/* Whether to ask for a product: its matrices are in the plugin's buffer, or they have no buffer,
+ * are no input, and can be packed on the spot. A model's weights and caches always have a buffer,
+ * so the second kind comes from ggml's own tests of a backend. */
 static bool claims_product(const struct ggml_tensor *product)
 {
     const struct ggml_tensor *matrices = product->src[0];

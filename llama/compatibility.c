@@ -4,8 +4,9 @@
 
 #include "ggml-backend-impl.h"
 
-/* Each check hands ggml one of its structures, laid out as this build knows them, and asks for a
- * member that follows the table of functions. The second element is room for a longer table. */
+/* Whether the running ggml lays out its private structures as this build does. Each check hands
+ * ggml one of its structures, laid out as this build knows them, and asks for a member that follows
+ * the table of functions. The second element is room for a longer table. */
 static bool structures_match(void)
 {
     static struct ggml_backend_reg reg;
@@ -24,7 +25,8 @@ static bool structures_match(void)
 #define SAME_OP(name)  (strcmp(ggml_op_name(GGML_OP_##name), #name) == 0)
 #define SAME_GLU(name) (strcmp(ggml_glu_op_name(GGML_GLU_OP_##name), #name) == 0)
 
-/* A new operation moves the numbers of all that follow it, so a few checks cover them all. */
+/* Whether the running ggml numbers its operations as this build does. A new operation moves the
+ * numbers of all that follow it, so a few checks cover them all. */
 static bool operations_match(void)
 {
     return SAME_OP(MUL) && SAME_OP(MUL_MAT_ID) && SAME_OP(GET_ROWS) && SAME_OP(UNARY) &&

@@ -6,4 +6,6 @@
 
 #include "base/error.h"
 
+/* Fails, saying how to rebuild the plugin, unless the running ggml has the version, the structure
+ * layouts and the operation numbers that the plugin was built for. */
 MUST_CHECK enum status check_host_ggml(struct error *err);

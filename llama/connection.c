@@ -6,13 +6,15 @@
 #include "base/clock.h"
 #include "llama/settings.h"
 
-/* Half of MOED_WAIT passes before a probe, and the probe may take the other half. */
+/* Half of MOED_WAIT, in seconds. That long passes before a probe, and the probe may take as
+ * long. */
 static double half_wait(void)
 {
     return (double)plugin_settings.wait_seconds / 2;
 }
 
-/* The probe asks about the request's own layer, so that a proxy passes it to the same daemons. */
+/* Sends a probe, GET /v1/layers/{n}, and returns whether it got a 200. The probe asks about the
+ * request's own layer, so that a proxy passes it to the same daemons. */
 static bool daemon_answers(struct connection *connection)
 {
     struct error ignored;
@@ -23,9 +25,9 @@ static bool daemon_answers(struct connection *connection)
            client_perform(&connection->probe, &ignored) == OK;
 }
 
-/* libcurl calls this at least once a second during a request, and ends the request if it says so.
- * A daemon that is shutting down refuses new connections, but still answers what it has queued, so
- * only a probe that times out counts. */
+/* libcurl calls this at least once a second during a request, and ends the request if it returns
+ * true. It probes the daemon every half_wait seconds, and returns true only if a probe times out: a
+ * daemon that is shutting down refuses new connections, but still answers what it has queued. */
 static int has_hung(void *context, curl_off_t to_receive, curl_off_t received, curl_off_t to_send,
                     curl_off_t sent)
 {
@@ -64,8 +66,8 @@ void connection_close(struct connection *connection)
     client_close(&connection->probe);
 }
 
-/* An idle OpenMP thread spins for milliseconds, on a core that a daemon on this machine needs. So
- * the rest of the team waits on a semaphore instead. */
+/* Runs client_perform on one thread of an OpenMP team, while the rest sleep on a semaphore. An idle
+ * OpenMP thread would spin for milliseconds, on a core that a daemon on this machine needs. */
 static enum status perform_while_team_sleeps(struct http_client *client, int threads,
                                              struct error *err)
 {
@@ -87,8 +89,10 @@ static enum status perform_while_team_sleeps(struct http_client *client, int thr
     return status;
 }
 
-/* 412 and 413 come from a daemon that was restarted with other weights or lower limits, and 502 to
- * 504 from one that is busy or from a proxy whose daemon is away. */
+/* Whether the last transfer's failure may pass. Any failure of the transport may, except a bad URL
+ * or certificate, and so may five statuses: 412 and 413 come from a daemon that was restarted with
+ * other weights or lower limits, and 502 to 504 from one that is busy or from a proxy whose daemon
+ * is away. */
 static bool is_worth_retrying(const struct http_client *client)
 {
     const long http = client->http_status;

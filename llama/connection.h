@@ -11,6 +11,8 @@ struct connection {
     double probe_time;         /* when to ask next */
 };
 
+/* Sets up both clients for MOED_URL, without connecting yet. The probe times out after half of
+ * MOED_WAIT; the main client has no timeout, but uses probes and TCP keepalive. */
 MUST_CHECK enum status connection_open(struct connection *connection, struct error *err);
 void connection_close(struct connection *connection);
 

@@ -38,6 +38,8 @@ struct parsed_name {
     char stem[64];
 };
 
+/* Splits a tensor's name into its layer and its stem. The stem is empty unless the name ends with
+ * ".weight". */
 static struct parsed_name parse_name(const char *name)
 {
     struct parsed_name parsed = {.layer = MOED_MAX_LAYERS};
@@ -73,6 +75,8 @@ struct expert_role expert_role_of(const char *name)
     return (struct expert_role){0};
 }
 
+/* Whether the plugin wants a tensor, by its name alone. It wants all routed experts, and unless
+ * MOED_DENSE=0, the matrices in dense_stems and a head whose rows the model does not read. */
 static bool is_wanted(const char *name)
 {
     const struct parsed_name parsed = parse_name(name);
@@ -110,8 +114,8 @@ static struct offer {
 
 static pthread_mutex_t offers_lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* Finds or adds the tensor's entry, and brings it up to date. Returns NULL if memory has run out.
- */
+/* Finds or adds the tensor's entry in offers, and sets its type, its packed size and the verdict.
+ * The caller holds offers_lock. Returns NULL if memory has run out. */
 static struct offer *note_offer(const struct moed_tensor *tensor, enum verdict verdict)
 {
     struct offer *offer = offers;
@@ -134,8 +138,9 @@ static struct offer *note_offer(const struct moed_tensor *tensor, enum verdict v
     return offer;
 }
 
-/* Packed weights cannot be paged back in from the file, so they must leave memory for the KV cache,
- * the activations and the rest of the machine: a fifth of what is free, by default. */
+/* Whether the tensors that are accepted but not loaded yet fit in MOED_MAX_MIB, or by default in
+ * four fifths of the free memory. Packed weights cannot be paged back in from the file, so they
+ * must leave memory for the KV cache, the activations and the rest of the machine. */
 static bool accepted_weights_fit(void)
 {
     size_t bytes = 0;
@@ -179,6 +184,8 @@ struct intake_totals {
     char unknown_types[256];      /* each has a space before it */
 };
 
+/* Adds an offer to the totals: its verdict, its size and kind if it was loaded, and its type if
+ * that is unknown and not listed yet. */
 static void count_offer(struct intake_totals *totals, const struct offer *offer)
 {
     char *types = totals->unknown_types;
@@ -194,6 +201,8 @@ static void count_offer(struct intake_totals *totals, const struct offer *offer)
                  offer->type);
 }
 
+/* Prints one line on stderr: how many tensors the plugin took, in how much memory, and how many it
+ * left to ggml for their types or for lack of memory. */
 static void print_totals(const struct intake_totals *totals)
 {
     flockfile(stderr);

@@ -22,18 +22,25 @@ struct expert_role {
 /* Reads the role from a name such as "blk.3.ffn_up_exps.weight". */
 struct expert_role expert_role_of(const char *name);
 
-/* Where a tensor can go, by its name, type and shape. Its data is not read. */
+/* Where a tensor can go, by its name, type and shape; its data is not read. One that is unwanted or
+ * cannot be packed stays with ggml. Routed experts go to the daemon if MOED_URL is set and no other
+ * model is using it. The rest go to memory. */
 enum destination intake_destination(const struct moed_tensor *tensor);
 
 /* Whether to take an offered tensor. Besides having a destination, it must fit in memory along with
- * all that has been accepted and is not loaded yet. Offering a name again counts it once. */
+ * all that has been accepted and is not loaded yet. The verdict is kept for intake_report, and
+ * offering a name again counts it once. Offering a tensor named decision.* leaves that model's head
+ * to ggml. */
 bool intake_accept(const struct moed_tensor *tensor);
 
 /* Notes that a tensor has reached its destination. */
 void intake_loaded(const struct moed_tensor *tensor);
 
-/* Notes that the model whose experts went to the daemon has been freed. */
+/* Notes that the model whose experts went to the daemon has been freed, so that the next model's
+ * may go there. */
 void intake_release_daemon(void);
 
-/* Prints one line on what has been taken and left since the last call, if a model was loaded. */
+/* Ends a model's intake, and forgets its offers. Prints one line on what was taken and left, if a
+ * tensor was loaded or every wanted tensor was left. If experts went to the daemon, later models'
+ * experts are packed here, until intake_release_daemon. */
 void intake_report(void);

@@ -18,13 +18,15 @@ struct match {
     } members[MAX_NODES];
 };
 
-/* Always true, so that it can end a chain of conditions. */
+/* Appends a node to the match's members, with one use. It returns true, so that it can end a chain
+ * of conditions. */
 static bool list(struct match *match, const struct ggml_tensor *node)
 {
     match->members[match->block.node_count++] = (struct member){node, 1};
     return true;
 }
 
+/* Sets how many of the block's nodes use the member that was listed last. */
 static void set_uses_of_last(struct match *match, int uses)
 {
     match->members[match->block.node_count - 1].uses = uses;
@@ -61,12 +63,15 @@ static const struct ggml_tensor *repeated_scales(const struct ggml_tensor *node)
                                                                                       : NULL;
 }
 
-/* Likewise, if this GET_ROWS node then picks the scales of each token's experts. */
+/* The experts' scales, if this GET_ROWS node picks those of each token's experts from
+ * repeated_scales' copies; or else NULL. */
 static const struct ggml_tensor *picked_scales(const struct ggml_tensor *node)
 {
     return node->op == GGML_OP_GET_ROWS ? repeated_scales(node->src[0]) : NULL;
 }
 
+/* Matches a product of matrices in the plugin's buffer, followed by the experts' scales and biases
+ * if it has them, and fills in *linear. A MUL_MAT of several matrices does not match. */
 static bool match_linear(struct match *match, const struct ggml_tensor *node, struct linear *linear)
 {
     const struct ggml_tensor *add = node->op == GGML_OP_ADD_ID ? node : NULL;
@@ -99,6 +104,8 @@ static bool match_linear(struct match *match, const struct ggml_tensor *node, st
 
 /* Activations ---------------------------------------------------------------------------------- */
 
+/* Translates a GLU node's function and parameters into *activation. Returns false for a function
+ * that the engine lacks, or a clamp whose limit is not above 0. */
 static bool read_gated_activation(const struct ggml_tensor *glu, struct moed_activation *activation)
 {
     const float alpha = ggml_get_op_params_f32(glu, 2), limit = ggml_get_op_params_f32(glu, 3);
@@ -127,6 +134,7 @@ static bool read_gated_activation(const struct ggml_tensor *glu, struct moed_act
     }
 }
 
+/* Translates a UNARY node's SILU, GELU or RELU into *function. Returns false for any other. */
 static bool read_plain_activation(const struct ggml_tensor *unary, enum moed_function *function)
 {
     switch (ggml_get_op_params_i32(unary, 0)) {
@@ -152,11 +160,14 @@ static bool is_half(const struct ggml_tensor *view, const struct ggml_tensor *wh
            view->nb[2] == whole->nb[2] && ggml_nrows(view) == ggml_nrows(whole);
 }
 
+/* Whether two products read the same tokens and the same expert ids. */
 static bool same_inputs(const struct linear *a, const struct linear *b)
 {
     return a->product->src[1] == b->product->src[1] && a->product->src[2] == b->product->src[2];
 }
 
+/* Matches a GLU of gate and up, which are two linears of the same inputs, or the two halves of one
+ * linear. Sets the block's activation, gate and up. */
 static bool match_gated(struct match *match, const struct ggml_tensor *glu)
 {
     const struct ggml_tensor *gate = glu->src[0], *up = glu->src[1], *both = gate->src[0];
@@ -177,6 +188,7 @@ static bool match_gated(struct match *match, const struct ggml_tensor *glu)
     return list(match, gate) && list(match, up) && list(match, glu);
 }
 
+/* Matches up followed by SILU, GELU, RELU, or RELU and SQR. Sets the block's activation and up. */
 static bool match_ungated(struct match *match, const struct ggml_tensor *node)
 {
     const struct ggml_tensor *unary = node->op == GGML_OP_SQR ? node->src[0] : node;
@@ -195,6 +207,7 @@ static bool match_ungated(struct match *match, const struct ggml_tensor *node)
     return list(match, node);
 }
 
+/* Matches a block as far as its activation: gated if the node is a GLU, and otherwise ungated. */
 static bool match_hidden(struct match *match, const struct ggml_tensor *node)
 {
     return node->op == GGML_OP_GLU ? match_gated(match, node) : match_ungated(match, node);
@@ -202,12 +215,15 @@ static bool match_hidden(struct match *match, const struct ggml_tensor *node)
 
 /* Outputs -------------------------------------------------------------------------------------- */
 
+/* Empties the match, for another attempt, and returns it. */
 static struct match *restart(struct match *match)
 {
     match->block = (struct block){0};
     return match;
 }
 
+/* Matches a block as far as its down projection, which must use the same expert ids as up. Sets all
+ * the block's linears and its activation. */
 static bool match_down(struct match *match, const struct ggml_tensor *node)
 {
     struct linear *linears = match->block.linears, down;
@@ -218,8 +234,9 @@ static bool match_down(struct match *match, const struct ggml_tensor *node)
            match_linear(match, node, &linears[MOED_DOWN]);
 }
 
-/* Each of a token's experts must have the same input, for their outputs to be summed in one call.
- */
+/* Matches a block of routed experts as far as the MUL by the routing weights, and sets the block's
+ * routing_weights. Each of a token's experts must have the same input, for their outputs to be
+ * summed in one call. */
 static bool match_weighted(struct match *match, const struct ggml_tensor *node)
 {
     const struct ggml_tensor *weights = node->src[1];
@@ -241,7 +258,8 @@ static bool is_nth_output(const struct ggml_tensor *view, const struct ggml_tens
            view->view_offs == (size_t)n * weighted->nb[1];
 }
 
-/* Matches the sum of each token's first few weighted outputs. Returns how many, or 0. */
+/* Matches a block as far as the ADDs that sum each token's first few weighted outputs. Returns how
+ * many outputs they sum, or 0 if there is no match. */
 static int match_sum(struct match *match, const struct ggml_tensor *node)
 {
     const struct ggml_tensor *adds[MAX_SUMMED]; /* the last first */
@@ -281,6 +299,8 @@ bool continues_block(const struct ggml_tensor *node)
            match_sum(restart(&match), node);
 }
 
+/* Matches, from scratch, a whole block that ends at the node: with the sum of all a token's
+ * weighted outputs, with the weighted output of its only expert, or with the down projection. */
 static bool match_block(struct match *match, const struct ggml_tensor *node)
 {
     const int summed = match_sum(restart(match), node);

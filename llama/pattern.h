@@ -41,5 +41,6 @@ bool is_product(const struct ggml_tensor *node);
 bool continues_block(const struct ggml_tensor *node);
 
 /* Finds the longest block that begins with a graph's node number first, and none of whose
- * intermediate results is needed by anything else. */
+ * intermediate results is needed by anything else. Fills in *block, or returns false if there is
+ * none. */
 bool find_block(const struct ggml_cgraph *graph, int first, struct block *block);

@@ -24,7 +24,8 @@ static struct ggml_backend_device weights_device, activations_device;
  * would quietly run a model here whose experts were meant for MOED_URL. */
 static bool settings_are_valid;
 
-/* llama.cpp's tools hide ggml's log by default, so this goes to stderr. */
+/* Makes err's message printable, and prints it on stderr after "moed: " and prefix. llama.cpp's
+ * tools hide ggml's log by default. */
 static void complain(const char *prefix, struct error *err)
 {
     make_printable(err->message);
@@ -39,12 +40,14 @@ static const char *backend_name(ggml_backend_t backend)
     return plugin_name;
 }
 
+/* Frees the backend and its runner. */
 static void backend_free(ggml_backend_t backend)
 {
     runner_destroy(backend->context);
     free(backend);
 }
 
+/* Computes a graph with the backend's runner, and prints the reason on stderr if that fails. */
 static enum ggml_status backend_compute(ggml_backend_t backend, struct ggml_cgraph *graph)
 {
     struct error err;
@@ -62,7 +65,9 @@ static void backend_set_threads(ggml_backend_t backend, int threads)
 
 /* The device --------------------------------------------------------------------------------- */
 
-/* llama.cpp makes a backend for each context, once its model has been loaded. */
+/* Reports what the plugin took of the model, and makes a backend with a new runner. Returns NULL if
+ * the settings are invalid or the runner cannot start. llama.cpp makes a backend for each context,
+ * once its model has been loaded. */
 static ggml_backend_t device_init_backend(ggml_backend_dev_t device, const char *params)
 {
     static ggml_guid guid = "moed for ggml";
@@ -91,7 +96,8 @@ static ggml_backend_t device_init_backend(ggml_backend_dev_t device, const char 
     return backend;
 }
 
-/* To offer a weight, llama.cpp puts it into an empty buffer and asks about a made-up node. */
+/* The weight that a node offers to the plugin, or NULL for a node of a real graph. To offer a
+ * weight, llama.cpp puts it into an empty buffer and asks about a made-up node. */
 static const struct ggml_tensor *offered_weight(const struct ggml_tensor *node)
 {
     for (int i = 0; i < GGML_MAX_SRC && node->src[i]; i++) {
@@ -103,6 +109,9 @@ static const struct ggml_tensor *offered_weight(const struct ggml_tensor *node)
     return NULL;
 }
 
+/* Answers two questions of llama.cpp's. For a node of a real graph, it is claims_node. For a node
+ * that offers a weight, it is whether to take the weight: the settings must be valid, the node must
+ * be a product, and intake_accept, which records the offer, must agree. */
 static bool device_supports_op(ggml_backend_dev_t device, const struct ggml_tensor *node)
 {
     const struct ggml_tensor *weight = offered_weight(node);
@@ -114,12 +123,14 @@ static bool device_supports_op(ggml_backend_dev_t device, const struct ggml_tens
     return settings_are_valid && is_product(node) && intake_accept(&shape);
 }
 
+/* The plugin can use its own buffers, and any in host memory. */
 static bool device_supports_buffer_type(ggml_backend_dev_t device, ggml_backend_buffer_type_t type)
 {
     (void)device;
     return type == &weights_buffer_type || ggml_backend_buft_is_host(type);
 }
 
+/* The plugin's buffer type for the weights' device, and the CPU's for its twin. */
 static ggml_backend_buffer_type_t device_buffer_type(ggml_backend_dev_t device)
 {
     return device == &weights_device ? &weights_buffer_type : ggml_backend_cpu_buffer_type();
@@ -137,19 +148,21 @@ static const char *device_description(ggml_backend_dev_t device)
     return plugin_description;
 }
 
-/* The memory is the CPU's, so there is none to report. */
+/* Reports 0 bytes, free and in all, because the memory is the CPU's. */
 static void device_memory(ggml_backend_dev_t device, size_t *free_bytes, size_t *total_bytes)
 {
     (void)device;
     *free_bytes = *total_bytes = 0;
 }
 
+/* Always ACCEL, the type to which llama.cpp offers each weight first. */
 static enum ggml_backend_dev_type device_type(ggml_backend_dev_t device)
 {
     (void)device;
     return GGML_BACKEND_DEVICE_TYPE_ACCEL;
 }
 
+/* Gives the plugin's name, description and type, with no memory and no capabilities. */
 static void device_properties(ggml_backend_dev_t device, struct ggml_backend_dev_props *properties)
 {
     *properties = (struct ggml_backend_dev_props){
@@ -164,18 +177,22 @@ static const char *registry_name(ggml_backend_reg_t registry)
     return plugin_name;
 }
 
+/* Always 1: the twin device for activations is not listed. */
 static size_t registry_device_count(ggml_backend_reg_t registry)
 {
     (void)registry;
     return 1;
 }
 
+/* The weights' device, whatever the index. */
 static ggml_backend_dev_t registry_device(ggml_backend_reg_t registry, size_t index)
 {
     (void)registry, (void)index;
     return &weights_device;
 }
 
+/* Looks up an optional function by its name in ggml. The plugin has only
+ * ggml_backend_set_n_threads, and returns NULL for any other. */
 static void *registry_function(ggml_backend_reg_t registry, const char *name)
 {
     (void)registry;
@@ -192,7 +209,12 @@ static struct ggml_backend_reg plugin_registry = {
 
 /* Entry points ------------------------------------------------------------------------------- */
 
+/* Returns 1 if the running ggml is the one that the plugin was built for. Otherwise it says why not
+ * on stderr, and returns 0. ggml calls this first, and goes on without the plugin after a 0. */
 int ggml_backend_score(void);
+
+/* Reads the plugin's settings, sets up both devices, and returns the registry. A wrong setting is
+ * reported on stderr, and the registry is still returned: see settings_are_valid. */
 ggml_backend_reg_t ggml_backend_init(void);
 
 /* ggml calls this first, and goes on without the plugin if it returns 0. */

@@ -30,6 +30,7 @@ struct remote {
     struct description layers[MOED_MAX_LAYERS];
 };
 
+/* Frees a layer's headers, which marks its description as unknown, to be fetched again. */
 static void forget(struct description *layer)
 {
     curl_slist_free_all(layer->headers);
@@ -49,6 +50,7 @@ static enum status transfer(struct remote *remote, unsigned layer, int threads, 
 
 /* Descriptions --------------------------------------------------------------------------------- */
 
+/* The hexadecimal string under key as a number, or 0 if there is none. */
 static uint64_t read_fingerprint(const json_t *projection, const char *key)
 {
     const char *digits = json_string_value(json_object_get(projection, key));
@@ -56,6 +58,8 @@ static uint64_t read_fingerprint(const json_t *projection, const char *key)
     return digits ? strtoull(digits, NULL, 16) : 0;
 }
 
+/* Parses the client's last reply into the layer's top_k, limits and fingerprints. Returns false if
+ * top_k, a limit or the projections are missing. */
 static bool read_description(const struct http_client *client, struct description *layer)
 {
     json_t *reply = json_loadb(client->reply, client->reply_bytes, 0, NULL), *projections;
@@ -76,6 +80,8 @@ static bool read_description(const struct http_client *client, struct descriptio
     return whole;
 }
 
+/* Builds the headers of a layer's POSTs: the safetensors Content-Type, an empty Expect, and
+ * If-Match with the etag. */
 static enum status make_headers(struct description *layer, const char *etag, struct error *err)
 {
     char if_match[128];
@@ -93,7 +99,8 @@ static enum status make_headers(struct description *layer, const char *etag, str
     return OK;
 }
 
-/* Asks the daemon about a layer, unless that is known. */
+/* Fetches a layer's limits, fingerprints and ETag from the daemon into remote->layers, unless they
+ * are known already. Fails if the reply is not a description of moed's. */
 static enum status describe(struct remote *remote, unsigned index, struct error *err)
 {
     struct description *layer = &remote->layers[index];
@@ -112,7 +119,9 @@ static enum status describe(struct remote *remote, unsigned index, struct error 
     return make_headers(layer, etag->value, err);
 }
 
-/* The description is forgotten, since the right daemon may be started in the wrong one's place. */
+/* Fails with ERR_INVALID, saying that the daemon has other matrices for projection p. It also
+ * forgets the layer's description, since the right daemon may be started in the wrong one's
+ * place. */
 static enum status refuse_matrix(struct remote *remote, unsigned layer, enum moed_projection p,
                                  struct error *err)
 {
@@ -133,6 +142,9 @@ enum status remote_check(struct remote *remote, unsigned layer,
     return OK;
 }
 
+/* Checks that the daemon has the job's matrices, and for MOED_EXPERTS its scales and biases too.
+ * Other scales or biases are ERR_CANCELLED, or ERR_INVALID if the job has begun to write
+ * outputs. */
 static enum status check_job(struct remote *remote, const struct remote_job *job, bool begun,
                              struct error *err)
 {
@@ -158,13 +170,14 @@ struct job_piece {
     bool answered; /* the reply's outputs have been copied to y */
 };
 
-/* The rows of y that a token has. */
+/* The rows of y that a token has: 1 if its experts' outputs are summed, and otherwise top_k. */
 static size_t rows_per_token(const struct moed_span *span)
 {
     return span->weights ? 1 : span->top_k;
 }
 
-/* At least 1: the daemon itself says so if even that is too much. */
+/* The most tokens of a job that one request may carry, within the daemon's limits on tokens, pairs
+ * and body size. It is at least 1: the daemon itself says so if even that is too much. */
 static size_t most_tokens(const struct description *layer, const struct remote_job *job)
 {
     const size_t token_bytes = (job->inputs + 2 * (size_t)job->span.top_k) * sizeof(float);
@@ -177,6 +190,8 @@ static size_t most_tokens(const struct description *layer, const struct remote_j
     return max_size(most, 1);
 }
 
+/* Encodes a piece's tokens, its experts, and its routing weights if any, as safetensors in
+ * remote->body, and sets *bytes to their size. */
 static enum status write_body(struct remote *remote, const struct job_piece *piece, size_t *bytes,
                               struct error *err)
 {
@@ -195,6 +210,8 @@ static enum status write_body(struct remote *remote, const struct job_piece *pie
     return safetensors_writer.write(arrays, count, NULL, remote->body.bytes, bytes, err);
 }
 
+/* Writes the path of a job's request, /v1/layers/{n}/experts, with a query that names the single
+ * projection, or else the activation and its parameters. */
 static void write_path(const struct remote_job *job, char *path, size_t room)
 {
     const struct moed_activation *a = job->span.activation;
@@ -209,6 +226,8 @@ static void write_path(const struct remote_job *job, char *path, size_t room)
             a->beta, a->limit, a->up_offset);
 }
 
+/* A safetensors_visit that copies the reply's "outputs" into the piece's rows of y, and marks the
+ * piece as answered. It ignores a tensor of another name, type or size. */
 static enum status take_outputs(void *context, const struct safetensor *tensor, struct error *err)
 {
     struct job_piece *piece = context;
@@ -228,8 +247,9 @@ static enum status take_outputs(void *context, const struct safetensor *tensor, 
     return OK;
 }
 
-/* Runs as many tokens from piece->first_token on as one request may have, and sets piece->tokens.
- */
+/* Checks the daemon's weights, sends one request for the tokens from piece->first_token on, and
+ * copies the reply to y. Sets piece->tokens to the number sent: an even share of the tokens left,
+ * within the daemon's limits. */
 static enum status run_piece(struct remote *remote, struct job_piece *piece, struct error *err)
 {
     const struct remote_job *job = piece->job;
@@ -254,6 +274,8 @@ static enum status run_piece(struct remote *remote, struct job_piece *piece, str
     return OK;
 }
 
+/* Calls run_piece, and repeats it after growing pauses while it returns ERR_BUSY, for up to
+ * MOED_WAIT seconds. */
 static enum status run_piece_patiently(struct remote *remote, struct job_piece *piece,
                                        struct error *err)
 {

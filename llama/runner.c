@@ -31,7 +31,8 @@ static enum status out_of_memory(struct error *err)
     return fail(err, ERR_MEMORY, "out of memory");
 }
 
-/* ggml passes on values that are not finite, so they are no failure here either. */
+/* The engine's status as an enum status, except that an overflow becomes OK: ggml passes on values
+ * that are not finite, so they are no failure here either. */
 static enum status engine_status(int status)
 {
     return status == MOED_ERR_OVERFLOW ? OK : (enum status)status;
@@ -39,6 +40,7 @@ static enum status engine_status(int status)
 
 /* Inputs ------------------------------------------------------------------------------------- */
 
+/* The id of a token's nth expert. */
 static int32_t id_at(const struct ggml_tensor *ids, int64_t token, int64_t nth)
 {
     return *(const int32_t *)((const char *)ids->data + (size_t)token * ids->nb[1] +
@@ -61,8 +63,9 @@ static bool ids_are_distinct(const struct ggml_tensor *ids)
     return true;
 }
 
-/* The matrix that each row of a product's input meets. MUL_MAT has one matrix, or one for each run
- * of its input's third axis. */
+/* Lists, in runner->experts, the index of the matrix for each row of a product's result. For
+ * MUL_MAT_ID that is a copy of the ids, with 0 for NO_EXPERT. MUL_MAT has one matrix, or one for
+ * each run of its input's third axis. Returns NULL if memory runs out. */
 static int32_t *stage_experts(struct runner *runner, const struct ggml_tensor *product)
 {
     const struct ggml_tensor *x = product->src[1], *ids = product->src[2];
@@ -79,8 +82,9 @@ static int32_t *stage_experts(struct runner *runner, const struct ggml_tensor *p
     return experts;
 }
 
-/* Fills in a span's inputs from a product's. Where each of a token's experts has an input of its
- * own, each of those inputs counts as a token with one expert. */
+/* Fills in a span's tokens, top_k, experts and x from a product's inputs. x is copied if copy_x is
+ * set or it is not contiguous. Where each of a token's experts has an input of its own, each of
+ * those inputs counts as a token with one expert. */
 static enum status stage_inputs(struct runner *runner, const struct ggml_tensor *product,
                                 bool copy_x, struct moed_span *span, struct error *err)
 {
@@ -96,6 +100,7 @@ static enum status stage_inputs(struct runner *runner, const struct ggml_tensor 
 
 /* Products ----------------------------------------------------------------------------------- */
 
+/* Multiplies each of the span's tokens by its experts' packed matrices, into span->y. */
 static enum status multiply(struct runner *runner, const struct moed_matrices *matrices,
                             const struct moed_span *span, struct error *err)
 {
@@ -105,7 +110,8 @@ static enum status multiply(struct runner *runner, const struct moed_matrices *m
     return engine_status(moed_multiply(runner->workspace, &product, err->message));
 }
 
-/* For matrices that are no model's weights, as in ggml's own tests of a backend. */
+/* Packs a tensor, multiplies the span by it, and frees the packed copy. It is for matrices that are
+ * no model's weights, as in ggml's own tests of a backend. */
 static enum status pack_and_multiply(struct runner *runner, const struct ggml_tensor *tensor,
                                      const struct moed_span *span, struct error *err)
 {
@@ -119,7 +125,8 @@ static enum status pack_and_multiply(struct runner *runner, const struct ggml_te
     return status;
 }
 
-/* A tensor that holds both gate and up takes a call for each half of the product's rows. */
+/* Has the daemon compute one product, into span.y. A tensor that holds both gate and up takes two
+ * calls, each of which fills half of every row. */
 static enum status multiply_at_daemon(struct runner *runner, const struct ggml_tensor *product,
                                       struct moed_span span, struct error *err)
 {
@@ -141,6 +148,7 @@ static enum status multiply_at_daemon(struct runner *runner, const struct ggml_t
     return OK;
 }
 
+/* Zeroes each row of a MUL_MAT_ID's result whose id is NO_EXPERT. */
 static void clear_skipped_rows(const struct ggml_tensor *product)
 {
     const struct ggml_tensor *ids = product->src[2];
@@ -150,6 +158,8 @@ static void clear_skipped_rows(const struct ggml_tensor *product)
             memset((char *)product->data + (size_t)row * product->nb[1], 0, product->nb[1]);
 }
 
+/* Computes one MUL_MAT or MUL_MAT_ID node: from packed weights, at the daemon, or by packing its
+ * matrices on the spot. Rows for NO_EXPERT become zeros. The runner counts the call. */
 static enum status run_product(struct runner *runner, const struct ggml_tensor *product,
                                struct error *err)
 {
@@ -170,6 +180,8 @@ static enum status run_product(struct runner *runner, const struct ggml_tensor *
 
 /* Blocks ------------------------------------------------------------------------------------- */
 
+/* Has the daemon run a whole block on the span's tokens, into span->y. It fails as remote_run
+ * does. */
 static enum status run_block_at_daemon(struct runner *runner, const struct block_weights *weights,
                                        const struct moed_span *span, size_t d_model,
                                        struct error *err)
@@ -187,7 +199,9 @@ static enum status run_block_at_daemon(struct runner *runner, const struct block
     return remote_run(runner->remote, &job, err);
 }
 
-/* Returns ERR_CANCELLED, and has written nothing, if the block must run as single products.
+/* Computes a whole block as one call of the engine or the daemon, and counts it. Returns
+ * ERR_CANCELLED, and has written nothing, if the block must run as single products: its weights do
+ * not make one layer, a token's ids are not distinct, or the daemon has other scales or biases.
  *
  * ggml lets the output reuse the memory of any input. So the ids and the routing weights are always
  * copied, and x is whenever the tokens might be cut into several batches or requests. */
@@ -218,14 +232,16 @@ static enum status run_block(struct runner *runner, const struct block *block, s
 
 /* Graphs ------------------------------------------------------------------------------------- */
 
+/* Whether a node needs computing: the graph asks for it, it is not a mere view, and it has
+ * values. */
 static bool has_work(const struct ggml_tensor *node)
 {
     return node->flags & GGML_TENSOR_FLAG_COMPUTE && !ggml_op_is_empty(node->op) &&
            !ggml_is_empty(node);
 }
 
-/* These two run the node number *at and perhaps some more, and move *at past them. */
-
+/* Runs the whole block that begins at node number *at, if there is one and it can run as one call,
+ * or else that product alone. Moves *at past the nodes that it ran. */
 static enum status run_with_moed(struct runner *runner, struct ggml_cgraph *graph, int *at,
                                  struct error *err)
 {
@@ -243,6 +259,8 @@ static enum status run_with_moed(struct runner *runner, struct ggml_cgraph *grap
     return run_product(runner, graph->nodes[(*at)++], err);
 }
 
+/* Runs the nodes from number *at up to moed's next product on ggml's CPU backend, and moves *at
+ * past them. It uses one thread if they are all small. */
 static enum status run_with_ggml(struct runner *runner, struct ggml_cgraph *graph, int *at,
                                  struct error *err)
 {
@@ -286,8 +304,9 @@ struct daemon_check {
     bool found_any;
 };
 
-/* A layer that the daemon lacks may be one that never runs, such as that for drafting tokens. So
- * the check goes on, and ERR_NOT_FOUND counts only if no layer is found at all. */
+/* A visitor that checks a weight against the daemon, unless it is packed here, and keeps the status
+ * in the daemon_check. Any failure but ERR_NOT_FOUND ends the visit: a layer that the daemon lacks
+ * may be one that never runs, such as that for drafting tokens. */
 static bool check_weight(void *context, const struct weight *weight)
 {
     struct daemon_check *check = context;
@@ -300,8 +319,9 @@ static bool check_weight(void *context, const struct weight *weight)
     return check->status == OK || check->status == ERR_NOT_FOUND;
 }
 
-/* A daemon that is away may still be loading, so that is only a warning. Every call checks again.
- */
+/* Opens runner->remote, and checks the weights that were left to the daemon. Fails if the daemon
+ * refuses, has other weights, or has none of the layers. A daemon that is away may still be
+ * loading, so that is only a warning on stderr. Every call checks again. */
 static enum status connect_to_daemon(struct runner *runner, struct error *err)
 {
     TRY(remote_open(&runner->remote, err));
@@ -315,6 +335,8 @@ static enum status connect_to_daemon(struct runner *runner, struct error *err)
     return OK;
 }
 
+/* Gives a zeroed runner its CPU backend, ggml's default thread count and an engine's workspace.
+ * With MOED_URL, it also connects to the daemon. */
 static enum status start(struct runner *runner, struct error *err)
 {
     runner->cpu = ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, NULL);

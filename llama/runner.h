@@ -11,13 +11,17 @@
 /* Serves one thread at a time. */
 struct runner;
 
-/* Fails if the daemon at MOED_URL answers, and refuses the key or lacks the weights. */
+/* Makes a runner, with a CPU backend, a workspace and, given MOED_URL, a connection. Fails if the
+ * daemon answers, and refuses the key or lacks the weights. *runner is NULL after a failure. */
 MUST_CHECK enum status runner_create(struct runner **runner, struct error *err);
 
-/* Logs how much it ran, at ggml's debug level. NULL is ignored. */
+/* Frees the runner, and logs how much it ran, at ggml's debug level. NULL is ignored. */
 void runner_destroy(struct runner *runner);
 
+/* Sets the number of threads for later graphs. */
 void runner_set_threads(struct runner *runner, int threads);
 
+/* Computes a graph's nodes in order, until one fails: blocks and products with moed, and the rest
+ * with ggml's CPU backend. */
 MUST_CHECK enum status runner_compute(struct runner *runner, struct ggml_cgraph *graph,
                                       struct error *err);

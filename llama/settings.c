@@ -7,7 +7,7 @@
 
 struct plugin_settings plugin_settings;
 
-/* An empty variable counts as one that is not set. */
+/* An environment variable's value, or NULL if it is not set or is empty. */
 static const char *variable(const char *name)
 {
     const char *text = getenv(name);
@@ -15,7 +15,8 @@ static const char *variable(const char *name)
     return text && *text ? text : NULL;
 }
 
-/* Leaves *value alone if the variable is not set. */
+/* Reads an environment variable into *value, and refuses all but a whole number from least to most.
+ * Leaves *value alone if the variable is not set. */
 static enum status read_number(const char *name, long least, long most, long *value,
                                struct error *err)
 {
@@ -30,7 +31,8 @@ static enum status read_number(const char *name, long least, long most, long *va
     return OK;
 }
 
-/* The engine checks an instruction set's name when it packs, so this packs one weight. */
+/* Fails if the engine refuses the instruction set's name. The engine checks that when it packs, so
+ * this packs one weight. */
 static enum status check_isa(const char *isa, struct error *err)
 {
     const struct moed_tensor one = {

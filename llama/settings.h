@@ -18,4 +18,6 @@ struct plugin_settings {
 /* Constant once plugin_settings_read has succeeded. */
 extern struct plugin_settings plugin_settings;
 
+/* Fills plugin_settings from the MOED_* variables, and reads the API key. Refuses a number out of
+ * range, a bad key or key file, and an unknown MOED_ISA. */
 MUST_CHECK enum status plugin_settings_read(struct error *err);

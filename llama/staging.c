@@ -20,6 +20,8 @@ void *staging_reserve(struct staging *staging, size_t bytes)
     return staging->bytes;
 }
 
+/* Copies one row of a tensor of 4-byte values to `to`, back to back, whatever the tensor's strides.
+ * Rows are numbered across all the outer axes. */
 static void copy_row(char *to, const struct ggml_tensor *tensor, size_t row)
 {
     const size_t length = (size_t)tensor->ne[0];

@@ -12,10 +12,11 @@ struct staging {
     size_t room;
 };
 
-/* Makes room for so many bytes. The old contents are lost. Returns NULL on failure. */
+/* Makes room for so many bytes, and returns it, or NULL on failure. The old contents are lost. */
 void *staging_reserve(struct staging *staging, size_t bytes);
 
-/* Copies a tensor of 4-byte values, whatever its strides. Returns NULL on failure. */
+/* Copies a tensor of 4-byte values, whatever its strides, back to back into the staging memory, and
+ * returns that, or NULL on failure. The threads share a large tensor. */
 void *staging_copy(struct staging *staging, const struct ggml_tensor *tensor, int threads);
 
 /* The tensor's own data if it is contiguous, or else a copy. */

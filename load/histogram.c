@@ -4,6 +4,7 @@
 
 #include "base/compiler.h"
 
+/* The index of a latency's bucket. A latency outside the range goes to the first or last bucket. */
 static size_t bucket_of(double ms)
 {
     double least = ldexp(1, HISTOGRAM_LEAST_POWER);
@@ -16,6 +17,7 @@ static size_t bucket_of(double ms)
     return min_size(bucket, HISTOGRAM_POWERS * HISTOGRAM_DIVISIONS - 1);
 }
 
+/* A bucket's upper bound, in milliseconds. */
 static double end_of(size_t bucket)
 {
     int power = HISTOGRAM_LEAST_POWER + (int)(bucket / HISTOGRAM_DIVISIONS);

@@ -14,8 +14,9 @@ struct latency_histogram {
     uint64_t buckets[HISTOGRAM_POWERS * HISTOGRAM_DIVISIONS];
 };
 
+/* Counts a latency in its bucket, and in the histogram's count, sum and maximum. */
 void histogram_add(struct latency_histogram *histogram, double ms);
 
-/* The rank-th shortest latency, counting from 1, rounded up to the end of its bucket. NaN for rank
- * 0, and infinity for a rank past the count. */
+/* The rank-th shortest latency, counting from 1, rounded up to the end of its bucket but never past
+ * the maximum. NaN for rank 0, and infinity for a rank past the count. */
 double histogram_at_rank(const struct latency_histogram *histogram, uint64_t rank);

@@ -54,6 +54,8 @@ static const struct exclusion exclusions[] = {{"api-key", "api-key-file"},
                                               {"api-key-file", "api-key"}};
 static const struct option_table table = {rows, COUNT_OF(rows), exclusions, COUNT_OF(exclusions)};
 
+/* Refuses a missing URL, a malformed --layer, a --duration or --p99-ms of 0, and options that do
+ * not go together: --sweep with --rate, --p99-ms without --sweep, and --skew with npy. */
 static enum status check_options(const struct load_options *o, struct error *err)
 {
     if (!o->endpoint.url && !o->endpoint.unix_path)
@@ -71,6 +73,8 @@ static enum status check_options(const struct load_options *o, struct error *err
     return OK;
 }
 
+/* Reads and checks the flags and MOED_* variables, resolves the endpoint, and fills in the defaults
+ * of --duration, --p99-ms and --concurrency. */
 static enum status read_options(char *const *arguments, struct load_options *o, struct error *err)
 {
     /* The tokens that --rate and --sweep may keep in flight by default: a quarter of what the
@@ -93,6 +97,8 @@ static enum status read_options(char *const *arguments, struct load_options *o, 
     return OK;
 }
 
+/* Runs one test at --rate, and prints its report as JSON or text. Then fails if any request failed
+ * or all were refused. The text is left out if there were failures but no answer or timeout. */
 static enum status test_once(struct traffic *traffic, struct error *err)
 {
     const struct load_options *options = traffic->target->options;
@@ -109,6 +115,8 @@ static enum status test_once(struct traffic *traffic, struct error *err)
     return status;
 }
 
+/* Runs a sweep, and prints it as text step by step, or as JSON at the end. Then fails if the sweep
+ * was abandoned. */
 static enum status test_sweep(struct traffic *traffic, struct error *err)
 {
     bool json = traffic->target->options->json;
@@ -127,8 +135,8 @@ static enum status test_sweep(struct traffic *traffic, struct error *err)
     return status;
 }
 
-/* Makes the first Ctrl-C end the test with a report, and a second end the program. Also raises the
- * limit on open files, since each connection takes one. */
+/* Makes the first Ctrl-C end the test with a report, and a second end the program. Also ignores
+ * SIGPIPE, and raises the limit on open files, since each connection takes one. */
 static void prepare_process(void)
 {
     struct rlimit files;
@@ -140,6 +148,8 @@ static void prepare_process(void)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
 }
 
+/* Asks the daemon what it serves, prepares the traffic and the process, and runs and reports a
+ * sweep or a single test. */
 static enum status test(const struct load_options *options, struct error *err)
 {
     struct target target;
@@ -157,6 +167,8 @@ static enum status test(const struct load_options *options, struct error *err)
     return status;
 }
 
+/* Prints the version or the help if asked to. Otherwise it reads the options and the API key, and
+ * runs the test. */
 static enum status run(char *const *arguments, struct error *err)
 {
     struct load_options options;
@@ -178,6 +190,8 @@ static enum status run(char *const *arguments, struct error *err)
     return test(&options, err);
 }
 
+/* Runs moed-load, and prints any failure on stderr. Exits with 2 for wrong usage, and with 1 for
+ * any other failure. */
 int main(int count, char **arguments)
 {
     struct error err;

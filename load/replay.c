@@ -16,7 +16,8 @@ struct tensor_search {
     bool named;    /* whether *found is the tensor named "tokens" */
 };
 
-/* Keeps the tensor named "tokens", or until that one is seen, the latest float tensor. */
+/* A safetensors_visit that counts the float tensors and ignores all others. It keeps a view of the
+ * one named "tokens", or until that is seen, of the latest. */
 static enum status consider(void *context, const struct safetensor *tensor, struct error *err)
 {
     struct tensor_search *search = context;
@@ -30,6 +31,8 @@ static enum status consider(void *context, const struct safetensor *tensor, stru
     return OK;
 }
 
+/* Sets *tensor to the tokens in a file's bytes: a .npy file's array, or a safetensors file's float
+ * tensor named "tokens", or else its only float tensor. Fails if there is no such array. */
 static enum status find_tensor(const char *file, size_t size, struct array_view *tensor,
                                struct error *err)
 {
@@ -45,6 +48,9 @@ static enum status find_tensor(const char *file, size_t size, struct array_view 
     return OK;
 }
 
+/* Copies the tensor to newly allocated f32 *values, and sets *tokens to its number of rows. Refuses
+ * rows that are not d_model wide, an empty tensor, and a value that is not finite. The caller frees
+ * *values, whatever the result. */
 static enum status convert(const struct array_view *tensor, size_t d_model, float **values,
                            size_t *tokens, struct error *err)
 {

@@ -4,12 +4,14 @@
 #include "base/text.h"
 #include "load/report.h"
 
-/* JSON has no NaN or infinity, so both become null. */
+/* A new JSON number. JSON has no NaN or infinity, so both become null. */
 static json_t *number(double value)
 {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
+/* A new JSON object for target->layers[place]: each expert's tokens, the figures of tally_balance,
+ * and the share that each capacity factor would drop. */
 static json_t *describe_layer(const struct tally *tally, size_t place)
 {
     const struct target_layer *layer = &tally->target->layers[place];
@@ -34,7 +36,8 @@ static json_t *describe_layer(const struct tally *tally, size_t place)
     // clang-format on
 }
 
-/* The mean is over the requests in timed, which leaves out any that will never be answered. */
+/* A new JSON object with the mean, p50, p90, p99 and max latency. The mean is over the requests in
+ * timed, which leaves out any that will never be answered. */
 static json_t *describe_latency(const struct tally *tally, const struct latency_histogram *timed,
                                 double (*percentile)(const struct tally *, unsigned))
 {
@@ -48,6 +51,8 @@ static json_t *describe_latency(const struct tally *tally, const struct latency_
     // clang-format on
 }
 
+/* A new JSON object with a run's whole report: its settings, counts of requests, throughput,
+ * latencies and layers. NULL if memory runs out. */
 static json_t *describe_run(const struct tally *t)
 {
     const struct load_options *options = t->target->options;
@@ -85,6 +90,8 @@ static json_t *describe_run(const struct tally *t)
     // clang-format on
 }
 
+/* Prints the report on stdout as one line, and frees it. Fails if it is NULL or cannot be
+ * written. */
 static enum status print(json_t *report, struct error *err)
 {
     bool written = json_dumpf(report, stdout, JSON_REAL_PRECISION(6)) == 0 && putchar('\n') != EOF;

@@ -19,7 +19,8 @@ static struct figure figure(double value)
     return f;
 }
 
-/* "never" is the latency of a request that was refused or that failed. */
+/* Writes a latency and its unit, after ">=" if it is a lower bound. Infinity, the latency of a
+ * request that was refused or that failed, becomes "never". */
 static struct figure latency_figure(double ms, bool is_lower_bound, const char *unit)
 {
     struct figure f = {"never"};
@@ -30,6 +31,7 @@ static struct figure latency_figure(double ms, bool is_lower_bound, const char *
     return f;
 }
 
+/* Prints p50, p90, p99 and the maximum on one line, in milliseconds. */
 static void print_percentiles(const struct tally *tally,
                               double (*percentile)(const struct tally *, unsigned),
                               bool is_lower_bound)
@@ -41,12 +43,15 @@ static void print_percentiles(const struct tally *tally,
            latency_figure(percentile(tally, 100), is_lower_bound, " ms").text);
 }
 
+/* Prints text so many times. */
 static void repeat(const char *text, size_t times)
 {
     while (times-- > 0)
         fputs(text, stdout);
 }
 
+/* Prints two lines on what is being tested: the model, its address and the layers; then the
+ * requests' size, format, source, skew and concurrency. */
 static void print_heading(const struct target *target)
 {
     const struct load_options *options = target->options;
@@ -68,6 +73,9 @@ static void print_heading(const struct target *target)
     printf("; up to %u at once\n\n", options->concurrency);
 }
 
+/* Prints a run's throughput, its latency percentiles, where the mean request's time went, the
+ * counts of requests by outcome, and moed-load's own CPU use, with a warning above 90% of a
+ * core. */
 static void print_speed(const struct tally *t)
 {
     double answered = t->answered ? (double)t->answered : NAN;
@@ -98,6 +106,7 @@ static void print_speed(const struct tally *t)
            cores > 0.9 ? ": it may be the limit, so run several" : "");
 }
 
+/* Prints each capacity factor's share as a percentage, on the current line. */
 static void print_shares(const double shares[CAPACITY_FACTORS])
 {
     printf("  ");
@@ -105,7 +114,8 @@ static void print_shares(const double shares[CAPACITY_FACTORS])
         printf(" %5.1f", 100 * shares[f]);
 }
 
-/* Prints a row for each layer, and returns the index of the layer with the highest max/mean. */
+/* Prints a table of how evenly the experts were loaded, with a row for each layer that got tokens.
+ * Returns the index in target->layers of the layer with the highest max/mean. */
 static size_t print_balances(const struct tally *tally)
 {
     const struct target *target = tally->target;
@@ -135,8 +145,8 @@ static size_t print_balances(const struct tally *tally)
     return worst;
 }
 
-/* Draws an upright bar, width columns wide, for each of count experts from number first on. An
- * expert with most tokens gets the full height of rows lines. */
+/* Draws an upright bar, width columns wide, for each of count experts from number first on, with
+ * the experts' numbers below. A load equal to `most` gets the full height of rows lines. */
 static void print_bars(const uint64_t *load, uint64_t most, size_t first, size_t count,
                        size_t width, size_t rows)
 {
@@ -161,6 +171,8 @@ static void print_bars(const uint64_t *load, uint64_t most, size_t first, size_t
     putchar('\n');
 }
 
+/* Prints a titled bar chart of the tokens that each expert of target->layers[place] got, in bands
+ * of at most CHART_COLUMNS experts. The layer must have had tokens. */
 static void print_chart(const struct tally *tally, size_t place)
 {
     const struct target_layer *layer = &tally->target->layers[place];

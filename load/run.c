@@ -55,7 +55,8 @@ void run_interrupt(int signal)
     interrupted = true;
 }
 
-/* libcurl calls this to say which events it wants on a socket. */
+/* libcurl calls this to say which events it wants on a socket. It adds the socket to the run's
+ * epoll set, changes its events there, or removes it. */
 static int watch_socket(CURL *curl, curl_socket_t socket, int what, void *context, void *unused)
 {
     const struct run *run = context;
@@ -72,6 +73,8 @@ static int watch_socket(CURL *curl, curl_socket_t socket, int what, void *contex
     return 0;
 }
 
+/* libcurl calls this to say when it next wants to be called, which goes into run->curl_alarm. A
+ * negative time cancels the alarm. */
 static int set_alarm(CURLM *multi, long milliseconds, void *context)
 {
     struct run *run = context;
@@ -81,19 +84,23 @@ static int set_alarm(CURLM *multi, long milliseconds, void *context)
     return 0;
 }
 
+/* Makes the next request, and adds it to the ring run->stock. */
 static enum status make_message(struct run *run, struct error *err)
 {
     return traffic_next(run->traffic, &run->stock[run->made++ % run->slot_count], err);
 }
 
 /* Whether to make another request ahead of time. All the requests in flight may be answered
- * together, by one batch of the daemon's, so the stock should hold a successor for each. */
+ * together, by one batch of the daemon's, so the stock should hold a successor for each. None is
+ * wanted once sending is over. */
 static bool wants_stock(const struct run *run)
 {
     return isfinite(run->next_due) && run->made - run->sent < max_size(run->in_flight, 1);
 }
 
-/* Starts the next request on an idle slot. Its latency is counted from the time due. */
+/* Starts the next request on an idle slot, opening the slot's client on first use. The request
+ * comes from the stock, or is made now if that is empty. Its latency is counted from the time
+ * due. */
 static enum status send_request(struct run *run, double due, struct error *err)
 {
     const struct target *target = run->traffic->target;
@@ -155,7 +162,9 @@ static enum status send_due(struct run *run, struct error *err)
     return OK;
 }
 
-/* Tallies a finished transfer, which libcurl ended with code, as answered, refused or failed. */
+/* Tallies a finished transfer, which libcurl ended with code, as answered, refused (503) or failed,
+ * and keeps the first failure's message. A 4xx, a malformed reply or a closed port also cuts the
+ * run short. It returns an error only if memory runs out. */
 static enum status record(struct run *run, struct slot *slot, CURLcode code, struct error *err)
 {
     struct http_client *client = &slot->client;
@@ -233,6 +242,8 @@ static enum status drive_curl(struct run *run, bool *quiet, struct error *err)
     return code == CURLM_OK ? OK : fail(err, ERR_SYSTEM, "libcurl: %s", curl_multi_strerror(code));
 }
 
+/* At most every half second, rewrites the progress line on stderr, if that is a terminal. The
+ * line's throughput and mean latency are those since the last update. */
 static void show_progress(struct run *run)
 {
     const struct tally *tally = run->tally;

@@ -1,6 +1,8 @@
 #include "load/sweep.h"
 
-/* The rate of the next step, or 0 if there is none. */
+/* The rate of the next step, or 0 if there is none. The rates first climb in eighths of the
+ * saturation rate, and then bisect the gap above the best rate so far, unless the top rung met the
+ * target. */
 static double next_rate(const struct rate_sweep *sweep)
 {
     double rung = tally_requests_per_second(&sweep->steps[0]) / SWEEP_RUNGS;
@@ -15,7 +17,8 @@ static double next_rate(const struct rate_sweep *sweep)
     return (sweep->best ? sweep->best->rate : 0) + rung / (1U << (sweep->step_count - SWEEP_RUNGS));
 }
 
-/* Fails, saying why, unless the step measured a daemon that was there from its start to its end. */
+/* Fails, saying why, if a request of the step failed, all were refused, or the step was cut short.
+ * If only some were refused, it asks the daemon whether every layer is still served. */
 static enum status check_step(const struct tally *step, struct error *err)
 {
     TRY(tally_judge(step, err));

@@ -24,4 +24,6 @@ struct rate_sweep {
  * failures are returned. Call sweep_release afterwards, whatever the result. */
 MUST_CHECK enum status sweep_run(struct traffic *traffic, void (*observe)(const struct tally *),
                                  struct rate_sweep *sweep, struct error *err);
+
+/* Releases the tally of every step. */
 void sweep_release(struct rate_sweep *sweep);

@@ -49,6 +49,8 @@ static uint64_t dropped(const uint64_t *load, unsigned experts, uint64_t assignm
     return excess;
 }
 
+/* Adds an answered request's tokens to the counts of its layer's experts, and adds up what each
+ * capacity factor would drop if the request were one batch. */
 static void add_routing(struct tally *tally, const struct answered_request *answer)
 {
     const struct target_layer *layer = &tally->target->layers[answer->layer];
@@ -66,7 +68,8 @@ static void add_routing(struct tally *tally, const struct answered_request *answ
             dropped(load, layer->experts, assignments, capacity_factors[f]);
 }
 
-/* Records the wait of a request that was sent, and so held a connection meanwhile. */
+/* Adds the wait of a request that was sent to tally->waits. In a flat-out run, a wait of STALL_MS
+ * or more is also kept in long_waits, for tally_finish. Fails only if memory runs out. */
 static enum status add_wait(struct tally *tally, struct request_wait wait, struct error *err)
 {
     histogram_add(tally->waits, wait.ms);

@@ -62,19 +62,23 @@ struct tally {
     struct layer_tally *layers;  /* one for each of target->layers */
 };
 
-/* Call tally_release afterwards, whatever the result. */
+/* Sets up an empty tally for a run at this rate, and allocates its histograms and its experts'
+ * counts. Call tally_release afterwards, whatever the result. */
 MUST_CHECK enum status tally_start(struct tally *tally, const struct target *target, double rate,
                                    struct error *err);
 void tally_release(struct tally *tally);
 
+/* Counts an answered request: its latency, whether that met --p99-ms, the daemon's queue and
+ * compute times, and the experts that its tokens went to. Fails only if memory runs out. */
 MUST_CHECK enum status tally_answer(struct tally *tally, const struct answered_request *answer,
                                     struct error *err);
 
-/* Records how long a request waited before it timed out. The caller counts it as failed. */
+/* Counts a request as timed out, and records how long it waited. The caller counts it as failed. */
 MUST_CHECK enum status tally_timeout(struct tally *tally, struct request_wait wait,
                                      struct error *err);
 
-/* Counts a request that was still waiting for a connection when sending ended. */
+/* Counts a request that was still waiting for a connection when sending ended, and adds its wait to
+ * the latencies. */
 void tally_unsent(struct tally *tally, double waited_ms);
 
 /* Call once, when the run is over. sending_ms is how long requests were being sent.
@@ -104,11 +108,13 @@ bool tally_meets_target(const struct tally *tally);
 /* Fails, saying why, if a request failed or every request was refused. */
 MUST_CHECK enum status tally_judge(const struct tally *tally, struct error *err);
 
+/* The answered requests, for each second of the run. */
 static inline double tally_requests_per_second(const struct tally *tally)
 {
     return (double)tally->answered / tally->seconds;
 }
 
+/* The tokens of the answered requests, for each second of the run. */
 static inline double tally_tokens_per_second(const struct tally *tally)
 {
     return tally_requests_per_second(tally) * tally->target->options->tokens;
@@ -129,5 +135,5 @@ struct balance {
     double dropped_in_requests[CAPACITY_FACTORS]; /* if each request were one batch */
 };
 
-/* layer is an index into target->layers. */
+/* Works out the balance of target->layers[layer] from its experts' counts. */
 struct balance tally_balance(const struct tally *tally, size_t layer);

@@ -34,7 +34,8 @@ static enum status get(struct http_client *client, double busy_seconds, struct e
     }
 }
 
-/* GETs a path, as get does, and parses the reply. */
+/* GETs a path, retrying as get does, and parses the reply into *reply, which the caller owns. A
+ * failure's message begins with the URL. */
 static enum status get_json(const struct target *target, struct http_client *client,
                             const char *path, double busy_seconds, json_t **reply,
                             struct error *err)
@@ -48,7 +49,9 @@ static enum status get_json(const struct target *target, struct http_client *cli
     return status;
 }
 
-/* Appends a layer to the target, from the reply to /v1/layers/{n}. All must have one width. */
+/* Appends a layer to the target, from the reply to /v1/layers/{n}, and sets the target's d_model.
+ * Refuses a malformed description, a layer that has no /forward, and one whose width differs from
+ * the earlier layers'. */
 static enum status add_layer(struct target *target, json_t *description, struct error *err)
 {
     json_int_t index, experts, top_k, d_model;
@@ -72,6 +75,7 @@ static enum status add_layer(struct target *target, json_t *description, struct 
     return OK;
 }
 
+/* GETs /v1/layers/{index} as JSON, which the caller owns. It does not wait out a 503. */
 static enum status get_layer(const struct target *target, struct http_client *client,
                              json_int_t index, json_t **description, struct error *err)
 {
@@ -81,6 +85,7 @@ static enum status get_layer(const struct target *target, struct http_client *cl
     return get_json(target, client, path, 0, description, err);
 }
 
+/* Fetches a layer's description from the daemon, and appends the layer to the target. */
 static enum status ask_for_layer(struct target *target, struct http_client *client,
                                  json_int_t index, struct error *err)
 {
@@ -92,8 +97,9 @@ static enum status ask_for_layer(struct target *target, struct http_client *clie
     return status;
 }
 
-/* servable lists every layer of the checkpoint. For --layer all, it keeps each that the URL serves:
- * a daemon answers 404 for a layer that it has not loaded. */
+/* Allocates and fills target->layers: with the layer that --layer names, or for "all", with each
+ * layer in servable that the URL serves. servable lists every layer of the checkpoint, and a daemon
+ * answers 404 for one that it has not loaded. Fails if no layer is served. */
 static enum status find_layers(struct target *target, struct http_client *client, json_t *servable,
                                struct error *err)
 {

@@ -19,9 +19,10 @@ struct target {
     size_t layer_count;
 };
 
-/* Asks /v1/model about the model, then /v1/layers/{n} about each layer. Asking layer by layer lets
- * the URL be a proxy, behind which each daemon knows only its own layers. Call target_release
- * afterwards, whatever the result. */
+/* Fills in the target: asks /v1/model about the model, then /v1/layers/{n} about each layer under
+ * test. Asking layer by layer lets the URL be a proxy, behind which each daemon knows only its own
+ * layers. It waits up to --timeout for a daemon that is loading, and refuses a --tokens above the
+ * daemon's limit. Call target_release afterwards, whatever the result. */
 MUST_CHECK enum status target_discover(const struct load_options *options, struct target *target,
                                        struct error *err);
 void target_release(struct target *target);

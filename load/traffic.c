@@ -15,6 +15,7 @@ static const struct array_writer *const writers[WIRE_COUNT] = {
     [WIRE_NPY] = &npy_writer,
 };
 
+/* Appends "name: value" to every request's headers. Returns false if memory runs out. */
 static bool add_header(struct traffic *traffic, const char *name, const char *value)
 {
     char line[64];
@@ -25,8 +26,9 @@ static bool add_header(struct traffic *traffic, const char *name, const char *va
     return longer;
 }
 
-/* An npy reply would not say which experts were chosen, so npy requests accept safetensors. The
- * empty Expect stops libcurl from awaiting "100 Continue" before it sends a large body. */
+/* Adds Content-Type, Accept and Expect, or returns false if memory runs out. An npy reply would not
+ * say which experts were chosen, so npy requests accept safetensors. The empty Expect stops libcurl
+ * from awaiting "100 Continue" before it sends a large body. */
 static bool add_headers(struct traffic *traffic)
 {
     const struct array_writer *sent = traffic->writer;
@@ -36,6 +38,8 @@ static bool add_headers(struct traffic *traffic)
            add_header(traffic, "Accept", wanted->media_type) && add_header(traffic, "Expect", "");
 }
 
+/* Allocates traffic->zipfs, with each layer's chances at this skew. Returns false if memory runs
+ * out. */
 static bool add_zipfs(struct traffic *traffic, double skew)
 {
     const struct target *target = traffic->target;
@@ -57,6 +61,8 @@ struct sent_arrays {
     size_t count;
 };
 
+/* Describes a request's arrays, which point into traffic: "tokens", and with --skew also "experts"
+ * and "weights". */
 static struct sent_arrays arrays_to_send(const struct traffic *traffic, size_t top_k)
 {
     size_t tokens = traffic->target->options->tokens;
@@ -115,6 +121,8 @@ double traffic_pause(struct traffic *traffic)
     return -log(1 - random_uniform(&traffic->arrivals));
 }
 
+/* Fills traffic->tokens for the next request: with the next rows of --input, which wrap around, or
+ * else with seeded normal values. */
 static void draw_tokens(struct traffic *traffic)
 {
     size_t count = traffic->target->options->tokens, d_model = traffic->target->d_model;
@@ -130,6 +138,8 @@ static void draw_tokens(struct traffic *traffic)
     }
 }
 
+/* Fills traffic->experts with each token's picks by the Zipf law, and sets every weight to 1 /
+ * top_k. */
 static void draw_routing(struct traffic *traffic, const struct zipf *zipf)
 {
     size_t count = traffic->target->options->tokens;
@@ -178,6 +188,7 @@ static bool read_json_experts(const char *reply, size_t count, int32_t *experts)
     return true;
 }
 
+/* A safetensors_visit that copies the entry of the I32 tensor named "experts" to context. */
 static enum status find_experts(void *context, const struct safetensor *tensor, struct error *err)
 {
     (void)err;
@@ -186,6 +197,8 @@ static enum status find_experts(void *context, const struct safetensor *tensor, 
     return OK;
 }
 
+/* Copies a safetensors reply's "experts" tensor to experts. Returns false unless the reply is sound
+ * and that tensor has exactly count I32 values. */
 static bool read_safetensors_experts(const char *reply, size_t bytes, size_t count,
                                      int32_t *experts)
 {

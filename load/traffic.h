@@ -36,12 +36,14 @@ struct message {
     size_t body_bytes;
 };
 
-/* Call traffic_release afterwards, whatever the result. */
+/* Sets up what making requests needs: the random streams, the arrays, the HTTP headers, the chances
+ * for --skew and the tokens of --input. Call traffic_release afterwards, whatever the result. */
 MUST_CHECK enum status traffic_prepare(const struct target *target, struct traffic *traffic,
                                        struct error *err);
 void traffic_release(struct traffic *traffic);
 
-/* Makes the next request. Requests go to the layers in turn. */
+/* Makes the next request: draws its tokens, and with --skew its routing, and encodes them into
+ * message->body. Requests go to the layers in turn. */
 MUST_CHECK enum status traffic_next(struct traffic *traffic, struct message *message,
                                     struct error *err);
 

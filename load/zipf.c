@@ -43,12 +43,14 @@ void zipf_pick(const struct zipf *zipf, struct random *random, int32_t *experts)
     }
 }
 
+/* Compares two doubles, so that qsort puts the larger first. */
 static int larger_first(const void *a, const void *b)
 {
     double x = *(const double *)a, y = *(const double *)b;
     return (x < y) - (x > y);
 }
 
+/* The mean of ln(e + 1) over the experts e, weighted by their load. */
 static double mean_log_rank(const double *load, unsigned experts)
 {
     double sum = 0, total = 0;

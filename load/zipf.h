@@ -17,7 +17,7 @@ struct zipf {
 /* Fills zipf->chances with the chance that a token picks each expert. They add up to top_k. */
 void zipf_set(struct zipf *zipf, double skew);
 
-/* Picks one token's top_k different experts. */
+/* Picks one token's top_k different experts at random, each with its chance in zipf->chances. */
 void zipf_pick(const struct zipf *zipf, struct random *random, int32_t *experts);
 
 /* Returns the skew that best fits these counts of tokens, once they are sorted from the hottest

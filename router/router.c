@@ -45,6 +45,7 @@ void routing_exclude(const struct routing_rule *rule, const bool *excluded, floa
         logits[e] = excluded[e] ? EXCLUDED : logits[e];
 }
 
+/* The largest of the values, or EXCLUDED if count is 0. */
 static float largest(const float *values, unsigned count)
 {
     float best = EXCLUDED;
@@ -142,8 +143,9 @@ static void exclude_weak_groups(const struct routing_rule *rule, float *keys)
             keys[(size_t)order[weak] * size + i] = EXCLUDED;
 }
 
-/* Picks the top_k experts by their score, plus the bias if any, among the eligible
- * groups. Each weight is the expert's score without the bias, not yet normalized. */
+/* Picks the top_k experts by their score, plus the bias if any, among the eligible groups. With
+ * rule->biases_logits, it picks by logit plus bias. Each weight is the expert's score without the
+ * bias, not yet normalized. */
 static void choose_by_score(const struct routing_rule *rule, const float *bias, const float *logits,
                             unsigned top_k, int32_t *experts, float *weights)
 {
@@ -215,7 +217,8 @@ static void sort_heaviest_first(int32_t *experts, float *weights, unsigned count
     }
 }
 
-/* Turns the chosen experts' scores into their weights, and sorts both arrays. */
+/* Turns the chosen experts' scores into their weights: divides them by their sum if the rule
+ * normalizes, and multiplies them by its scale. Then sorts both arrays, heaviest first. */
 static void finish_weights(const struct routing_rule *rule, unsigned top_k, int32_t *experts,
                            float *weights)
 {

@@ -40,10 +40,12 @@ unsigned routing_most_without(const struct routing_rule *rule, const bool *exclu
  * for a top_k up to routing_most_without(), and gives them a score of 0. */
 void routing_exclude(const struct routing_rule *rule, const bool *excluded, float *logits);
 
-/* Chooses top_k experts, heaviest first; ties go to the lower index.
+/* Chooses a token's top_k experts by the rule, and writes them and their weights, normalized and
+ * scaled as the rule says, heaviest first. Ties go to the lower index.
  *
  * logits, [rule->experts], must be finite or excluded. selection_bias, of the same length or NULL,
- * is added to the scores for choosing and never enters the weights. */
+ * is added to the scores (or the logits) for choosing, and never enters the weights. Sparsemixer
+ * ignores it. */
 void route_token(const struct routing_rule *rule, const float *selection_bias, const float *logits,
                  unsigned top_k, int32_t *experts, float *weights);
 

@@ -41,7 +41,8 @@ static ALWAYS_INLINE void narrow(struct writing *w, const float *values, size_t 
         w->overflows = true;
 }
 
-/* Writes one of the w->pieces equal pieces of the array. A worker may run it. */
+/* Writes one of the w->pieces equal pieces of the array to its place in w->out. It narrows floats
+ * for F16 and BF16, noting any overflow in w, and copies other types. A worker may run it. */
 static void write_piece(void *context, size_t piece)
 {
     struct writing *w = context;

@@ -19,8 +19,9 @@ static inline size_t array_bytes(const struct named_array *array)
     return shape_values(&array->shape) * dtypes[array->dtype].bytes;
 }
 
-/* Writes array_bytes to out, which need not be aligned. A value that the dtype cannot hold is
- * ERR_OVERFLOW. workers may be NULL. */
+/* Writes the array's values in its dtype, array_bytes in all, to out, which need not be aligned. A
+ * value that F16 or BF16 cannot hold, or NaN in those types, is ERR_OVERFLOW. The workers, which
+ * may be NULL, share a large array. */
 MUST_CHECK enum status array_write(const struct named_array *array, char *out,
                                    struct workers *workers, struct error *err);
 

@@ -14,13 +14,13 @@ struct array_view {
     bool column_major, big_endian;
 };
 
-/* A tensor that safetensors_parse found in file. The view has no name. */
+/* A view of a tensor that safetensors_parse found in file. It points into file, and has no name. */
 struct array_view view_of_safetensor(const void *file, const struct safetensor *tensor);
 
-/* The nth value in row-major order. */
+/* The nth value in row-major order as a double, whatever the view's type, layout and byte order. */
 double view_value(const struct array_view *view, size_t nth);
 
-/* Copies a float array, of rank 1 or more, to out in row-major order. A value that is not finite in
- * f32 is ERR_INVALID. workers may be NULL. */
+/* Converts a float array, of rank 1 or more, to f32 in out, in row-major order. A value that is not
+ * finite in f32 is ERR_INVALID. The workers, which may be NULL, share a large array. */
 MUST_CHECK enum status view_to_f32(const struct array_view *view, float *out,
                                    struct workers *workers, struct error *err);

@@ -20,7 +20,8 @@ struct endpoint endpoint_resolve(struct endpoint endpoint)
     return endpoint;
 }
 
-/* libcurl calls this with each piece of a reply's body, which it appends to client->reply. */
+/* libcurl calls this with each piece of a reply's body, which it appends to client->reply. It keeps
+ * a NUL after the reply, and ends the transfer by returning 0 if memory runs out. */
 static size_t receive_body(char *data, size_t one, size_t bytes, void *context)
 {
     struct http_client *client = context;
@@ -126,7 +127,8 @@ enum status client_perform(struct http_client *client, struct error *err)
     return client_outcome(client, curl_easy_perform(client->curl), err);
 }
 
-/* Sets err to the reason in the body of a reply whose status is not 200. */
+/* Sets err to the "error" in the JSON body of a reply whose status is not 200, followed by that
+ * status. For a 401 it says instead that the API key is missing or was refused. */
 static void quote_refusal(const struct http_client *client, long http, struct error *err)
 {
     json_t *reply = json_loadb(client->reply, client->reply_bytes, 0, NULL);

@@ -39,12 +39,14 @@ struct http_client {
     char problem[CURL_ERROR_SIZE];
 };
 
-/* Connects to nothing yet. The endpoint's strings must outlast the client. libcurl keeps the
- * address of *client, so it must not be moved or copied afterwards. */
+/* Makes a libcurl handle with the endpoint's socket, certificates, key and timeout, which uses no
+ * proxy. It connects to nothing yet. The endpoint's strings must outlast the client. libcurl keeps
+ * the address of *client, so it must not be moved or copied afterwards. */
 MUST_CHECK enum status client_open(struct http_client *client, const struct endpoint *endpoint,
                                    struct error *err);
 
-/* Also takes a client that is all zeros, or that failed to open. */
+/* Closes the connection and frees the reply. It also takes a client that is all zeros, or that
+ * failed to open. */
 void client_close(struct http_client *client);
 
 /* Sets up the next request: a POST of body, or a GET if body is NULL. path begins with a slash, and
@@ -58,8 +60,9 @@ MUST_CHECK enum status client_prepare(struct http_client *client, const char *pa
  * may be called again, to repeat the request. */
 MUST_CHECK enum status client_perform(struct http_client *client, struct error *err);
 
-/* Turns a finished transfer, which libcurl ended with code, into a status and a message. Only a
- * caller that drives the transfer itself, through libcurl's multi interface, needs to call this.
+/* Turns a finished transfer, which libcurl ended with code, into a status and a message, and
+ * records code and the HTTP status in the client. Only a caller that drives the transfer itself,
+ * through libcurl's multi interface, needs to call this.
  *
  *   200  OK               any other status below 500              ERR_INVALID
  *   404  ERR_NOT_FOUND    any other 5xx, or no whole reply came   ERR_SYSTEM

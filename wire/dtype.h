@@ -25,6 +25,7 @@ struct dtype_info {
 
 extern const struct dtype_info dtypes[DTYPE_OTHER];
 
+/* Whether the type is a float of 16 bits or more. The 8-bit floats do not count. */
 static inline bool dtype_is_float(enum dtype dtype)
 {
     return dtype == DTYPE_F64 || dtype == DTYPE_F32 || dtype == DTYPE_F16 || dtype == DTYPE_BF16;

@@ -20,7 +20,8 @@ struct printing {
     char *out, *ends[MAX_PIECES];
 };
 
-/* Works out an array's rows and cells, and the number of pieces to print it in. */
+/* Works out an array's rows and cells, and the number of pieces to print it in. The shape ends at
+ * its first length of 0, if any, which becomes one blank cell. */
 static struct printing lay_out(const struct named_array *array)
 {
     struct printing p = {.array = array};
@@ -35,6 +36,7 @@ static struct printing lay_out(const struct named_array *array)
     return p;
 }
 
+/* The index of a piece's first cell. The pieces share the cells equally. */
 static size_t first_cell(const struct printing *p, size_t piece)
 {
     return p->cells * piece / p->pieces;
@@ -69,7 +71,8 @@ static char *print_values(char *out, const struct named_array *array, size_t fir
     return out - (count > 0);
 }
 
-/* Prints one piece's cells, each followed by a comma, and records where its text ends. */
+/* Prints one piece's cells at room_before, with their brackets and commas and a comma after the
+ * last, and records where its text ends. */
 static void print_piece(void *context, size_t piece)
 {
     struct printing *p = context;
@@ -108,6 +111,7 @@ char *print_numbers(char *out, const struct named_array *array, struct workers *
     return out - 1; /* without the last comma */
 }
 
+/* The most bytes that write_object can need for these arrays. */
 static size_t object_room(const struct named_array *arrays, size_t count)
 {
     size_t bytes = sizeof "}\n";
@@ -117,6 +121,8 @@ static size_t object_room(const struct named_array *arrays, size_t count)
     return bytes;
 }
 
+/* Writes {"name":[...],...} with a member for each array, and a newline, and sets *size. It never
+ * fails. */
 static enum status write_object(const struct named_array *arrays, size_t count,
                                 struct workers *workers, char *start, size_t *size,
                                 UNUSED struct error *err)

@@ -14,7 +14,8 @@ enum {
     ALIGNMENT = 64,
 };
 
-/* The text of the value that a Python dictionary gives for key, or "". */
+/* Points to where key's value begins in the text of a Python dictionary, or to "" if key is absent.
+ * The rest of the dictionary follows the value. */
 static const char *value_of(const char *dictionary, const char *key)
 {
     const char *at = strstr(dictionary, key);
@@ -23,7 +24,8 @@ static const char *value_of(const char *dictionary, const char *key)
     return at ? at + 1 + strspn(at + 1, " ") : "";
 }
 
-/* Sets the view's type and byte order from NumPy's name for them, such as '<f4'. */
+/* Sets the view's type and byte order from NumPy's name for them, such as '<f4'. Refuses every type
+ * but float16, float32 and float64. */
 static enum status read_type(const char *descr, struct array_view *view, struct error *err)
 {
     static const struct {
@@ -112,6 +114,7 @@ static struct named_array as_sent(struct named_array array)
     return array;
 }
 
+/* The most bytes that write_file can need: a header, and the values of the first array alone. */
 static size_t file_room(const struct named_array *arrays, UNUSED size_t count)
 {
     struct named_array array = as_sent(*arrays);
@@ -119,6 +122,8 @@ static size_t file_room(const struct named_array *arrays, UNUSED size_t count)
     return 2 * ALIGNMENT + sizeof(struct shape_text) + array_bytes(&array);
 }
 
+/* Writes the first array alone as a .npy file of version 1.0, in the type that as_sent gives, and
+ * sets *size. Fails if a value overflows f16. */
 static enum status write_file(const struct named_array *arrays, UNUSED size_t count,
                               struct workers *workers, char *start, size_t *size, struct error *err)
 {

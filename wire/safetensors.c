@@ -50,12 +50,15 @@ static bool take_list(struct json_cursor *cursor, uint64_t *numbers, size_t most
     return true;
 }
 
+/* Moves past a member's value. Fails if the value is malformed, or is not a string and is longer
+ * than MAX_SKIPPED bytes. */
 static enum status skip_member(UNUSED void *context, UNUSED const char *key,
                                struct json_cursor *cursor, struct error *err)
 {
     return cursor_skip(cursor, cursor_peek(cursor) == '"' ? MAX_HEADER : MAX_SKIPPED, err);
 }
 
+/* Fails with ERR_INVALID, saying which members the named tensor's entry must have. */
 static enum status incomplete(const char *name, struct error *err)
 {
     return fail(err, ERR_INVALID,
@@ -83,6 +86,7 @@ static enum status read_member(void *context, const char *key, struct json_curso
     return OK;
 }
 
+/* Whether the tensor has exactly as many bytes as its shape and dtype need. */
 static bool length_fits_shape(const struct safetensor *t)
 {
     size_t bytes = dtypes[t->dtype].bytes;
@@ -93,8 +97,9 @@ static bool length_fits_shape(const struct safetensor *t)
     return bytes == t->bytes;
 }
 
-/* Checks that an entry is complete and that its data lies within the file. Sets the tensor's
- * offset, bytes and dtype. */
+/* Checks that an entry is complete, that its data lies within the file, and that its size fits its
+ * shape. Sets the tensor's offset, bytes and dtype. An unknown dtype is accepted as DTYPE_OTHER,
+ * whatever its size. */
 static enum status place_tensor(const struct header *h, struct header_entry *e, struct error *err)
 {
     struct safetensor *t = &e->tensor;
@@ -118,7 +123,8 @@ static enum status place_tensor(const struct header *h, struct header_entry *e, 
     return OK;
 }
 
-/* Reads one member of the header, and visits its tensor. "__metadata__" is skipped. */
+/* Reads one member of the header, checks its tensor with place_tensor, and passes the tensor to the
+ * caller's visit. "__metadata__" is skipped. */
 static enum status read_entry(void *context, const char *name, struct json_cursor *cursor,
                               struct error *err)
 {

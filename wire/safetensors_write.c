@@ -10,6 +10,7 @@ enum {
     ENTRY_BYTES = 128, /* room for an array's JSON, without its name and its lengths */
 };
 
+/* The most bytes that write_file can need for these arrays, with the header. */
 static size_t file_room(const struct named_array *arrays, size_t count)
 {
     size_t bytes = sizeof(uint64_t) + ALIGNMENT;
@@ -19,8 +20,8 @@ static size_t file_room(const struct named_array *arrays, size_t count)
     return bytes;
 }
 
-/* Writes the length and the JSON, which lists the arrays last first. Returns where the data
- * begins. */
+/* Writes the length and the JSON, which lists the arrays last first and is padded with spaces to a
+ * multiple of 8 bytes. Returns where the data begins. */
 static char *write_header(const struct named_array *arrays, size_t count, char *start)
 {
     char *header = start + sizeof(uint64_t), *out = header;
@@ -41,6 +42,8 @@ static char *write_header(const struct named_array *arrays, size_t count, char *
     return out;
 }
 
+/* Writes the header and then the arrays' data, last array first, and sets *size. Fails if a value
+ * overflows its 16-bit dtype. */
 static enum status write_file(const struct named_array *arrays, size_t count,
                               struct workers *workers, char *start, size_t *size, struct error *err)
 {

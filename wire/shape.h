@@ -14,6 +14,7 @@ struct shape {
 /* The product of a shape's first `dimensions` lengths; SIZE_MAX if that overflows. */
 size_t shape_product(const struct shape *shape, size_t dimensions);
 
+/* The number of values in an array of this shape; SIZE_MAX if that overflows. */
 static inline size_t shape_values(const struct shape *shape)
 {
     return shape_product(shape, shape->rank);
