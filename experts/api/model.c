@@ -53,7 +53,7 @@ static void describe_layer(struct moed_model *m, size_t i)
         .index = layer->index,
         .experts = layer->rule.experts,
         .top_k = layer->rule.top_k,
-        .max_top_k = layer->vocab_size ? layer->rule.top_k : routing_most_experts(&layer->rule),
+        .max_top_k = moed_max_top_k(&m->handles[i], NULL),
         .d_model = layer->d_model,
         .d_hidden = layer->experts->up.matrix.rows,
         .shared_d_hidden = layer->shared.up.matrix.rows,

@@ -171,6 +171,8 @@ unsigned moed_max_top_k(const struct moed_layer *layer, const bool *excluded)
 {
     const struct routing_rule *rule = &layer->layer->rule;
 
+    if (layer->layer->vocab_size) /* its table gives each token id exactly top_k experts */
+        return rule->top_k;
     return excluded ? routing_most_without(rule, excluded) : routing_most_experts(rule);
 }
 

@@ -18,17 +18,19 @@ static bool note_file(json_t *files, const char *path)
     return json_object_get(files, name) || json_object_set_nocheck(files, name, json_null()) == 0;
 }
 
-/* Adds to the set the names of the files that hold a tensor's values, scales and zeros. */
+/* Adds to the set the names of the files that hold a matrix's values and all that decodes them. */
 static bool note_stored(json_t *files, const struct stored *s)
 {
     return note_file(files, s->values.path) && note_file(files, s->scales.path) &&
-           note_file(files, s->zeros.path);
+           note_file(files, s->zeros.path) && note_file(files, s->matrix_scale.path) &&
+           note_file(files, s->groups.path);
 }
 
-/* Adds to the set the names of the files that hold a projection's matrix and bias. */
+/* Adds to the set the names of the files that hold a projection's matrix, bias and scale. */
 static bool note_projection(json_t *files, const struct stored_projection *p)
 {
-    return note_stored(files, &p->matrix) && note_stored(files, &p->bias);
+    return note_stored(files, &p->matrix) && note_stored(files, &p->bias) &&
+           note_stored(files, &p->scale);
 }
 
 /* Adds to the set the names of the files that hold an expert's three projections. */
@@ -38,15 +40,17 @@ static bool note_expert(json_t *files, const struct stored_expert *e)
            note_projection(files, &e->down);
 }
 
-/* Adds to the set the names of the files that hold a layer's routed experts, router, selection
- * bias, and shared expert with its gate. */
+/* Adds to the set the names of the files that hold any of a layer's tensors. */
 static bool note_layer(json_t *files, const struct stored_layer *layer)
 {
     for (size_t e = 0; e < layer->rule.experts; e++)
         if (!note_expert(files, &layer->experts[e]))
             return false;
     return note_projection(files, &layer->router) && note_stored(files, &layer->selection_bias) &&
-           note_expert(files, &layer->shared) && note_projection(files, &layer->shared_gate);
+           note_expert(files, &layer->shared) && note_projection(files, &layer->shared_gate) &&
+           note_stored(files, &layer->weight_factors) &&
+           note_stored(files, &layer->token_experts) && note_stored(files, &layer->router_norm) &&
+           note_projection(files, &layer->latent_in) && note_projection(files, &layer->latent_out);
 }
 
 /* A new JSON list of the names of the files that a daemon opens for a shard: the config, the index,

@@ -126,6 +126,14 @@ static size_t result_bytes(size_t values)
     return values * (sizeof(float) + DECIMAL_MAX_LENGTH + 1) + brackets;
 }
 
+/* The 32-bit values that one token of a forward request has in a layer: its inputs and its routing.
+ */
+static size_t token_values(const struct moed_layer_info *layer)
+{
+    return layer->d_model * (1 + layer->needs_router_x) + (layer->vocab_size != 0) +
+           2 * (size_t)layer->top_k;
+}
+
 /* The most memory that a token takes in any layer. Its outputs overwrite its inputs. */
 static size_t token_bytes(const struct moed_model_info *model)
 {
@@ -133,8 +141,7 @@ static size_t token_bytes(const struct moed_model_info *model)
 
     for (const struct moed_layer_info *l = model->layers; l < model->layers + model->layer_count;
          l++)
-        values = max_size(values, l->d_model * (1 + l->needs_router_x) + (l->vocab_size != 0) +
-                                      2 * (size_t)l->top_k);
+        values = max_size(values, token_values(l));
     return result_bytes(values);
 }
 
@@ -150,7 +157,7 @@ size_t limits_unmerged_pairs(const struct limits *limits, const struct moed_laye
 
 size_t limits_tokens_with_logits(const struct limits *limits, const struct moed_layer_info *layer)
 {
-    size_t bytes = result_bytes(layer->d_model + 2 * (size_t)layer->top_k + layer->experts);
+    size_t bytes = result_bytes(token_values(layer) + layer->experts);
 
     return min_size(limits->request_tokens, limits->buffer_bytes / 8 * REQUEST_EIGHTHS / bytes);
 }
