@@ -197,6 +197,8 @@ int main(int count, char **arguments)
     struct error err;
 
     enum status status = run(arguments + (count > 0), &err);
+    if (status == OK && (fflush(stdout) != 0 || ferror(stdout)))
+        status = fail(&err, ERR_SYSTEM, "cannot write the report");
     if (status == OK)
         return EXIT_SUCCESS;
     make_printable(err.message);
