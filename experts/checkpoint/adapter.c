@@ -79,7 +79,8 @@ static enum status check_targets(const char *config_path, const json_t *settings
     return OK;
 }
 
-/* Lists the tensors of an adapter's safetensors file. False if the file is absent or unreadable. */
+/* Fills the empty catalog adapter from the safetensors file folder/file, ready for lookups. False
+ * if the file is absent, is unreadable or has no tensors. */
 static bool read_tensors(struct catalog *adapter, const char *folder, const char *file)
 {
     struct error ignored;

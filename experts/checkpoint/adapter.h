@@ -13,9 +13,10 @@ bool is_adapter_file(const char *file);
 /* Always fails, with the message for an adapter that the user named in place of a model. */
 MUST_CHECK enum status adapter_refuse_alone(const char *path, struct error *err);
 
-/* Fails if the folder has an adapter that changes the feed-forward block of a chosen layer. Some
- * trainers save the base weights beside an adapter and others the merged weights. No file says
- * which, so serving them could be wrong either way. */
+/* Fails if the folder has an adapter that renumbers the layers, or changes the feed-forward block
+ * of a chosen layer. The adapter's tensors decide; if they cannot be read, its settings must rule
+ * out such a change. Some trainers save the base weights beside an adapter and others the merged
+ * weights. No file says which, so serving them could be wrong either way. */
 MUST_CHECK enum status adapter_check(struct arena *arena, const char *folder,
                                      const struct model_config *config,
                                      const bool chosen[MOED_MAX_LAYERS], struct error *err);

@@ -19,7 +19,8 @@ struct expert_layout {
 };
 
 /* Locates one expert's matrix of rows x cols, whose name follows pattern, with its bias and its
- * scale where the layout has them. */
+ * scale. Those two are required if the layout says so. Otherwise they are taken if they are there:
+ * a scale in any GGUF, and a bias in an experts-only model. */
 static enum status read_projection(const struct expert_layout *layout, const char *pattern,
                                    unsigned expert, size_t rows, size_t cols,
                                    struct stored_projection *p)
@@ -51,7 +52,8 @@ static void take_half_of_bias(struct stored *bias, unsigned half, bool interleav
     bias->values.cell_stride = interleaved ? 2 * cell : 0;
 }
 
-/* Locates an expert's gate and up, which share one tensor of twice the expert's width. */
+/* Locates the one tensor that holds an expert's gate and up, and gives each of the two its half of
+ * the rows and of the bias. */
 static enum status read_fused(const struct expert_layout *layout, unsigned index,
                               struct stored_expert *e)
 {
@@ -68,7 +70,8 @@ static enum status read_fused(const struct expert_layout *layout, unsigned index
     return OK;
 }
 
-/* Locates the gate (if there is one), up and down of the expert with this index. */
+/* Locates the gate (if there is one), up and down of the expert with this index, and gives the
+ * expert the layout's activation. */
 static enum status read_expert(const struct expert_layout *layout, unsigned index,
                                struct stored_expert *e)
 {
@@ -86,8 +89,9 @@ static enum status read_expert(const struct expert_layout *layout, unsigned inde
     return read_projection(layout, names->down, index, d_model, layout->width, &e->down);
 }
 
-/* Gives the length of the last axis of the tensor that pattern names. Unless the matrix is stored
- * transposed, that is its number of inputs. */
+/* Gives the length of the last axis of the tensor that pattern names, and marks the tensor as used.
+ * Unless the matrix is stored transposed, that is its number of inputs. Fails if the tensor is
+ * absent, or the length is not from 1 to MOED_MAX_WIDTH. */
 static enum status last_length(const struct expert_layout *layout, const char *pattern,
                                size_t *length)
 {
@@ -126,7 +130,8 @@ static bool has_scales(const struct catalog *c)
 }
 
 /* Works out how a layer stores its experts of one kind, from the config and from the tensor names
- * that the layer turns out to use. */
+ * that the layer turns out to use. A width that the config does not give is taken from the down
+ * tensor. Fails for a fused gate and up in a family that has TRAIT_NEVER_FUSED. */
 static enum status find_layout(const struct scope *scope, const struct model_config *config,
                                unsigned layer, enum expert_kind kind, struct expert_layout *layout,
                                struct error *err)
@@ -186,13 +191,15 @@ static enum status read_vector(const struct scope *scope, enum block_role role, 
                          err);
 }
 
+/* Whether the block has a tensor with this role. */
 static bool has_role(const struct scope *scope, enum block_role role)
 {
     return scope_role(scope, role, &(struct name){""}, &(struct error){""}) == OK;
 }
 
 /* Locates what chooses a layer's experts besides the router's scores: a selection bias, or a table
- * by token id. A layer with a table may have a bias too, which has no effect. */
+ * by token id. A layer with a table may have a bias too, which is checked and then dropped. Fails
+ * if a GGUF that was assumed to use softmax has a selection bias, which belongs to sigmoid. */
 static enum status read_selection(const struct scope *scope, const struct model_config *config,
                                   struct stored_layer *layer, struct error *err)
 {
@@ -220,8 +227,9 @@ static enum status read_selection(const struct scope *scope, const struct model_
     return locate_table(scope->catalog, name.text, layer->rule.top_k, &layer->token_experts, err);
 }
 
-/* Locates the vectors of Gemma 4's router. A GGUF has the weights' factors as the scales of the
- * experts' down matrices instead. */
+/* Locates the vectors of Gemma 4's router: the norm of its input, and a factor for each expert's
+ * weight. A GGUF has those factors as the scales of the experts' down matrices instead. Fails if a
+ * g_idx reorders the router's inputs. */
 static enum status read_router_scales(const struct scope *scope, const struct model_config *config,
                                       struct stored_layer *layer, struct error *err)
 {
@@ -254,7 +262,9 @@ static enum status read_latent(const struct scope *scope, const struct model_con
                            &layer->latent_out);
 }
 
-/* Locates the router, all that the family's routing needs besides, and the shared expert's gate. */
+/* Locates the router and whichever of these the family has: the router's bias, a selection bias or
+ * a table by token id, Gemma 4's vectors, and the shared expert's gate. That gate is dropped if no
+ * expert is shared. */
 static enum status read_routing(const struct scope *scope, const struct model_config *config,
                                 struct stored_layer *layer, struct error *err)
 {

@@ -14,8 +14,9 @@ MUST_CHECK enum status assemble_experts(const struct scope *scope,
                                         enum expert_kind kind, struct stored_expert *experts,
                                         struct error *err);
 
-/* Fills in a layer's router, routed experts and shared expert. The layer must have its index, its
- * rule and a zeroed array of experts. Fails if the block has a tensor that the config does not
- * account for, since ignoring that tensor could change the result. */
+/* Fills in a layer's routed experts and whichever of these it has: router, shared expert and latent
+ * projections. A dense block becomes one expert. The layer must have its index, its rule and a
+ * zeroed array of experts. Fails if the block has a tensor that the config does not account for,
+ * since ignoring that tensor could change the result. */
 MUST_CHECK enum status assemble_layer(struct catalog *c, const struct model_config *config,
                                       struct stored_layer *layer, struct error *err);

@@ -37,7 +37,8 @@ static enum status append(struct arena *arena, struct tensor_list *list, struct 
     return OK;
 }
 
-/* Adds a tensor that a header's parser has visited. Its name is copied, as the parser reuses it. */
+/* Adds a tensor that a header's parser has visited to r's list, with this shape and r's file. Its
+ * name is copied, as the parser reuses it. A NULL type_name means that memory ran out. */
 static enum status add_tensor(const struct reading *r, struct tensor tensor, const uint64_t *shape,
                               struct error *err)
 {
@@ -48,6 +49,8 @@ static enum status add_tensor(const struct reading *r, struct tensor tensor, con
     return tensor.type_name ? append(r->arena, r->list, tensor, err) : no_memory_to_open(err);
 }
 
+/* A visitor for safetensors_parse that adds the tensor to a struct reading. An unknown type is no
+ * error yet: it gets STORAGE_COUNT, as does F8_E4M3, which cannot be decoded without its scales. */
 static enum status add_safetensor(void *context, const struct safetensor *t, struct error *err)
 {
     const struct reading *r = context;
@@ -64,6 +67,7 @@ static enum status add_safetensor(void *context, const struct safetensor *t, str
     return add_tensor(r, tensor, t->shape, err);
 }
 
+/* A gguf_visit that adds the tensor to a struct reading. */
 static enum status add_gguf_tensor(void *context, const struct gguf_tensor *t, struct error *err)
 {
     struct tensor tensor = {
@@ -77,6 +81,7 @@ static enum status add_gguf_tensor(void *context, const struct gguf_tensor *t, s
     return add_tensor(context, tensor, t->shape, err);
 }
 
+/* Orders tensors by key, and then by full name. */
 static int by_key(const void *left, const void *right)
 {
     const struct tensor *a = left, *b = right;
@@ -84,6 +89,7 @@ static int by_key(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
+/* Orders tensors by their offset in the file, and then by length. */
 static int by_place(const void *left, const void *right)
 {
     const struct tensor *a = left, *b = right;
@@ -113,7 +119,8 @@ static enum status check_places(struct tensor *tensors, size_t count, struct err
     return OK;
 }
 
-/* A file_parser that adds the tensors of a GGUF or safetensors file to a struct reading. */
+/* A file_parser that adds the tensors of a GGUF or safetensors file to a struct reading. Fails if
+ * two of them overlap. The message for a damaged file ends with advice to download it again. */
 static enum status parse_header(const void *bytes, size_t size, void *context, struct error *err)
 {
     struct reading *r = context;
@@ -139,7 +146,8 @@ struct catalog_file *catalog_add_unread_file(struct catalog *c, const char *path
     return file;
 }
 
-/* Passes a file's bytes to parse, and records its status. A NULL file means that memory ran out. */
+/* Passes a file's bytes to parse. On success, marks the file as read and records its size and
+ * times. A NULL file means that memory ran out. */
 static enum status parse_file(struct catalog_file *file, file_parser *parse, void *context,
                               struct error *err)
 {
@@ -262,6 +270,7 @@ static struct tensor *if_keyed(struct tensor *tensor, const char *key)
     return tensor && strcmp(tensor->key, key) == 0 ? tensor : NULL;
 }
 
+/* The first tensor that has exactly this key, or NULL. */
 static struct tensor *find(struct catalog *c, const char *key)
 {
     return if_keyed(catalog_first(c, key), key);

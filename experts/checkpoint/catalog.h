@@ -73,7 +73,8 @@ struct catalog_file *catalog_add_unread_file(struct catalog *c, const char *path
 MUST_CHECK enum status catalog_add_indexed_tensor(struct catalog *c, struct catalog_file *file,
                                                   const char *name, struct error *err);
 
-/* Makes the catalog ready for lookups. Fails if it has no tensors, or has one name twice. */
+/* Sorts the tensors by key, which makes the catalog ready for lookups. Fails if it has no tensors,
+ * or has one name twice; but an index's repeated entries for the same file are merged. */
 MUST_CHECK enum status catalog_sort(struct catalog *c, struct error *err);
 
 /* Closes the files and frees the list of tensors. The rest goes with the arena. */
@@ -85,21 +86,25 @@ MUST_CHECK enum status catalog_check_unchanged(const struct catalog *c, struct e
 /* The number of file descriptors that the catalog holds. */
 size_t catalog_open_files(const struct catalog *c);
 
-/* The first tensor whose key starts with prefix, or NULL. */
+/* The first tensor whose key starts with prefix, or NULL. The catalog remembers the place, to speed
+ * up the next search. */
 struct tensor *catalog_first(struct catalog *c, const char *prefix);
 
 /* The tensor after this one, if its key starts with prefix too; otherwise NULL. */
 struct tensor *catalog_next(const struct catalog *c, const char *prefix, struct tensor *tensor);
 
+/* Whether a tensor has exactly this key. It does not mark the tensor as used. */
 bool catalog_has(struct catalog *c, const char *key);
 
 /* Finds the tensor with this key, marks it as used, and makes sure that its file is open and its
- * shape and offset are known. Fails if no tensor has the key, or if two have. */
+ * shape and offset are known. Fails if no tensor has the key, if two have, or if the file is
+ * missing or has changed since its header was read. */
 MUST_CHECK enum status catalog_use(struct catalog *c, const char *key, const struct tensor **tensor,
                                    struct error *err);
 
 /* Marks every tensor as unused again, for another attempt at reading the model. */
 void catalog_forget_uses(struct catalog *c);
 
-/* Always fails, with the message for a tensor that is needed but absent. */
+/* Always fails, with the message for a tensor that is needed but absent. If a part of a split GGUF
+ * could not be read, the message blames that part. */
 MUST_CHECK enum status catalog_lacks(struct catalog *c, const char *key, struct error *err);

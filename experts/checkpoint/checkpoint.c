@@ -78,7 +78,8 @@ static enum status name_after_folder(struct open_checkpoint *o, const char *fold
     return set_name(o, name, strlen(name), err);
 }
 
-/* Reads a built-in config, whose weights are random. An unknown name lists all the presets. */
+/* Reads the built-in config with this name, in any case, and names the model after it. Its weights
+ * are random: f32 for the demo. An unknown name fails with a list of all the presets. */
 static enum status open_preset(struct open_checkpoint *o, const char *name, struct error *err)
 {
     const struct preset *preset = presets;
@@ -97,7 +98,9 @@ static enum status open_preset(struct open_checkpoint *o, const char *name, stru
     return model_config_from_json(preset->name, o->json, false, &o->config, err);
 }
 
-/* Lists the tensors of a GGUF and of its other parts, and reads the config from its metadata. */
+/* Lists the tensors of a GGUF and of its other parts, and reads the config from its metadata. Names
+ * the model after the file. Refuses --random-weights, and a GGUF that is no model. For some
+ * architectures, the tensors then decide which layers have experts. */
 static enum status open_gguf(struct open_checkpoint *o, const char *path, struct error *err)
 {
     const char *file = basename(path);
@@ -118,7 +121,8 @@ static enum status open_gguf(struct open_checkpoint *o, const char *path, struct
     return OK;
 }
 
-/* Reads a config file and, unless the weights are random, lists the safetensors beside it. */
+/* Reads a config file and, unless the weights are random, lists the safetensors beside it. Names
+ * the model after the file, or after its folder if the file is config.json. */
 static enum status open_config(struct open_checkpoint *o, const char *path, struct error *err)
 {
     bool with_weights = !o->checkpoint.random_weights;
@@ -151,7 +155,8 @@ static bool names_its_weights(const char *path)
 }
 
 /* Opens the safetensors model in a folder or, failing that, its one GGUF model. A config.json alone
- * does not decide, since GGUF repositories may have one too. */
+ * does not decide, since GGUF repositories may have one too. A thin folder, and an adapter without
+ * its model, are refused. */
 static enum status open_folder(struct open_checkpoint *o, const char *path, struct error *err)
 {
     const char *config = path_join(&o->arena, path, "config.json"), *gguf = NULL;
@@ -197,7 +202,8 @@ static enum status open_tagged(struct open_checkpoint *o, const char *path, cons
     return open_gguf(o, gguf, err);
 }
 
-/* Opens o->hub_name from the Hugging Face cache. */
+/* Opens o->hub_name from the Hugging Face cache: the GGUF that its tag chooses, or else the model
+ * in its snapshot's folder. The model is named hub_name. */
 static enum status open_from_hub(struct open_checkpoint *o, struct error *err)
 {
     const char *snapshot, *tag = hub_tag(o->hub_name);
@@ -220,8 +226,9 @@ static enum status sniff_gguf(const void *bytes, size_t size, void *is_gguf, str
     return OK;
 }
 
-/* Fills o's config and catalog from what the user named: a preset, folder, GGUF or config file,
- * or else a repository in the Hugging Face cache. */
+/* Fills o's config and catalog from what the user named: a preset, folder, GGUF or config file, or
+ * else a repository in the Hugging Face cache. An adapter, a bare safetensors file and a GGUF that
+ * was cut into pieces are refused. */
 static enum status open_source(struct open_checkpoint *o, const char *model, struct error *err)
 {
     struct stat file;
@@ -249,7 +256,9 @@ static enum status open_source(struct open_checkpoint *o, const char *model, str
     return is_gguf ? open_gguf(o, model, err) : open_config(o, model, err);
 }
 
-/* Describes the layer with this index, from the catalog's tensors or with random weights. */
+/* Describes the layer with this index: its routing rule, its array of experts in the arena, and its
+ * weights. Those are the catalog's tensors (only the routed experts', in an experts-only model), or
+ * random. */
 static enum status make_layer(struct open_checkpoint *o, unsigned index, struct stored_layer *layer,
                               struct error *err)
 {
@@ -272,7 +281,8 @@ static enum status make_layer(struct open_checkpoint *o, unsigned index, struct 
 }
 
 /* Describes each layer that asked (the text of --layers) chooses. If asked is NULL, that is every
- * layer, or only the first if the weights are random. */
+ * layer, or only the first if the weights are random. Fails if an adapter in the folder changes
+ * those layers, or if they have over MAX_TOTAL_EXPERTS in all. */
 static enum status make_layers(struct open_checkpoint *o, const char *asked, struct error *err)
 {
     struct checkpoint *c = &o->checkpoint;
@@ -301,7 +311,8 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
     return OK;
 }
 
-/* Fills in the checkpoint and its chosen layers, as o->config describes them. */
+/* Gives the checkpoint o->config's model type, width and list of servable layers, and then
+ * describes the chosen layers. Fails if no layer is servable. model is for the message. */
 static enum status follow_config(struct open_checkpoint *o, const char *model, const char *layers,
                                  struct error *err)
 {
@@ -342,7 +353,7 @@ static char *explain_experts_only(struct open_checkpoint *o, const char *refusal
 }
 
 /* Opens a GGUF again, for its routed experts alone, after its whole block was refused. On entry,
- * err holds that refusal. */
+ * err holds that refusal. The refusal becomes the reason in checkpoint.experts_only. */
 static enum status open_experts_only(struct open_checkpoint *o, const char *layers,
                                      struct error *err)
 {
@@ -356,8 +367,8 @@ static enum status open_experts_only(struct open_checkpoint *o, const char *laye
     return follow_config(o, o->catalog.path, layers, err);
 }
 
-/* Opens the model with its whole blocks. If that refuses a GGUF that has expert tensors, opens it
- * as experts-only instead. */
+/* Opens the model that options name, or else the demo, with its whole blocks. If that refuses a
+ * GGUF that has expert tensors, opens it as experts-only instead. */
 static enum status fill(struct open_checkpoint *o, const struct checkpoint_options *options,
                         struct error *err)
 {

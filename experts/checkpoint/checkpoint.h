@@ -55,10 +55,14 @@ struct checkpoint_options {
     bool random_weights;
 };
 
-/* Reads and checks the config and the headers, but no weights. The checkpoint keeps its weights
- * files open, and owns every string and array that can be reached from it. */
+/* Reads and checks the config and the headers, and locates the chosen layers' weights without
+ * reading them. A GGUF whose whole block moed cannot serve is opened as experts-only. The
+ * checkpoint keeps its weights files open, and owns every string and array that can be reached from
+ * it. */
 MUST_CHECK enum status checkpoint_open(const struct checkpoint_options *options,
                                        struct checkpoint **checkpoint, struct error *err);
+
+/* Closes the checkpoint's files, and frees it with all that it owns. checkpoint may be NULL. */
 void checkpoint_close(struct checkpoint *checkpoint);
 
 /* Fails, naming the file, if any file has changed in size or times since checkpoint_open read it.

@@ -24,8 +24,8 @@ const char *moed_activation_name(enum moed_function function, bool gated)
     return (unsigned)function < MOED_FUNCTION_COUNT ? names[function][gated] : NULL;
 }
 
-/* People type these files, so an unknown key is refused: a misspelt key must not silently leave the
- * default in force. */
+/* Refuses any key that is not among KEYS. People type these files, and a misspelt key must not
+ * silently leave the default in force. */
 static void refuse_unknown_keys(struct reader *r)
 {
     for (void *at = json_object_iter(r->json); at; at = json_object_iter_next(r->json, at))
@@ -34,8 +34,9 @@ static void refuse_unknown_keys(struct reader *r)
                           json_object_iter_key(at));
 }
 
-/* Reads the activation's name, such as "swiglu" or "relu", which gives both the function and
- * whether the block has a gate. */
+/* Reads the activation's name, such as "swiglu" (the default) or "relu", which gives both the
+ * function and whether the block has a gate. Also reads beta, which must be 1 for any function but
+ * swish. An unknown name is refused. */
 static void read_variant(struct reader *r, struct model_config *config)
 {
     const char *name = reader_text(r, "activation", "swiglu");
@@ -60,7 +61,9 @@ static void read_variant(struct reader *r, struct model_config *config)
 }
 
 /* Reads d_model, d_hidden and d_shared. d_hidden defaults to 4 * d_model. A gated block has three
- * matrices instead of two, so its default is two thirds of that, for the same parameter count. */
+ * matrices instead of two, so its default is two thirds of that, for the same parameter count. The
+ * default is rounded up to multiple_of, and a stated d_hidden that is no such multiple is
+ * refused. */
 static void read_widths(struct reader *r, struct model_config *config)
 {
     config->d_model = reader_count(r, (struct setting){"d_model", 0}, 1, MOED_MAX_WIDTH / 8);
@@ -76,6 +79,9 @@ static void read_widths(struct reader *r, struct model_config *config)
     config->d_shared = reader_count(r, (struct setting){"d_shared", 0}, 0, MOED_MAX_WIDTH);
 }
 
+/* Reads the routing rule, which has no groups. The defaults are 1 expert, a top_k of 2 (1 if there
+ * is only one expert), softmax, normalized weights and a scale of 1. Refuses an unknown score, a
+ * scale of 0 or less, and score, normalize, scale or d_shared with only one expert. */
 static void read_routing(struct reader *r, struct routing_rule *rule)
 {
     const char *score = reader_text(r, "score", "softmax");

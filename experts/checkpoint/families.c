@@ -12,7 +12,8 @@
 #include "experts/checkpoint/family.h"
 #include "experts/checkpoint/function_names.h"
 
-/* With topk_method "greedy", DeepSeek-V2 ignores its groups of experts. */
+/* Drops the groups of experts if topk_method is "greedy", the default, as DeepSeek-V2 does.
+ * "group_limited_greedy" keeps them, and any other method is refused. */
 static void amend_deepseek_v2(struct reader *r, struct model_config *config)
 {
     const char *method = reader_text(r, "topk_method", "greedy");
@@ -24,8 +25,8 @@ static void amend_deepseek_v2(struct reader *r, struct model_config *config)
                       method);
 }
 
-/* DeepSeek-V4's first layers route by token id. Its config has their number, or calls each
- * "hash_moe". V4.1 has none. */
+/* Reads the vocabulary's size, and marks DeepSeek-V4's layers that route by token id: those that
+ * mlp_layer_types calls "hash_moe", or else the first num_hash_layers (3 by default; 0 in V4.1). */
 static void amend_deepseek_v4(struct reader *r, struct model_config *config)
 {
     const json_t *kinds = reader_get(r, "mlp_layer_types");
@@ -40,12 +41,15 @@ static void amend_deepseek_v4(struct reader *r, struct model_config *config)
     }
 }
 
+/* Reads the epsilon of the RMS norm of Gemma 4's router. */
 static void amend_gemma4(struct reader *r, struct model_config *config)
 {
     config->router_norm_epsilon = reader_real(r, (struct setting){"rms_norm_eps", 1e-6});
 }
 
-/* Step-3.5 is published with the layers that have experts in one string, such as "3,4,5". */
+/* Makes exactly the layers in moe_layers_enum servable, if that is one string such as "3,4,5", as
+ * Step-3.5 is published. Does nothing if the config has mlp_layer_types. Refuses a string that is
+ * no list of numbers. */
 static void amend_step(struct reader *r, struct model_config *config)
 {
     const char *list = json_string_value(reader_get(r, "moe_layers_enum"));
@@ -65,7 +69,8 @@ static void amend_step(struct reader *r, struct model_config *config)
 }
 
 /* Cohere's softmax is over the chosen experts, so it is always normalized. Its shared experts are
- * averaged with the routed ones, unless the config says to add them. */
+ * averaged with the routed ones, unless the config says to add them. Any other strategy is
+ * refused. */
 static void amend_cohere(struct reader *r, struct model_config *config)
 {
     const char *strategy = reader_text(r, "shared_expert_combination_strategy", "average");
@@ -78,14 +83,16 @@ static void amend_cohere(struct reader *r, struct model_config *config)
                       strategy);
 }
 
-/* Without mlp_only_layers, the first two layers are dense. */
+/* Takes the first two layers as dense, and so not servable, unless the config has
+ * mlp_only_layers. */
 static void amend_two_dense(struct reader *r, struct model_config *config)
 {
     if (!reader_get(r, "mlp_only_layers"))
         config->servable[0] = config->servable[1] = false;
 }
 
-/* In dots3, each shared expert has a width of its own. */
+/* Multiplies d_shared by n_shared_experts, since dots3's config gives the width of each one.
+ * Refuses a total above MOED_MAX_WIDTH. */
 static void amend_dots3(struct reader *r, struct model_config *config)
 {
     config->d_shared *= reader_count(r, (struct setting){"n_shared_experts", 1}, 0, MAX_EXPERTS);
@@ -93,7 +100,8 @@ static void amend_dots3(struct reader *r, struct model_config *config)
         reader_refuse(r, "its shared experts are wider than the limit of %d", MOED_MAX_WIDTH);
 }
 
-/* Jamba has experts in one layer of every expert_layer_period, starting at expert_layer_offset. */
+/* Makes one layer of every expert_layer_period servable, starting at expert_layer_offset. Jamba's
+ * other layers have no experts. */
 static void amend_jamba(struct reader *r, struct model_config *config)
 {
     unsigned period =
@@ -105,8 +113,9 @@ static void amend_jamba(struct reader *r, struct model_config *config)
         config->servable[i] = i % period == offset;
 }
 
-/* ERNIE's layers have no experts after moe_layer_end_index. moe_norm_min is a floor on the sum that
- * normalizes the routing weights; moed has no such floor, so it takes only a negligible one. */
+/* Makes the layers after moe_layer_end_index, which have no experts, not servable. Also refuses a
+ * moe_norm_min above 1e-12: it is a floor on the sum that normalizes the routing weights, and moed
+ * has no such floor. */
 static void amend_ernie(struct reader *r, struct model_config *config)
 {
     double last = reader_real(r, (struct setting){"moe_layer_end_index", -1});
@@ -124,8 +133,9 @@ static void amend_gemma(struct reader *r, struct model_config *config)
         config->activation.function = MOED_GELU_TANH;
 }
 
-/* Reads T5's activation and gating, and adds its decoder's layers. feed_forward_proj is a name such
- * as "relu" or "gated-gelu"; the latter means the tanh form of GELU. */
+/* Reads T5's activation and gating, and adds its decoder's layers unless it is a T5EncoderModel.
+ * feed_forward_proj is a name such as "relu" or "gated-gelu"; the latter means the tanh form of
+ * GELU. dense_act_fn and is_gated_act override it. */
 static void amend_t5(struct reader *r, struct model_config *config)
 {
     const char *kind = reader_text(r, "feed_forward_proj", "relu");

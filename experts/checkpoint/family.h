@@ -63,11 +63,12 @@ void read_activation_name(struct reader *r, const char *key, const char *fallbac
                           struct model_config *config);
 
 /* Makes config's layers the encoder's, and adds a decoder's layers after them: as many as count_key
- * says, or as many as the encoder has. */
+ * says, or as many as the encoder has. All the added layers are servable. */
 void add_decoder(struct reader *r, const char *count_key, struct model_config *config);
 
 /* Makes the first layers route by token id: as many as the setting says. */
 void read_hash_layers(struct reader *r, struct setting count, struct model_config *config);
 
-/* Reads the hand-written description of docs/blocks.md. */
+/* Fills config from the hand-written description of docs/blocks.md, and refuses unknown keys. Every
+ * layer is servable, and a block of one expert is dense. */
 void read_description(struct reader *r, struct model_config *config);

@@ -49,7 +49,8 @@ static struct catalog_file *file_named(struct index *index, const char *name)
     return file && tsearch(file, &index->files, by_base_name) ? file : NULL;
 }
 
-/* Reads one member of weight_map, "tensor": "file", into the catalog. */
+/* Reads one member of weight_map, "tensor": "file", into the catalog. Fails unless the file is a
+ * plain name, with no folder. */
 static enum status read_placement(void *context, const char *tensor, struct json_cursor *cursor,
                                   struct error *err)
 {
@@ -75,7 +76,8 @@ static enum status read_index_member(void *context, const char *key, struct json
     return cursor_skip(cursor, (size_t)MAX_JSON_MIB << 20, err);
 }
 
-/* A file_parser for an index. context is a struct index. */
+/* A file_parser that adds the tensors of an index's weight_map to the catalog, and fails if there
+ * is no weight_map. context is a struct index. */
 static enum status parse_index(const void *bytes, size_t size, void *context, struct error *err)
 {
     struct json_cursor cursor = cursor_over(bytes, size);
@@ -121,7 +123,8 @@ static const char *find_unindexed_set(const struct index *index)
     return NULL;
 }
 
-/* Adds the tensors that the index at c->path lists, without opening their files. */
+/* Adds the tensors that the index at c->path lists, without opening their files. Also sets
+ * c->unindexed, if the folder has a complete set of files that the index omits. */
 static enum status add_index(struct catalog *c, const char *folder, struct error *err)
 {
     struct index index = {.catalog = c, .folder = folder};
@@ -132,6 +135,7 @@ static enum status add_index(struct catalog *c, const char *folder, struct error
     return status;
 }
 
+/* Whether file is named as a safetensors file, and is no adapter's. */
 static bool is_weights_file(const char *file)
 {
     return ends_with(file, WEIGHTS_ENDING) && !is_adapter_file(file);
@@ -175,7 +179,8 @@ static enum status refuse_folder(const struct listing *folder, struct error *err
         folder->folder);
 }
 
-/* Adds every safetensors file in the folder, except an adapter's. Fails if there is none. */
+/* Adds the tensors of every safetensors file in the folder at path, except an adapter's, and makes
+ * the folder the catalog's path. Fails if there is no such file. */
 static enum status add_every_file(struct catalog *c, const char *path, struct error *err)
 {
     struct listing folder;
@@ -192,7 +197,8 @@ static enum status add_every_file(struct catalog *c, const char *path, struct er
     return any ? OK : refuse_folder(&folder, err);
 }
 
-/* Adds one safetensors file, or an index. ERR_NOT_FOUND if the folder has no such file. */
+/* Adds the tensors of one safetensors file, or of an index, and makes that file the catalog's path.
+ * ERR_NOT_FOUND if the folder has no such file. */
 static enum status add_named_file(struct catalog *c, const char *folder, const char *file,
                                   struct error *err)
 {
@@ -221,7 +227,8 @@ static bool leaves_folder(const char *file)
 }
 
 /* Adds the weights file or index that the config names. file is the value of transformers_weights,
- * or NULL if that value is not a string. */
+ * or NULL if that value is not a string. Fails unless it names a safetensors file or an index that
+ * exists inside the folder. */
 static enum status add_configured_file(struct catalog *c, const char *folder, const char *file,
                                        struct error *err)
 {

@@ -57,7 +57,7 @@ static const char *take(struct cursor *c, uint64_t count, size_t size)
     return c->bytes + (c->at - count * size);
 }
 
-/* Reads a little-endian unsigned integer of size bytes. */
+/* Reads a little-endian unsigned integer of size bytes. 0 after any fault. */
 static uint64_t take_uint(struct cursor *c, size_t size)
 {
     const char *bytes = take(c, size, 1);
@@ -92,7 +92,7 @@ static enum value_type take_type(struct cursor *c)
 }
 
 /* Moves the cursor past an array: its items' type, their count and the items. depth is the number
- * of arrays around this one. */
+ * of arrays around this one. Nesting deeper than MAX_NESTING is a fault. */
 static void skip_array(struct cursor *c, unsigned depth)
 {
     enum value_type type = take_type(c);
@@ -149,8 +149,9 @@ static json_t *take_scalar(struct cursor *c, enum value_type type)
     return type == BOOL ? json_boolean(bits) : json_real(to_number(type, bits));
 }
 
-/* Reads an array of finite numbers as JSON, or returns NULL if the array is too long or holds
- * anything else. Either way, the cursor moves past the array. */
+/* Reads an array of finite numbers or booleans as JSON. NULL if it holds anything else, or would
+ * pass the limit on one array or on all arrays together. Either way, the cursor moves past the
+ * array. */
 static json_t *take_array(struct cursor *c)
 {
     struct cursor items = *c;
@@ -183,7 +184,8 @@ static json_t *take_value(struct cursor *c)
     return value ? value : json_object();
 }
 
-/* Reads count pairs of key and value into the object metadata. */
+/* Reads count pairs of key and value into the object metadata. More than MAX_KEYS pairs, or a key
+ * that is not UTF-8, is a fault. */
 static void take_metadata(struct cursor *c, uint64_t count, json_t *metadata)
 {
     char key[MAX_STRING];
@@ -198,8 +200,9 @@ static void take_metadata(struct cursor *c, uint64_t count, json_t *metadata)
     }
 }
 
-/* Reads one tensor's record, and puts its name in name. The offset still counts from the start of
- * the data section, and bytes is not set: place_tensor does both. */
+/* Reads one tensor's record, and puts its name in name. The shape is reversed, so that the
+ * outermost axis is first, and a type that moed does not read gets STORAGE_COUNT. The offset still
+ * counts from the start of the data section, and bytes is not set: place_tensor does both. */
 static struct gguf_tensor take_tensor(struct cursor *c, char name[MAX_STRING])
 {
     struct gguf_tensor t = {.name = name, .type_name = "an unknown type", .storage = STORAGE_COUNT};
@@ -220,8 +223,9 @@ static struct gguf_tensor take_tensor(struct cursor *c, char name[MAX_STRING])
     return t;
 }
 
-/* Makes a tensor's offset count from the file's start, and computes its length. data is the offset
- * of the data section. Fails unless the tensor lies within the file's size bytes. */
+/* Makes a tensor's offset count from the file's start, and computes its length if moed reads its
+ * type. data is the offset of the data section. Fails unless the tensor's rows are whole
+ * quantization blocks, and it lies within the file's size bytes. */
 static enum status place_tensor(struct gguf_tensor *t, size_t data, size_t size, struct error *err)
 {
     bool overflow = __builtin_add_overflow(t->offset, data, &t->offset);

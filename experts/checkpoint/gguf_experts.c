@@ -109,7 +109,8 @@ enum status gguf_experts_survey(struct catalog *c, json_t *metadata, struct mode
     return r.status;
 }
 
-/* Gives the shape of the tensor that pattern names. Fails if it is absent or past moed's limits. */
+/* Gives the shape of the stack of matrices that pattern names, and marks the tensor as used. Fails
+ * if it is absent, is no such stack, or is past moed's limits. */
 static enum status read_shape(const struct scope *scope, const char *pattern,
                               struct stack_shape *shape, struct error *err)
 {

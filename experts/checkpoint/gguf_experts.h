@@ -13,19 +13,21 @@
 /* Whether any layer has a tensor such as blk.0.ffn_up_exps.weight. */
 bool gguf_has_experts(struct catalog *c);
 
-/* Marks the layers that have a router or experts as servable, for an architecture whose metadata
- * does not tell. If a part of the file is missing, so is every layer that is not seen to be dense,
- * since its experts may be in that part. */
+/* Marks exactly the layers that have a router or experts as servable, for an architecture whose
+ * metadata does not tell. If a part of the file is missing, every layer that is not seen to be
+ * dense is marked too, since its experts may be in that part. */
 void gguf_find_expert_layers(struct catalog *c, struct model_config *config);
 
 /* Turns config, as model_config_from_gguf left it, into that of an experts-only model. Exactly the
  * layers with expert tensors become servable, including those for multi-token prediction.
- * rule.experts becomes the most experts that any layer has. */
+ * rule.experts becomes the most experts that any layer has. Every tensor is marked as unused again.
+ * Fails if a part of a split GGUF is missing. */
 MUST_CHECK enum status gguf_experts_survey(struct catalog *c, json_t *metadata,
                                            struct model_config *config, struct error *err);
 
-/* Fills in a layer that has only its index, taking its number of experts and its widths from its
- * tensors. config has been through gguf_experts_survey. */
+/* Locates the routed experts of a layer that has only its index, taking their number and widths
+ * from the tensors, and top_k from the metadata. config has been through gguf_experts_survey. Fails
+ * if the shapes disagree, or if the experts have a tensor that moed does not know. */
 MUST_CHECK enum status gguf_experts_layer(struct catalog *c, json_t *metadata,
                                           const struct model_config *config,
                                           struct stored_layer *layer, struct error *err);

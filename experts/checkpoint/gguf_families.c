@@ -7,7 +7,8 @@
 #include "experts/checkpoint/function_names.h"
 
 /* Sets the scoring function from expert_gating_func, or from fallback if that key is absent.
- * Sigmoid means DeepSeek-V3's router, with a selection bias, and groups ranked by two experts. */
+ * Sigmoid means DeepSeek-V3's router, with a selection bias, and groups ranked by two experts. Any
+ * function but sigmoid and softmax is refused. */
 static void read_gating(struct reader *r, unsigned fallback, struct model_config *config)
 {
     struct setting gating = {"expert_gating_func", fallback};
@@ -18,13 +19,16 @@ static void read_gating(struct reader *r, unsigned fallback, struct model_config
     config->traits |= sigmoid ? TRAIT_SELECTION_BIAS : 0;
 }
 
+/* read_gating, for a family whose router is DeepSeek-V3's sigmoid one unless the file says
+ * softmax. */
 static void amend_sigmoid_by_default(struct reader *r, struct model_config *config)
 {
     read_gating(r, GATING_SIGMOID, config);
 }
 
 /* Reads deepseek2's scoring function and groups. Early conversions leave out those keys, so
- * GLM-4.7-Flash is recognized by its vocabulary's size, and DeepSeek-V2 and V3 by their shapes. */
+ * GLM-4.7-Flash is recognized by its vocabulary's size, and DeepSeek-V2 and V3 by their shapes. A
+ * softmax that is only assumed gets TRAIT_SCORE_ASSUMED. */
 static void amend_deepseek(struct reader *r, struct model_config *config)
 {
     enum { GLM_FLASH_VOCABULARY = 154880 };
@@ -44,18 +48,21 @@ static void amend_deepseek(struct reader *r, struct model_config *config)
     }
 }
 
+/* Makes the first hash_layer_count layers route by token id. */
 static void amend_deepseek4(struct reader *r, struct model_config *config)
 {
     read_hash_layers(r, (struct setting){"hash_layer_count", 0}, config);
 }
 
+/* Reads the epsilon of the RMS norm of Gemma 4's router. */
 static void amend_gemma4(struct reader *r, struct model_config *config)
 {
     config->router_norm_epsilon =
         reader_real(r, (struct setting){"attention.layer_norm_rms_epsilon", 1e-6});
 }
 
-/* As in a folder, Cohere's softmax is always normalized. Its router has no selection bias. */
+/* Reads Cohere's scoring function, which is sigmoid by default. Its router never has a selection
+ * bias, and its softmax is always normalized. */
 static void amend_cohere(struct reader *r, struct model_config *config)
 {
     read_gating(r, GATING_SIGMOID, config);

@@ -18,6 +18,7 @@ struct model_search {
     struct error names; /* the models' paths within the folder, for a message */
 };
 
+/* A gguf_visit that does nothing. */
 static enum status skip_tensor(UNUSED void *context, UNUSED const struct gguf_tensor *tensor,
                                UNUSED struct error *err)
 {
@@ -74,7 +75,9 @@ static bool has_tag(const char *name, const char *tag)
     return false;
 }
 
-/* Adds the GGUF models and accessories in one folder to the search, counting each model once. */
+/* Adds the GGUF models and accessories in one folder to the search, and the models' names to its
+ * message. A model of several files counts once. If the search has a tag, files without that tag in
+ * their paths are skipped. */
 static enum status search_files(struct model_search *s, const struct listing *listing,
                                 struct error *err)
 {

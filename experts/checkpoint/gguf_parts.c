@@ -35,8 +35,9 @@ bool gguf_are_parts_of_one(const char *a, const char *b)
            strncmp(a, b, gguf_stem_length(a)) == 0;
 }
 
-/* Adds the tensors of a part after the first. If the part is absent or damaged, this records why in
- * c->part_error and succeeds, because the chosen layers may not need that part. */
+/* Adds the tensors of a part after the first, and drops its metadata. If the part is absent or
+ * damaged, this adds nothing, records why in c->part_error (unless an earlier part has) and
+ * succeeds, because the chosen layers may not need that part. */
 static enum status add_later_part(struct catalog *c, const char *path, struct error *err)
 {
     size_t count = c->tensors.count;

@@ -5,7 +5,8 @@
 
 /* Fills an empty catalog with the tensors of all the model's parts. path may be any part. metadata
  * receives the keys of the first part. A later part that is absent or damaged is no error yet: it
- * is recorded in c->part_error, and reported if a tensor is missed. */
+ * is recorded in c->part_error, and reported if a tensor is missed. Fails if the first part is
+ * unreadable, or if the files' names disagree with its split.count. */
 MUST_CHECK enum status gguf_list(struct catalog *c, const char *path, json_t *metadata,
                                  struct error *err);
 

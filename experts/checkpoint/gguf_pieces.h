@@ -11,6 +11,7 @@
  * up to the end of ".gguf". Otherwise 0. */
 size_t gguf_joined_length(const char *path);
 
-/* Fails, giving the command that joins them, if path's folder has pieces of one file. path is one
- * of those pieces, or the file that they would make. Succeeds if there are no such pieces. */
+/* Fails if path's folder has pieces of one file. The message gives the command that joins them, or
+ * says that some are missing. path is one of those pieces, or the file that they would make.
+ * Succeeds if there is no piece, or only one whose name announces no others. */
 MUST_CHECK enum status gguf_refuse_pieces(struct arena *arena, const char *path, struct error *err);

@@ -39,7 +39,8 @@ const char *hub_tag(const char *name)
     return colon ? colon + 1 : NULL;
 }
 
-/* The cache's folder, by the first of these variables that is set. NULL if memory ran out. */
+/* The Hugging Face cache's folder, by the first of these variables that is set, or else
+ * ~/.cache/huggingface/hub. A leading ~ is expanded. NULL if memory ran out. */
 static const char *cache_folder(struct arena *arena)
 {
     static const struct {
@@ -63,7 +64,8 @@ static const char *cache_folder(struct arena *arena)
     return arena_printf(arena, "%s/.cache/huggingface/hub", home);
 }
 
-/* A file_parser that copies a commit's hash to a zeroed char[HASH_DIGITS + 1]. */
+/* A file_parser that copies a commit's hash to a zeroed char[HASH_DIGITS + 1]. ERR_NOT_FOUND unless
+ * the file begins with 40 lowercase hexadecimal digits. */
 static enum status parse_hash(const void *bytes, size_t size, void *hash, struct error *err)
 {
     if (size >= HASH_DIGITS)

@@ -22,5 +22,7 @@ const char *hub_tag(const char *name);
 MUST_CHECK enum status hub_find_snapshot(struct arena *arena, const char *name,
                                          const char **snapshot, struct error *err);
 
-/* Ends err's message with the `hf download` command that gets the model. */
+/* Ends err's message with the `hf download` command that gets the model. With a tag, the command
+ * gets only the files that have it. A GGUF repository's name without a tag also gets advice to add
+ * one. */
 void hub_advise_download(const char *name, struct error *err);

@@ -33,6 +33,7 @@ static bool is_factor(const json_t *value, float number)
     return is_everywhere(value, number) || (number == 1 && is_everywhere(value, 0));
 }
 
+/* The string that value holds, or "" if it is no string. */
 static const char *text_of(const json_t *value)
 {
     return json_is_string(value) ? json_string_value(value) : "";
@@ -50,6 +51,7 @@ static bool limits_groups(const struct model_config *config)
     return config->rule.top_groups < config->rule.groups;
 }
 
+/* Whether a number, or a list with one for each layer, is the top_k of every servable layer. */
 static bool same_top_k(const json_t *value, const struct model_config *config)
 {
     for (unsigned i = 0; i < config->layers; i++)
@@ -59,19 +61,21 @@ static bool same_top_k(const json_t *value, const struct model_config *config)
     return true;
 }
 
+/* Whether value names the router's scoring function. */
 static bool same_score(const json_t *value, const struct model_config *config)
 {
     enum score score;
     return score_by_name(text_of(value), &score) && score == config->rule.score;
 }
 
+/* Whether a flag is true if the router scores by sigmoid, and false otherwise. */
 static bool same_use_of_sigmoid(const json_t *value, const struct model_config *config)
 {
     return is_number(value, config->rule.score == SCORE_SIGMOID);
 }
 
-/* Whether a GGUF's expert_gating_func agrees with the rule. A softmax over the chosen experts
- * equals a softmax over all experts that is then normalized. */
+/* Whether a GGUF's expert_gating_func agrees with the rule; GATING_UNSTATED always does. A softmax
+ * over the chosen experts equals a softmax over all experts that is then normalized. */
 static bool same_gating(const json_t *value, const struct model_config *config)
 {
     if (is_number(value, GATING_UNSTATED))
@@ -84,21 +88,25 @@ static bool same_gating(const json_t *value, const struct model_config *config)
            (is_number(value, GATING_SOFTMAX_OF_CHOSEN) && config->rule.normalize);
 }
 
+/* Whether a flag agrees on the chosen experts' weights being normalized. */
 static bool same_normalizing(const json_t *value, const struct model_config *config)
 {
     return is_number(value, config->rule.normalize);
 }
 
+/* Whether value is the factor on the routing weights. 0 counts as 1. */
 static bool same_scale(const json_t *value, const struct model_config *config)
 {
     return is_factor(value, config->rule.scale);
 }
 
+/* Whether value is the number of groups of experts. 0 counts as 1. */
 static bool same_groups(const json_t *value, const struct model_config *config)
 {
     return is_factor(value, (float)config->rule.groups);
 }
 
+/* Whether value is the number of groups from which a token may choose. 0 counts as 1. */
 static bool same_top_groups(const json_t *value, const struct model_config *config)
 {
     return is_factor(value, (float)config->rule.top_groups);
@@ -150,11 +158,13 @@ static bool same_function(const json_t *value, const struct model_config *config
            named.beta == config->activation.beta;
 }
 
+/* Whether value, or each entry of a list, is the activation's beta. */
 static bool same_beta(const json_t *value, const struct model_config *config)
 {
     return is_everywhere(value, config->activation.beta);
 }
 
+/* Whether value, or each entry of a list, is the offset that the activation adds to up. */
 static bool same_up_offset(const json_t *value, const struct model_config *config)
 {
     return is_everywhere(value, config->activation.up_offset);
@@ -171,26 +181,31 @@ static bool has_limits(const json_t *value, const struct model_config *config, b
     return true;
 }
 
+/* has_limits for the routed experts. */
 static bool same_limits(const json_t *value, const struct model_config *config)
 {
     return has_limits(value, config, false);
 }
 
+/* has_limits for the shared expert. */
 static bool same_shared_limits(const json_t *value, const struct model_config *config)
 {
     return has_limits(value, config, true);
 }
 
+/* Whether value, or each entry of a list, is the activation's soft cap on the gate. */
 static bool same_gate_soft_cap(const json_t *value, const struct model_config *config)
 {
     return is_everywhere(value, config->activation.gate_soft_cap);
 }
 
+/* Whether value, or each entry of a list, is the activation's soft cap on up. */
 static bool same_up_soft_cap(const json_t *value, const struct model_config *config)
 {
     return is_everywhere(value, config->activation.up_soft_cap);
 }
 
+/* Whether value, or each entry of a list, is d_latent, which is 0 without a latent space. */
 static bool same_latent_width(const json_t *value, const struct model_config *config)
 {
     return is_everywhere(value, (float)config->d_latent);
@@ -205,7 +220,7 @@ static bool same_hash_layers(const json_t *value, const struct model_config *con
     return json_is_number(value) || json_is_false(value);
 }
 
-/* Whether Gemma 4's enable_moe_block agrees. */
+/* Whether enable_moe_block is true if the block is Gemma 4's mixture, and false otherwise. */
 static bool same_use_of_experts(const json_t *value, const struct model_config *config)
 {
     return is_number(value, (config->traits & TRAIT_BESIDE_DENSE) != 0);
@@ -300,7 +315,7 @@ static void refuse_key(const struct audit *a, const char *key, const json_t *val
 }
 
 /* Compares each key of the table known that the object settings has, and refuses any that
- * disagrees. */
+ * disagrees. The family's overridden keys are skipped. */
 static void check_keys(const struct audit *a, json_t *settings, const char *place,
                        const struct known_keys *known)
 {

@@ -11,7 +11,8 @@
 
 #include "experts/checkpoint/model_config.h"
 
-/* Refuses, by name, the first known key in r whose value contradicts config. overridden is NULL, or
- * the keys to skip, separated by spaces. */
+/* Refuses, by name, the first known key whose value contradicts config: in r's object, or in an
+ * entry of its per_layer_config or block_configs. overridden is NULL, or the keys to skip,
+ * separated by spaces. */
 void refuse_unapplied_keys(struct reader *r, const struct model_config *config,
                            const char *overridden);

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "experts/checkpoint/model_file.h"
 
+/* A filter for scandir that leaves out names that begin with a dot. */
 static int is_visible(const struct dirent *entry)
 {
     return entry->d_name[0] != '.';
@@ -34,6 +35,7 @@ enum status listing_read(struct arena *arena, const char *folder, struct listing
     return ok ? OK : no_memory_to_open(err);
 }
 
+/* Compares a name with an entry of a listing, for bsearch, so that part2 is before part10. */
 static int by_version(const void *file, const void *listed)
 {
     return strverscmp(file, *(const char *const *)listed);

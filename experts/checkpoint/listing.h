@@ -12,7 +12,8 @@ struct listing {
     size_t count;
 };
 
-/* Lists a folder. The listing borrows the string folder, and its names are in the arena. */
+/* Lists a folder's files and subfolders, sorted and without the hidden ones. The listing borrows
+ * the string folder, and its names are in the arena. */
 MUST_CHECK enum status listing_read(struct arena *arena, const char *folder,
                                     struct listing *listing, struct error *err);
 

@@ -71,6 +71,7 @@ static bool has_type(const struct tensor *t, const char *type_name)
     return strcmp(t->type_name, type_name) == 0;
 }
 
+/* Whether the tensor is F32, F16 or BF16. FP8 does not count. */
 static bool is_float(const struct tensor *t)
 {
     return t->storage == STORAGE_F32 || t->storage == STORAGE_F16 || t->storage == STORAGE_BF16;
@@ -108,6 +109,7 @@ static struct view view_of(const struct tensor *t, const struct wanted *w, enum 
     };
 }
 
+/* The wanted name plus suffix. A suffix that begins with a dot takes the place of ".weight". */
 static struct name companion_name(const struct matrix_search *s, const char *suffix)
 {
     return suffix[0] == '.' ? sibling_name(s->wanted.name, suffix + 1)
@@ -126,7 +128,7 @@ static enum status use_companion(const struct matrix_search *s, const char *suff
     return catalog_use(s->catalog, companion_name(s, suffix).text, t, s->err);
 }
 
-/* The same for a companion that must have this type and this shape. */
+/* Like use_companion, but fails unless the companion has this type and this shape. */
 static enum status use_typed(const struct matrix_search *s, const char *suffix,
                              const char *type_name, struct shape shape, const struct tensor **t)
 {
@@ -142,7 +144,9 @@ static struct shape scales_shape(const struct wanted *w, struct scale_block bloc
 
 /* Gives m its scales, from the companion with this suffix, and the size of its scale blocks. The
  * size is the first that fits the companion's shape: the whole matrix, one row, or one of the
- * candidates. It cannot be computed from the shape, because blocks at the edges may be partial. */
+ * candidates. It cannot be computed from the shape, because blocks at the edges may be partial. The
+ * scales are floats, or E8M0 exponents, which MXFP4 requires. Fails for another type, or if no size
+ * fits. */
 static enum status add_scales(const struct matrix_search *s, const char *suffix,
                               const struct scale_block *candidates, size_t candidate_count,
                               struct stored *m)
@@ -176,7 +180,8 @@ static enum status add_stated_scales(const struct matrix_search *s, const char *
     return add_scales(s, suffix, s->config->scale_blocks, s->config->scale_block_count, m);
 }
 
-/* The suffix of an FP8 or FP4 matrix's scales, which writers name in three ways. */
+/* The suffix of an FP8 or FP4 matrix's scales: "_scale" or ".scale" if there is such a companion,
+ * and otherwise "_scale_inv". */
 static const char *scales_suffix(const struct matrix_search *s)
 {
     return has_companion(s, "_scale")   ? "_scale"
@@ -201,8 +206,9 @@ static enum status locate_mxfp4(const struct matrix_search *s, const struct tens
                       &(struct scale_block){1, MXFP4_BLOCK}, 1, m);
 }
 
-/* Locates an NVFP4 matrix, whose codes t holds as for MXFP4. ModelOpt's scale for the whole matrix
- * is a factor, and that of compressed-tensors is a divisor. Stacked matrices may share one. */
+/* Locates an NVFP4 matrix: its 4-bit codes, two in each byte of t, an FP8 scale for every 16 codes,
+ * and a scale for the whole matrix. ModelOpt's scale for the whole matrix is a factor, and that of
+ * compressed-tensors is a divisor. Stacked matrices may share one. */
 static enum status locate_nvfp4(const struct matrix_search *s, const struct tensor *t,
                                 struct stored *m)
 {
@@ -227,7 +233,8 @@ static enum status locate_nvfp4(const struct matrix_search *s, const struct tens
     return OK;
 }
 
-/* Gives an integer matrix the zero points in the companion with this suffix. */
+/* Gives an integer matrix the zero points in the companion with this suffix. They must be packed
+ * into I32 words, each with the zero points of several rows. */
 static enum status add_zeros(const struct matrix_search *s, const char *suffix, struct stored *m)
 {
     const struct scale_block word = {WORD_BITS / stored_code_bits(m), m->block_cols};
@@ -238,7 +245,8 @@ static enum status add_zeros(const struct matrix_search *s, const char *suffix, 
     return OK;
 }
 
-/* Gives an integer matrix the group of each input, if it has a companion with this suffix. */
+/* Gives an integer matrix the group of each input, if it has a companion with this suffix. The
+ * matrix then counts as reordered, unless the config says that its inputs are in order. */
 static enum status add_groups(const struct matrix_search *s, const char *suffix, struct stored *m)
 {
     struct wanted w = s->wanted;
@@ -272,7 +280,8 @@ static enum status add_words_of_inputs(const struct matrix_search *s, const stru
     return OK;
 }
 
-/* Locates a matrix of integers that compressed-tensors has packed into t. */
+/* Locates a matrix of 4-bit or 8-bit integers that compressed-tensors has packed into t, with its
+ * scales, and with its zero points and g_idx if it has them. */
 static enum status locate_packed_integers(const struct matrix_search *s, const struct tensor *t,
                                           struct stored *m)
 {
@@ -283,7 +292,9 @@ static enum status locate_packed_integers(const struct matrix_search *s, const s
     return add_groups(s, "_g_idx", m);
 }
 
-/* Locates a GPTQ or AWQ matrix. All its tensors are [inputs][outputs], so s must be transposed. */
+/* Locates a GPTQ or AWQ matrix, with its scales, its zero points and any g_idx of GPTQ's. Fails if
+ * the config does not say which of the two it is. All its tensors are [inputs][outputs], so s must
+ * be transposed. */
 static enum status locate_qweight(const struct matrix_search *s, struct stored *m)
 {
     const enum qweight_layout layout = s->config->qweight_layout;
@@ -312,14 +323,14 @@ static enum status locate_qweight(const struct matrix_search *s, struct stored *
     return layout == QWEIGHT_AWQ ? OK : add_groups(s, ".g_idx", m);
 }
 
-/* Whether a matrix's bytes are NVFP4's, which has a scale for the whole matrix. */
+/* Whether t is U8 and has a companion with a scale for the whole matrix, as only NVFP4 has. */
 static bool is_nvfp4(const struct matrix_search *s, const struct tensor *t)
 {
     return has_type(t, "U8") && (has_companion(s, "_scale_2") || has_companion(s, "_global_scale"));
 }
 
 /* Locates a matrix that a safetensors file holds under its own name as I8 or U8: NVFP4, int8, or
- * MXFP4 as DeepSeek-V4 has it. */
+ * MXFP4 as DeepSeek-V4 has it. Its scales are located too, and bytes without scales are refused. */
 static enum status locate_bytes(struct matrix_search s, const struct tensor *t, struct stored *m)
 {
     const struct wanted *w = &s.wanted;
@@ -335,7 +346,8 @@ static enum status locate_bytes(struct matrix_search s, const struct tensor *t, 
                                                 : refuse_type(t, s.err);
 }
 
-/* Locates a matrix stored under its own name. */
+/* Locates a matrix stored under its own name: floats, a GGUF's blocks, or FP8 or bytes with their
+ * scales. Fails for another shape, or a type that moed does not read. */
 static enum status locate_plain(const struct matrix_search *s, struct stored *m)
 {
     const struct wanted *w = &s->wanted;

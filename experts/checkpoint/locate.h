@@ -26,6 +26,7 @@ MUST_CHECK enum status locate_table(struct catalog *c, const char *name, size_t 
                                     struct stored *table, struct error *err);
 
 /* Narrows a fused matrix to its gate rows (half 0) or its up rows (half 1). If interleaved is set,
- * the two alternate row by row. Otherwise all the gate's rows come first. */
+ * the two alternate row by row. Otherwise all the gate's rows come first. Fails if the
+ * quantization's packing or scale blocks tie the two halves together. */
 MUST_CHECK enum status take_half(struct stored *matrix, unsigned half, bool interleaved,
                                  struct error *err);

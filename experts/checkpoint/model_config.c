@@ -8,8 +8,9 @@
 #include "experts/checkpoint/known_keys.h"
 #include "experts/checkpoint/quantization.h"
 
-/* Reads one layer's clamp. A limit of 0 usually means no clamp. But a family that always clamps
- * would take 0 literally and output nothing, so there it is refused. */
+/* Reads one layer's clamp or soft cap, and refuses a negative one. 0 usually means no clamp. But a
+ * family that always clamps (its default is not 0) would take 0 literally and output nothing, so
+ * there 0 is refused too. */
 static float read_limit(struct reader *r, struct setting setting, unsigned layer)
 {
     float limit = reader_layer_real(r, setting, layer);
@@ -70,7 +71,9 @@ static unsigned count_or_one(struct reader *r, struct setting setting, unsigned 
     return count ? count : 1;
 }
 
-/* Reads the routing rule. A dense family gets the rule of one expert that every token chooses. */
+/* Reads the routing rule, with the most experts and the largest top_k of any layer. A dense family
+ * gets the rule of one expert that every token chooses. Refuses an unknown scoring function, a
+ * negative jitter and a scale of 0 or less; but if the family has no default scale, 0 means 1. */
 static void read_rule(struct reader *r, const struct family *f, struct routing_rule *rule)
 {
     bool dense = !f->experts.keys;
@@ -95,7 +98,8 @@ static void read_rule(struct reader *r, const struct family *f, struct routing_r
         reader_refuse(r, "%s is out of range", rule->jitter < 0 ? f->jitter.keys : f->scale.keys);
 }
 
-/* Refuses a rule whose groups do not divide the experts, or leave fewer than top_k eligible. */
+/* Refuses a rule whose groups do not divide the experts, are smaller than group_best or are fewer
+ * than top_groups, and one that leaves fewer than top_k experts eligible. */
 static void check_rule(struct reader *r, const struct routing_rule *rule)
 {
     unsigned group = rule->experts / rule->groups;
@@ -112,7 +116,8 @@ static void check_rule(struct reader *r, const struct routing_rule *rule)
 }
 
 /* Reads d_hidden, d_shared and d_latent. Several shared experts count as one, of their total width.
- */
+ * A width that the family has no key for is WIDTH_AS_STORED. Refuses a d_latent above d_model, and
+ * a d_shared above MOED_MAX_WIDTH. */
 static void read_widths(struct reader *r, const struct family *f, struct model_config *config)
 {
     size_t shared_count = reader_count(r, f->shared_count, 0, MAX_EXPERTS);
@@ -166,7 +171,8 @@ static bool kind_is_moe(const json_t *kinds, unsigned layer)
     return json_number_value(kind) != 0;
 }
 
-/* Marks the layers that have experts as servable, by the rules in family.h. */
+/* Marks the layers that have experts as servable, by the rules in family.h. Refuses a kind_list
+ * that has fewer entries than there are layers. */
 static void read_schedule(struct reader *r, const struct family *f, struct model_config *config)
 {
     const json_t *kinds = reader_get(r, f->kind_list), *moe = read_indexes(r, f->moe_list);
@@ -206,7 +212,8 @@ static unsigned own_count(struct reader *r, struct setting setting, unsigned lay
     return reader_layer_count(r, setting, layer, least, most);
 }
 
-/* Reads the counts that are lists with a number for each layer, and checks each layer's rule. */
+/* Gives each servable layer its own experts, top_k and d_hidden, where those are lists with a
+ * number for each layer. Then checks that layer's routing rule. */
 static void read_layer_counts(struct reader *r, const struct family *f, struct model_config *config)
 {
     for (unsigned i = 0; i < config->layers; i++) {
@@ -221,8 +228,8 @@ static void read_layer_counts(struct reader *r, const struct family *f, struct m
     }
 }
 
-/* Reads all that a family's row describes, and then checks the rule and the known keys. config must
- * already have its d_model and its number of layers. */
+/* Reads all that a family's row describes, runs its amend function, and then checks each layer's
+ * rule and the known keys. config must already have its d_model and its number of layers. */
 static void read_family(struct reader *r, const struct family *f, struct model_config *config)
 {
     config->traits = f->traits | (f->experts.keys ? 0 : TRAIT_DENSE);
@@ -255,8 +262,9 @@ static const struct family *find_family(const struct family *f, const char *type
     return found;
 }
 
-/* Reads a config.json that names a family in model_type. A multimodal model keeps its language
- * model's settings under text_config, so r is moved there. Qwen3-Omni has that under
+/* Reads a config.json that names a family in model_type: its number of layers, its d_model, and all
+ * that the family's row describes. An unknown type is refused. A multimodal model keeps its
+ * language model's settings under text_config, so r is moved there. Qwen3-Omni has that under
  * thinker_config. */
 static void read_known_config(struct reader *r, struct model_config *config)
 {

@@ -105,7 +105,8 @@ size_t model_config_d_hidden(const struct model_config *config, unsigned layer);
 MUST_CHECK enum status model_config_from_json(const char *path, json_t *json, bool with_weights,
                                               struct model_config *config, struct error *err);
 
-/* Fills config from the metadata of a GGUF that has passed gguf_check_content. Even after a
- * failure, config has its model_type, and its family's traits or else TRAIT_UNKNOWN. */
+/* Fills config from the metadata of a GGUF that has passed gguf_check_content, leaving out the
+ * layers for multi-token prediction. Fails for an unknown architecture. Even after a failure,
+ * config has its model_type, and its family's traits or else TRAIT_UNKNOWN. */
 MUST_CHECK enum status model_config_from_gguf(const char *path, json_t *metadata,
                                               struct model_config *config, struct error *err);

@@ -33,8 +33,9 @@ static bool bytes_start_with(const char *bytes, size_t size, const char *prefix)
     return size >= strlen(prefix) && memcmp(bytes, prefix, strlen(prefix)) == 0;
 }
 
-/* Maps the file and passes it to parse; *file gets its status. If parse finds it invalid and it
- * begins like one of the impostors, the message says what the file really is. */
+/* Maps the file for as long as parse runs on it; *file gets its status. Fails if it is empty or no
+ * regular file. If parse finds it invalid and it begins like one of the impostors, the message says
+ * what the file really is. */
 static enum status parse_open_file(int fd, file_parser *parse, void *context, struct stat *file,
                                    struct error *err)
 {

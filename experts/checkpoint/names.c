@@ -137,11 +137,13 @@ static void append_bytes(struct name *name, const char *text, size_t length)
     *(char *)mempcpy(name->text + used, text, length) = '\0';
 }
 
+/* Appends text to the name, or as much as fits. */
 static void append(struct name *name, const char *text)
 {
     append_bytes(name, text, strlen(text));
 }
 
+/* Appends the number in decimal, or as many digits as fit. */
 static void append_number(struct name *name, unsigned number)
 {
     char digits[DECIMAL_COUNT_ROOM];
@@ -341,6 +343,7 @@ enum status scope_role(const struct scope *scope, enum block_role role, struct n
     return catalog_lacks(scope->catalog, tried.message, err);
 }
 
+/* Whether a tensor's name has one of the harmless endings, so that it may stay unused. */
 static bool is_harmless(const char *name)
 {
     for (size_t i = 0; i < COUNT_OF(harmless); i++)
@@ -349,8 +352,8 @@ static bool is_harmless(const char *name)
     return false;
 }
 
-/* Fails for a tensor that the config does not account for, unless it has no elements. transformers
- * saves a shared expert of width 0 as such tensors. */
+/* Fails for a tensor that the config does not account for, unless it is a matrix with no elements,
+ * which is marked as used. transformers saves a shared expert of width 0 as such tensors. */
 static enum status refuse_unless_empty(struct catalog *c, const char *key, struct error *err)
 {
     const struct tensor *t;

@@ -60,7 +60,8 @@ const struct tensor *first_in_block(struct catalog *c, const struct model_config
                                     unsigned layer);
 
 /* The spelling for this kind of expert of which the scope has the most tensors. If a tensor is
- * missing, the error can then name it as the checkpoint would. */
+ * missing, the error can then name it as the checkpoint would. Without gated, gates are not
+ * counted, and a fused spelling is never chosen. */
 const struct spelling *scope_spelling(const struct scope *scope, enum expert_kind kind, bool gated);
 
 /* Sets *name to the scope's tensor with this role. Fails, listing the names tried, if absent. */

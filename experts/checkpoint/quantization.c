@@ -22,7 +22,7 @@ static void add_scale_block(struct model_config *config, double rows, double col
             (struct scale_block){(size_t)rows, (size_t)cols};
 }
 
-/* The same for a JSON list [rows, cols], which may be NULL. */
+/* add_scale_block for a JSON list [rows, cols], which may be NULL. */
 static void add_scale_block_pair(struct model_config *config, const json_t *pair)
 {
     add_scale_block(config, json_number_value(json_array_get(pair, 0)),
@@ -60,8 +60,9 @@ static void check_modelopt(struct reader *r, const json_t *quantization)
                   algorithm);
 }
 
-/* Reads the settings of GPTQ or AWQ. Both name their tensors alike, and each has other layouts, for
- * particular GPU kernels, which are refused. */
+/* Reads the settings of GPTQ or AWQ into config: the layout, the group sizes as scale blocks, and
+ * whether the inputs are in order. Experts then have biases if the tensors are there. Refuses the
+ * layouts for particular GPU kernels, and any width but 4 bits, or 8 for GPTQ. */
 static void read_qweight_layout(struct reader *r, json_t *quantization, bool awq,
                                 struct model_config *config)
 {

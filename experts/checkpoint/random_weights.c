@@ -51,7 +51,8 @@ static struct stored_expert random_expert(struct random_source *source, unsigned
     return e;
 }
 
-/* Gives a layer what only a few families have: a table, a router's norm or latent projections. */
+/* Gives a layer random values for what only a few families have, if config calls for it: a table of
+ * experts by token id, a router's norm or latent projections. */
 static void random_extras(struct random_source *source, const struct model_config *config,
                           struct stored_layer *layer)
 {

@@ -68,7 +68,8 @@ static double number_in(const json_t *value)
     return json_is_number(first) ? json_number_value(first) : NAN;
 }
 
-/* Reads an entry's value as a whole number from least to most. */
+/* Reads an entry's value, or fallback if it has none, as a whole number from least to most.
+ * Anything else is refused, and gives least. */
 static unsigned count_in(struct reader *r, struct entry entry, double fallback, unsigned least,
                          unsigned most)
 {

@@ -31,7 +31,8 @@ PRINTF(2, 3) void reader_refuse(struct reader *r, const char *format, ...);
 /* The value of the first key that is present, or NULL. */
 json_t *reader_get(const struct reader *r, const char *keys);
 
-/* Reads a whole number from least to most. If the fallback is below least, the key is required. */
+/* Reads a whole number from least to most. If the fallback is below least, the key is required. A
+ * list that repeats one number counts as that number. Anything else is refused, and gives least. */
 unsigned reader_count(struct reader *r, struct setting setting, unsigned least, unsigned most);
 
 /* Like reader_count, but if the key holds a list, this reads the list's entry for the layer. */
@@ -42,7 +43,8 @@ unsigned reader_layer_count(struct reader *r, struct setting setting, unsigned l
 unsigned reader_largest_count(struct reader *r, struct setting setting, unsigned least,
                               unsigned most);
 
-/* Reads a number that is finite as a float. */
+/* Reads a number that is finite as a float, or a list that repeats one. Anything else is refused,
+ * and gives 0. */
 float reader_real(struct reader *r, struct setting setting);
 
 /* Like reader_real, but if the key holds a list, this reads the list's entry for the layer. */
@@ -52,5 +54,6 @@ float reader_layer_real(struct reader *r, struct setting setting, unsigned layer
  * false, as it is to Python. */
 bool reader_flag(struct reader *r, struct setting setting);
 
-/* Reads a string, which the JSON owns. fallback if the keys are absent. */
+/* Reads a string, which the JSON owns. fallback if the keys are absent; any other type is
+ * refused. */
 const char *reader_text(struct reader *r, const char *keys, const char *fallback);

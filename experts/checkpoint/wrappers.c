@@ -28,6 +28,7 @@ static bool starts_with_wrapper(const char *name)
     return starts_with(name, "module.");
 }
 
+/* Whether a name's first word is one of the containers, such as "model.". */
 static bool starts_with_container(const char *name)
 {
     for (size_t i = 0; i < COUNT_OF(containers); i++)

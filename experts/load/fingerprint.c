@@ -17,8 +17,9 @@ static void fnv1a(uint64_t *hash, const void *data, size_t size)
         *hash = (*hash ^ bytes[i]) * 0x100000001b3U;
 }
 
-/* Continues two hashes with one sample of a matrix. They advance in one loop, in which each hides
- * the other's wait for a multiplication. */
+/* Continues two FNV-1a hashes with the same sample of a matrix: its first 256 stored bytes (or all,
+ * if fewer), or for random weights, values drawn from its seed. A matrix with no rows adds nothing.
+ * The hashes advance in one loop, in which each hides the other's wait for a multiplication. */
 static enum status add_to_both(uint64_t *first, uint64_t *second, const struct stored *matrix,
                                struct error *err)
 {
@@ -47,8 +48,9 @@ enum status fingerprint_add(uint64_t *hash, const struct stored *matrix, struct 
     return add_to_both(hash, &(uint64_t){0}, matrix, err);
 }
 
-/* Continues the layer's hash with an expert's gate, up and down, but not with an up that is in its
- * gate's tensor. Also continues each projection's own hashes. */
+/* Continues the layer's hash with samples of an expert's gate, up and down, but not of an up that
+ * is in its gate's tensor. Also continues each projection's own three hashes: of its matrix, its
+ * bias and its scale. */
 static enum status add_expert(uint64_t *hash, struct moed_fingerprints *projections,
                               const struct stored_expert *expert, struct error *err)
 {
@@ -101,6 +103,7 @@ static void add_numbers(uint64_t *hash, const double *numbers, size_t count)
 #define ADD_NUMBERS(hash, ...) \
     add_numbers(hash, (double[]){__VA_ARGS__}, COUNT_OF(((double[]){__VA_ARGS__})))
 
+/* Continues the hash with the activation's function and all its parameters. */
 static void add_activation(uint64_t *hash, struct moed_activation a)
 {
     ADD_NUMBERS(hash, a.function, a.beta, a.limit, a.up_offset, a.limits_after, a.gate_soft_cap,

@@ -115,7 +115,7 @@ static struct extent extent_of(const struct placement *placement, const struct v
     return (struct extent){{view->offset, view->offset + bytes}, view, line_bytes, placement};
 }
 
-/* The bytes of the file that hold a matrix's values. */
+/* The bytes of the file that hold a matrix's values, or the words into which they are packed. */
 static struct extent values_extent(const struct placement *placement)
 {
     const struct stored *from = placement->from;
@@ -197,7 +197,9 @@ static bool is_pruned(struct file_weights file, const struct extent *extent, str
 }
 
 /* Judges one run of zeros. Returns an extent that it damages if it is a gap, or NULL if the zeros
- * are the model's own. */
+ * are the model's own. A run is a gap if it is long and begins or ends inside a row, if it takes
+ * LEAST_WHOLE_ROWS of a matrix that was not pruned, or if it runs far past the weights or over all
+ * of them. */
 static const struct extent *find_damage(struct file_weights file, struct zeros zeros)
 {
     const struct extent *touched = NULL;

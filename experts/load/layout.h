@@ -41,12 +41,13 @@ void layout_add_vector(struct layout *layout, const struct stored *from, const f
 void layout_add_table(struct layout *layout, const struct stored *from, unsigned experts,
                       const int32_t **table);
 
-/* The same for the order of a reordered matrix's inputs. */
+/* Appends a placement for the order of a reordered matrix's inputs: an int32 for each column. */
 void layout_add_order(struct layout *layout, const struct stored *matrix, const int32_t **order);
 
 /* The size of the whole block. It includes the worst case for 12-bit bf16, in which no step fits 12
  * bits and each spills the rest of its bits to the block's end. */
 size_t layout_block_bytes(const struct layout *layout);
 
-/* How much of the block is likely to be written, and so to take memory. */
+/* How much of the block is likely to be written, and so to take memory. That is every placement,
+ * and 1% of the 12-bit bf16 bytes more for spills. */
 size_t layout_resident_bytes(const struct layout *layout);

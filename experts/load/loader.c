@@ -67,7 +67,8 @@ static enum status report(struct load *load, size_t more_bytes, struct error *er
     return OK;
 }
 
-/* Reads a bias or a scale into its place in the block, as floats. */
+/* Reads a vector, such as a bias or a scale, into its place in the block as floats, and reports the
+ * progress. */
 static enum status load_vector(struct load *load, struct placement *p, void *scratch,
                                struct error *err)
 {
@@ -75,8 +76,9 @@ static enum status load_vector(struct load *load, struct placement *p, void *scr
     return report(load, round_up(p->from->cols, STEP) * sizeof(float), err);
 }
 
-/* Reads a table of experts, or a matrix's order, into its place in the block, and checks and sums
- * it. In a random table, each row is a run of consecutive experts. */
+/* Reads and checks a table of experts, or computes a reordered matrix's order, into its place in
+ * the block. With random weights it draws the table, in which each row is a run of consecutive
+ * experts. Then adds the entries to the placement's checksum, and reports the progress. */
 static enum status load_table(struct load *load, struct placement *p, void *scratch,
                               struct error *err)
 {
@@ -106,8 +108,9 @@ static size_t panels_before(const struct placement *p, size_t offset)
     return min_size(round_up(panels, scan_panels(p->from)), matrix_panels(p->matrix));
 }
 
-/* Reads and packs a matrix's panels from first up to end. Then adds what it found (the checksum,
- * any zeros, the largest scale) to the placement, which other tasks may share. */
+/* Reads and packs a matrix's panels from first up to end, reporting the progress. Then, under a
+ * lock, adds the checksum and any zeros that it met to the placement, and its largest scale to the
+ * placement's leader. */
 static enum status load_panels(struct load *load, struct placement *p, size_t first, size_t end,
                                void *scratch, struct error *err)
 {

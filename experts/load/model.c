@@ -30,15 +30,15 @@ struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights 
     return shape;
 }
 
-/* Adds a bias or a scale to the layout, if the checkpoint has it. */
+/* Adds a vector, such as a bias or a scale, to the layout if the checkpoint has it. */
 static void plan_vector(struct model *model, const struct stored *from, const float **vector)
 {
     if (from->rows)
         layout_add_vector(&model->layout, from, vector);
 }
 
-/* Chooses a matrix's format, and adds it to the layout with its bias and scale. It does nothing if
- * the checkpoint has no such matrix. */
+/* Chooses a matrix's format, and adds it to the layout with whichever it has of an order of inputs,
+ * a bias and a scale. It does nothing if the checkpoint has no such matrix. */
 static void plan_projection(struct model *model, const struct stored_projection *from,
                             enum moed_weights weights, struct projection *to)
 {
@@ -63,8 +63,8 @@ static void plan_expert(struct model *model, const struct stored_expert *from,
     plan_projection(model, &from->down, weights, &to->down);
 }
 
-/* Sets layer->format to the formats of these placements, such as "q4_k+q6_k": each once, in the
- * order in which they first appear. */
+/* Appends to layer->format, which starts empty, the formats of these placements' matrices, such as
+ * "q4_k+q6_k": each once, in the order in which they first appear. */
 static void name_formats(const struct placement *placements, size_t count, struct layer *layer)
 {
     bool listed[FORMAT_COUNT] = {0};
@@ -95,8 +95,8 @@ static void plan_routed(struct model *model, const struct stored_layer *from,
     name_formats(placements, count, to);
 }
 
-/* Adds a whole layer to the layout. The router and the shared expert's gate are always f32. False
- * if memory ran out. */
+/* Gives the layer its settings and a new array of experts, and adds all its weights to the layout.
+ * The router and the shared expert's gate are always f32. False if memory ran out. */
 static bool plan_layer(struct model *model, const struct stored_layer *from,
                        enum moed_weights weights, struct layer *to)
 {
@@ -129,7 +129,8 @@ static bool plan_layer(struct model *model, const struct stored_layer *from,
     return true;
 }
 
-/* Allocates the model's arrays, and plans every layer. False if memory ran out. */
+/* Gives the model its checkpoint and isa, allocates its arrays, and plans every layer, noting where
+ * each one's placements begin. False if memory ran out. */
 static bool plan_layers(struct model *model, const struct checkpoint *checkpoint,
                         const struct isa *isa, enum moed_weights weights)
 {
@@ -182,8 +183,8 @@ static enum status identify_layer(const struct model *model, size_t i, struct er
     return OK;
 }
 
-/* Identifies every layer. That takes many small reads of the files, so the threads share the
- * layers. The first layer that fails is done again, to get its error message. */
+/* Sets every layer's fingerprints and ETag. That takes many small reads of the files, so the
+ * threads share the layers. The first layer that fails is done again, to get its error message. */
 static enum status identify_layers(const struct model *model, unsigned threads, struct error *err)
 {
     size_t failed = SIZE_MAX;

@@ -17,7 +17,8 @@ struct model {
 };
 
 /* The format and shape that a stored matrix gets in memory, under this --weights choice and
- * instruction set. The result has no panels yet. */
+ * instruction set. The result has no panels yet. bf16 becomes 12-bit bf16 if the instruction set
+ * packs it, unless weights is MOED_WEIGHTS_BF16_PLAIN. */
 struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights weights,
                                  const struct isa *isa);
 
@@ -31,6 +32,7 @@ MUST_CHECK enum status model_plan(const struct checkpoint *checkpoint, enum moed
 MUST_CHECK enum status model_load(struct model *model, unsigned threads, load_progress *progress,
                                   void *context, struct error *err);
 
+/* Frees the model and its weights, but not its checkpoint. model may be NULL. */
 void model_destroy(struct model *model);
 
 /* The layer with this index in the checkpoint, or NULL if it was not chosen. */

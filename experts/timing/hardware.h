@@ -14,9 +14,12 @@ struct bandwidth_probe {
  * threads. Only a few CPUs with stacked cache have more. */
 size_t hardware_cache_bound(unsigned threads);
 
-/* Allocates the buffer, and has the threads write all of it, so that its pages exist. */
+/* Allocates a buffer of four times hardware_cache_bound, and has the threads write all of it, so
+ * that its pages exist. */
 MUST_CHECK enum status probe_create(unsigned threads, struct bandwidth_probe *probe,
                                     struct error *err);
+
+/* Frees the probe's buffer. */
 void probe_destroy(struct bandwidth_probe *probe);
 
 /* Reads the whole buffer on all its threads, and returns the bytes read per second. That also

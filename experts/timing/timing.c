@@ -22,14 +22,15 @@ static int ascending(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* The median of the values, which are left sorted. */
+/* The median of the values (the upper one, of an even count), which are left sorted. */
 static double median(double *values, size_t count)
 {
     qsort(values, count, sizeof *values, ascending);
     return values[count / 2];
 }
 
-/* Fills x with normally distributed tokens, which differ for each run and batch size. */
+/* Fills x with normally distributed tokens, which differ for each run and batch size. With
+ * same_experts, all of a batch's tokens are equal. */
 static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tokens, size_t d_model,
                         float *x)
 {
@@ -41,7 +42,7 @@ static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tok
 
 /* Gives each of the span's tokens top_k different random experts, of equal weight. Each expert in
  * turn is taken with the probability (experts still wanted) / (experts still left), which makes
- * every set equally likely. */
+ * every set equally likely. With same_experts, all tokens get the same set. */
 static void draw_routing(const struct timing_setup *setup, size_t run, unsigned experts,
                          struct moed_span *span)
 {
@@ -61,8 +62,9 @@ static void draw_routing(const struct timing_setup *setup, size_t run, unsigned 
     }
 }
 
-/* Counts the work of the batch that plan describes: the bytes of weights that it must read, each
- * expert's once, and the experts' arithmetic operations. */
+/* Counts the work of the batch that plan describes: the bytes of weights that it must read (the
+ * router's, and each used expert's once), and the experts' operations, at two for each
+ * multiply-add. */
 static void count_work(const struct layer *layer, const struct plan *plan, double *bytes,
                        double *operations)
 {
@@ -96,8 +98,9 @@ static struct rates measure_rates(const struct timing_setup *setup, const struct
     return (struct rates){probe_bandwidth(setup->probe), peak};
 }
 
-/* Fits a span to a layer. If the layer routes by token id, the span is to be given random experts.
- * If its experts are latent, they run alone. */
+/* The span, fitted to a layer: it gets the layer's top_k, and its x as the router's input too. If
+ * the layer's experts are latent, they run alone. If they run alone, or the layer routes by token
+ * id, the span is marked as routed, so that the caller draws its experts. */
 static struct moed_span span_for(const struct layer *layer, struct moed_span span)
 {
     span.top_k = layer->rule.top_k;
@@ -108,8 +111,10 @@ static struct moed_span span_for(const struct layer *layer, struct moed_span spa
     return span;
 }
 
-/* Runs batches until the time is up, records the figures of each, and returns the number of runs. A
- * model that could stay in the caches is evicted before every run, by measuring the rates. */
+/* Runs batches of random tokens through the layers in turn until the time is up (FEWEST_RUNS to
+ * MOST_RUNS of them), records the figures of each, and returns the number of runs. The hardware's
+ * rates are measured again between runs; for a model that could stay in the caches, before every
+ * run, which evicts it. */
 static size_t collect(const struct timing_setup *setup, struct moed_span asked, float *x,
                       double figures[FIGURES][MOST_RUNS])
 {
