@@ -23,3 +23,11 @@ void add_decoder(struct reader *r, const char *count_key, struct model_config *c
     for (unsigned i = config->encoder_layers; i < config->layers; i++)
         config->servable[i] = true;
 }
+
+void read_hash_layers(struct reader *r, struct setting count, struct model_config *config)
+{
+    unsigned layers = reader_count(r, count, 0, MOED_MAX_LAYERS);
+
+    for (unsigned i = 0; i < layers; i++)
+        config->by_layer[i].by_token_id = true;
+}

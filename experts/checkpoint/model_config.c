@@ -39,31 +39,6 @@ static void read_activation(struct reader *r, const struct family *f, struct mod
     }
 }
 
-struct moed_activation model_config_activation(const struct model_config *config, unsigned layer,
-                                               bool shared)
-{
-    struct moed_activation activation = config->activation;
-
-    activation.limit =
-        shared ? config->by_layer[layer].shared_limit : config->by_layer[layer].limit;
-    return activation;
-}
-
-struct routing_rule model_config_rule(const struct model_config *config, unsigned layer)
-{
-    const struct layer_config *own = &config->by_layer[layer];
-    struct routing_rule rule = config->rule;
-
-    rule.experts = own->experts ? own->experts : rule.experts;
-    rule.top_k = own->top_k ? own->top_k : rule.top_k;
-    return rule;
-}
-
-size_t model_config_d_hidden(const struct model_config *config, unsigned layer)
-{
-    return config->by_layer[layer].d_hidden ? config->by_layer[layer].d_hidden : config->d_hidden;
-}
-
 /* Reads a count of up to most, for which an absent key and 0 both mean 1. */
 static unsigned count_or_one(struct reader *r, struct setting setting, unsigned most)
 {
@@ -190,14 +165,6 @@ static void read_schedule(struct reader *r, const struct family *f, struct model
                               : moe ? lists_index(moe, i)
                                     : i >= first && in_period && !lists_index(dense, i);
     }
-}
-
-void read_hash_layers(struct reader *r, struct setting count, struct model_config *config)
-{
-    unsigned layers = reader_count(r, count, 0, MOED_MAX_LAYERS);
-
-    for (unsigned i = 0; i < layers; i++)
-        config->by_layer[i].by_token_id = true;
 }
 
 /* A layer's entry in a list of counts, or 0 if the setting is no list. Where only the tensors tell

@@ -91,14 +91,33 @@ struct model_config {
 };
 
 /* The activation of a layer's routed experts, or of its shared one, with that layer's clamp. */
-struct moed_activation model_config_activation(const struct model_config *config, unsigned layer,
-                                               bool shared);
+static inline struct moed_activation model_config_activation(const struct model_config *config,
+                                                             unsigned layer, bool shared)
+{
+    struct moed_activation activation = config->activation;
+
+    activation.limit =
+        shared ? config->by_layer[layer].shared_limit : config->by_layer[layer].limit;
+    return activation;
+}
 
 /* A layer's routing rule, with its own number of experts and its own top_k. */
-struct routing_rule model_config_rule(const struct model_config *config, unsigned layer);
+static inline struct routing_rule model_config_rule(const struct model_config *config,
+                                                    unsigned layer)
+{
+    const struct layer_config *own = &config->by_layer[layer];
+    struct routing_rule rule = config->rule;
+
+    rule.experts = own->experts ? own->experts : rule.experts;
+    rule.top_k = own->top_k ? own->top_k : rule.top_k;
+    return rule;
+}
 
 /* The width of a layer's routed experts, or WIDTH_AS_STORED. */
-size_t model_config_d_hidden(const struct model_config *config, unsigned layer);
+static inline size_t model_config_d_hidden(const struct model_config *config, unsigned layer)
+{
+    return config->by_layer[layer].d_hidden ? config->by_layer[layer].d_hidden : config->d_hidden;
+}
 
 /* Fills config from a parsed config.json, of a known family or hand-written. path is for messages.
  * The quantization settings are read and checked only if with_weights is set. */

@@ -90,8 +90,17 @@ static void plan_routed(struct model *model, const struct stored_layer *from,
         plan_expert(model, &from->experts[e], weights, &to->experts[e]);
 
     size_t count = (size_t)(model->layout.placements + model->layout.count - placements);
-    for (size_t i = 0; i < count; i++)
-        placements[i].leader = &placements[i % (count / from->rule.experts)];
+    const size_t per_expert = has_matrix(&to->experts->gate) ? 3 : 2;
+    struct placement *leaders[MOED_PROJECTION_COUNT] = {0};
+
+    /* Only the matrices are counted, since some experts may have vectors that others lack. */
+    for (size_t i = 0, matrices = 0; i < count; i++) {
+        if (!placements[i].matrix)
+            continue;
+        if (matrices < per_expert)
+            leaders[matrices] = &placements[i];
+        placements[i].leader = leaders[matrices++ % per_expert];
+    }
     name_formats(placements, count, to);
 }
 
