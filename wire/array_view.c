@@ -154,7 +154,8 @@ static ALWAYS_INLINE void widen_as(struct widening *w, size_t piece, loader *loa
         w->not_finite = true;
 }
 
-/* Calls widen_as with the loader for the array's type. A worker may run it. */
+/* Converts one piece of the array's rows to f32, and sets not_finite in the struct widening if a
+ * value is NaN or infinite. A worker may run it. */
 static void widen_piece(void *context, size_t piece)
 {
     struct widening *w = context;

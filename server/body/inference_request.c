@@ -269,7 +269,8 @@ static enum status read_raw(struct inference_body *reading, struct error *err)
 
 /* Reads an infer request's body into the request: the JSON, and then the binary tensors. Without a
  * length from JSON_LENGTH_HEADER the whole body is JSON, and with a length of 0 it is raw FP32
- * tokens. An empty body is refused. */
+ * tokens. An empty body is refused. The route has put that length into request->notes, and checked
+ * it against the body's size. */
 static enum status decode(const char *body, size_t size, struct request *request, struct error *err)
 {
     const json_t *stated = json_object_get(request->notes, JSON_LENGTH_HEADER);

@@ -156,7 +156,8 @@ static enum status check_forward_inputs(const struct request *request, struct er
     return OK;
 }
 
-/* Checks that the router gets the token_ids or router_tokens that it needs. Any layer accepts
+/* Checks that the router gets the token_ids or router_tokens that it needs, unless the request
+ * names its own experts and so skips the router. Any layer accepts
  * token_ids, so that a client can send the same keys to each. But router_tokens are refused where
  * the layer never reads them, and so is exclude where token ids choose the experts. */
 static enum status check_router_inputs(const struct request *request, struct error *err)
