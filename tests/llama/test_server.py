@@ -28,9 +28,10 @@ def llama_server(model, log, *arguments, **settings):
 
 
 def chat(client, user=0):
+    """These prompts lead to no near tie between two tokens, which rounding could flip."""
     stream = client.chat.completions.create(
         model="any",
-        messages=[{"role": "user", "content": f"{user} is asking " * (user + 1)}],
+        messages=[{"role": "user", "content": f"{user} talks " * (user + 1)}],
         max_tokens=REPLY_TOKENS,
         temperature=0,
         stream=True,
