@@ -20,8 +20,7 @@ static const char dense_stems[] =
     "ffn_gate_inp ffn_gate ffn_up ffn_down ffn_gate_shexp ffn_up_shexp ffn_down_shexp "
     "ffn_gate_chexps ffn_up_chexps ffn_down_chexps ffn_latent_up ffn_latent_down";
 
-/* token_embd is offered for a product only as the second copy that tied embeddings use as a head.
- */
+/* token_embd is offered for a product only as the copy that tied embeddings use as a head. */
 static const char head_stems[] = "output token_embd";
 
 /* A model that has tensors named decision.* also reads rows of its head. They are offered after the

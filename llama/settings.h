@@ -6,10 +6,9 @@
 #include "wire/client.h"
 
 struct plugin_settings {
-    bool dense; /* whether to take the dense matrices too; MOED_DENSE=0 turns this off */
-    size_t
-        max_bytes;   /* MOED_MAX_MIB: the most memory for one model's weights; 0 if it is not set */
-    const char *isa; /* MOED_ISA, or NULL */
+    bool dense;       /* whether to take the dense matrices too; MOED_DENSE=0 turns this off */
+    size_t max_bytes; /* MOED_MAX_MIB: the most memory for a model's weights, or 0 */
+    const char *isa;  /* MOED_ISA, or NULL */
 
     struct endpoint daemon; /* its url is MOED_URL, or NULL to run the experts in this process */
     long wait_seconds;      /* MOED_WAIT: how long a request waits for a daemon that is away */

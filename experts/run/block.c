@@ -156,11 +156,9 @@ static void write_outputs(struct latent_batch *batch)
 
         for (size_t i = 0; has_shared && i < d_model; i++)
             sums[i] += ws->latent.tokens[token * d_model + i];
-        if (ws->isa->ops->copy_finite(place.span->y + place.index * d_model, sums, d_model,
-                                      PANEL_ROWS))
-            continue;
-#pragma omp critical(overflow)
-        place.span->overflow = min_size(place.span->overflow, place.index);
+        if (!ws->isa->ops->copy_finite(place.span->y + place.index * d_model, sums, d_model,
+                                       PANEL_ROWS))
+            note_overflow(place);
     }
 }
 

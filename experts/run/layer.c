@@ -25,14 +25,6 @@ static bool runs_shared(const struct layer *layer, const struct moed_span *span)
     return span->y && span->operation != MOED_EXPERTS && has_matrix(&layer->shared.up);
 }
 
-/* Records in the token's span that the token, or its result, is not finite. The span keeps the
- * lowest such index, and any thread may call this. */
-static void note_overflow(struct place place)
-{
-#pragma omp critical(overflow)
-    place.span->overflow = min_size(place.span->overflow, place.index);
-}
-
 /* Cuts the logits into tasks. Each run of ROUTER_TOKENS tokens is two items: the even one for the
  * router's matrix, and the odd one for the shared expert's gate. */
 static void schedule_router(const struct batch *batch)

@@ -23,6 +23,14 @@ struct place {
     uint32_t index, first_pair;
 };
 
+/* Records in the token's span that the token, or its result, is not finite. The span keeps the
+ * lowest such index, and any thread may call this. */
+static inline void note_overflow(struct place place)
+{
+#pragma omp critical(overflow)
+    place.span->overflow = min_size(place.span->overflow, place.index);
+}
+
 /* One thread's own memory. */
 struct scratch {
     _Alignas(CACHE_LINE) uint8_t *gathered; /* [step][token] blocks */
