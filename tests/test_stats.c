@@ -57,6 +57,8 @@ static void test_stats_count_answered_forwards(void **state)
     assert_member(batches, "counts", "[3,1,0,0,0,0,0,0,0,0,0,0,0,0]");
     assert_member(batches, "sum", "5.0");
     assert_member(batches, "p50", "1.0");
+    assert_member(stats, "batches", "4");
+    assert_member(json_object_get(stats, "batch_requests"), "sum", "4.0");
     json_decref(stats);
 }
 
@@ -73,6 +75,7 @@ static void test_metrics_say_the_same(void **state)
         "\nmoed_expert_tokens_total{layer=\"0\",expert=\"7\"} 3\n",
         "\nmoed_batch_tokens_bucket{le=\"1\"} 3\n",
         "\nmoed_batch_tokens_bucket{le=\"2\"} 4\n",
+        "\nmoed_batch_requests_bucket{le=\"1\"} 4\n",
         "\nmoed_request_duration_seconds_bucket{le=\"+Inf\"} 3\n",
         "\nmoed_ready 1\n",
     };

@@ -140,6 +140,7 @@ static void write_summary(FILE *out, const void *context)
     write_histogram(out, "moed_queue_duration_seconds", &stats->queue_seconds,
                     "Time that an answered forward request spent waiting to run.");
     write_histogram(out, "moed_batch_tokens", &stats->batch_tokens, "Tokens in a batch.");
+    write_histogram(out, "moed_batch_requests", &stats->batch_requests, "Requests in a batch.");
     write_histogram(out, "moed_batch_duration_seconds", &stats->batch_seconds,
                     "Time to compute a batch.");
     write_tokens(out, stats);

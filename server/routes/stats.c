@@ -119,7 +119,9 @@ static void write_stats(FILE *out, const void *context)
             service->limits.buffer_bytes);
     write_histogram(out, "latency_seconds", &stats->latency_seconds);
     write_histogram(out, "queue_seconds", &stats->queue_seconds);
+    fprintf(out, "\"batches\":%" PRIu64 ",", histogram_read(&stats->batch_requests).count);
     write_histogram(out, "batch_tokens", &stats->batch_tokens);
+    write_histogram(out, "batch_requests", &stats->batch_requests);
     write_histogram(out, "batch_seconds", &stats->batch_seconds);
     write_layers(out, stats);
     fputs("}\n", out);

@@ -18,7 +18,7 @@ static const double second_bounds[] = {
     10,   15,     20,   30,   50,   70,
 };
 // clang-format on
-static const double token_bounds[] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
+static const double size_bounds[] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
 
 _Static_assert(COUNT_OF(second_bounds) <= MAX_BOUNDS, "a histogram must hold its buckets");
 
@@ -57,8 +57,8 @@ struct stats *stats_create(const struct moed_model_info *model)
     stats->started = clock_now();
     stats->latency_seconds = stats->queue_seconds = stats->batch_seconds =
         (struct histogram){.bounds = second_bounds, .bound_count = COUNT_OF(second_bounds)};
-    stats->batch_tokens =
-        (struct histogram){.bounds = token_bounds, .bound_count = COUNT_OF(token_bounds)};
+    stats->batch_tokens = stats->batch_requests =
+        (struct histogram){.bounds = size_bounds, .bound_count = COUNT_OF(size_bounds)};
 
     for (size_t i = 0; i < model->layer_count; i++) {
         struct layer_stats *layer = &stats->layers[i];
@@ -98,5 +98,6 @@ void stats_count_batch(struct stats *stats, const struct moed_span *spans, size_
     for (size_t i = 0; i < span_count; i++)
         tokens += spans[i].tokens;
     histogram_add(&stats->batch_tokens, (double)tokens);
+    histogram_add(&stats->batch_requests, (double)span_count);
     histogram_add(&stats->batch_seconds, seconds);
 }

@@ -41,7 +41,7 @@ struct stats {
 
     _Atomic uint64_t responses[CALL_KINDS][STATUS_CODES];
     struct histogram latency_seconds, queue_seconds; /* of the requests that layer_stats counts */
-    struct histogram batch_tokens, batch_seconds;
+    struct histogram batch_tokens, batch_requests, batch_seconds;
     struct layer_stats layers[]; /* one for each of the model's */
 };
 
@@ -53,6 +53,6 @@ void stats_destroy(struct stats *stats);
 void stats_count_forward(struct stats *stats, const struct moed_layer_info *layer,
                          const struct moed_span *span, double seconds, double queue_seconds);
 
-/* Counts the size and the duration of one batch. */
+/* Counts one batch's tokens, its duration, and its requests, of which each has one span. */
 void stats_count_batch(struct stats *stats, const struct moed_span *spans, size_t span_count,
                        double seconds);
