@@ -111,8 +111,7 @@ static void assert_holds(const struct matrix *m, const char *name, enum format_i
     assert_int_equal(m->format, format);
     for (size_t r = 0; r < round_up(m->rows, PANEL_ROWS); r++) {
         for (size_t c = 0; c < round_up(m->cols, STEP); c++) {
-            const uint8_t *words =
-                m->panels + r / PANEL_ROWS * m->panel_bytes + c / per_word * WORD_PLANE;
+            const uint8_t *words = matrix_panel(m, r / PANEL_ROWS) + c / per_word * WORD_PLANE;
             float value = 0; /* a bf16 is its upper half */
 
             memcpy((char *)(&value + 1) - size, words + r % PANEL_ROWS * 4 + c % per_word * size,

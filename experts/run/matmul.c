@@ -17,17 +17,19 @@ void matmul_warm(const uint8_t *first, size_t bytes)
 static void run_slab(const struct matmul *job, size_t begin, size_t end)
 {
     const struct matrix *m = job->matrix;
-    const uint8_t *first = m->panels + job->first_panel * m->panel_bytes;
+    const uint8_t *first = matrix_panel(m, job->first_panel);
     size_t from = matrix_step_offset(m, begin), to = matrix_step_offset(m, end);
     const uint8_t *next_slab = end < matrix_steps(m) ? first + to : job->next;
     size_t block_bytes = operand_bytes(job->kernel->operand);
     size_t share = even_share(job->tokens, TILE_TOKENS);
     struct tile tile = {.group_steps = m->group / STEP, .x_stride = job->tokens * block_bytes};
 
+    tile.next = first + from;
     for (size_t p = 0; p < job->panels; p++) {
-        tile.weights = first + p * m->panel_bytes + from;
+        tile.weights = tile.next;
         tile.end = tile.weights + (to - from);
-        tile.next = p + 1 < job->panels ? tile.weights + m->panel_bytes : next_slab;
+        tile.next =
+            p + 1 < job->panels ? matrix_panel(m, job->first_panel + p + 1) + from : next_slab;
         for (size_t t = 0; t < job->tokens; t += share) {
             tile.tokens = min_size(share, job->tokens - t);
             tile.x = job->x + begin * tile.x_stride + t * block_bytes;

@@ -109,7 +109,7 @@ static size_t multiply(const struct pass *pass, struct task task, float *sums)
     const struct matrix *m = &projection_of(pass, bundle->expert)->matrix;
     size_t overflow = SIZE_MAX;
 
-    matmul_warm(m->panels + task.first_panel * m->panel_bytes, m->panel_bytes);
+    matmul_warm(matrix_panel(m, task.first_panel), m->panel_bytes);
     matmul(&(struct matmul){
         .matrix = m,
         .kernel = isa_kernel(ws->isa, m->format),

@@ -7,7 +7,7 @@
 
 static const uint8_t *panel_at(const struct projection *projection, size_t panel)
 {
-    return projection->matrix.panels + panel * projection->matrix.panel_bytes;
+    return matrix_panel(&projection->matrix, panel);
 }
 
 /* The matmul for a task's panels of a projection. The caller still has to set its inputs. */

@@ -101,7 +101,7 @@ static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const st
 /* Where the step that starts at [top][left] begins in memory, or its header if it has one. */
 static ALWAYS_INLINE uint8_t *place_of(const struct matrix *m, size_t top, size_t left)
 {
-    return m->panels + top / PANEL_ROWS * m->panel_bytes + matrix_step_offset(m, left / STEP);
+    return matrix_panel(m, top / PANEL_ROWS) + matrix_step_offset(m, left / STEP);
 }
 
 PER_CPU void pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step,
