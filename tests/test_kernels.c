@@ -5,6 +5,7 @@
 
 #include "base/half.h"
 #include "experts/run/matmul.h"
+#include "experts/storage/narrow.h"
 #include "tests/support/synthetic.h"
 #include "tests/support/test.h"
 
@@ -128,6 +129,38 @@ static void every_finite_e4m3_code_is_exact(UNUSED void **state)
     synthetic_destroy(&w);
 }
 
+/* Draws an f32 matrix, and cuts its weights to bf16's precision if asked. */
+static struct synthetic draw_router(bool as_bf16)
+{
+    struct synthetic w = synthetic_create(FORMAT_F32, 70, 300, STEP);
+    uint32_t *words = (void *)w.matrix.panels;
+
+    for (size_t i = 0; as_bf16 && i < matrix_bytes(&w.matrix) / sizeof *words; i++)
+        words[i] &= 0xffff0000;
+    return w;
+}
+
+static void a_router_is_narrowed_only_if_no_logit_changes(UNUSED void **state)
+{
+    static float wide_sums[COUNT_OF(sums)];
+
+    draw_inputs(9, 300, false);
+    for (size_t i = 0; isa_available(i); i++) {
+        for (size_t tokens = 1; tokens <= 9; tokens += 4) {
+            const bool exact = tokens != 5;
+            struct synthetic w = draw_router(exact);
+
+            multiply(isa_available(i), &w.matrix, 0, tokens);
+            memcpy(wide_sums, sums, sizeof sums);
+            narrow_if_exact(&w.matrix);
+            assert_int_equal(w.matrix.format, exact ? FORMAT_BF16 : FORMAT_F32);
+            multiply(isa_for_f32_tokens(isa_available(i), w.matrix.format), &w.matrix, 0, tokens);
+            assert_memory_equal(sums, wide_sums, sizeof sums);
+            synthetic_destroy(&w);
+        }
+    }
+}
+
 static void check_activation(const struct isa *isa, struct moed_activation a, bool gated)
 {
     enum { BLOCKS = 40, VALUES = BLOCKS * STEP };
@@ -219,6 +252,7 @@ int main(void)
         cmocka_unit_test(long_rows_are_cut_without_changing_a_bit),
         cmocka_unit_test(the_largest_products_do_not_saturate),
         cmocka_unit_test(every_finite_e4m3_code_is_exact),
+        cmocka_unit_test(a_router_is_narrowed_only_if_no_logit_changes),
         cmocka_unit_test(activations_match_their_definitions),
         cmocka_unit_test(inputs_round_to_nearest_and_keep_an_overflow),
         cmocka_unit_test(a_cap_chooses_its_own_set),

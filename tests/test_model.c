@@ -131,7 +131,7 @@ static void every_tensor_reaches_its_place(void **state)
 
         assert_null(model_layer(model, 0));
         assert_string_equal(loaded->format, formats[format].name);
-        assert_holds(&loaded->router.matrix, "router", FORMAT_F32);
+        assert_holds(&loaded->router.matrix, "router", FORMAT_BF16);
         assert_true(loaded->selection_bias[2] == weight("selection", 0, 2));
         assert_int_equal(loaded->shared.up.matrix.rows, 0);
         for (size_t e = 0; e < EXPERTS; e++) {

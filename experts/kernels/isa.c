@@ -118,6 +118,13 @@ const struct kernel *isa_kernel(const struct isa *isa, enum format_id format)
     return &isa->kernels[format];
 }
 
+const struct isa *isa_for_f32_tokens(const struct isa *isa, enum format_id format)
+{
+    while (isa_kernel(isa, format)->operand != OPERAND_F32)
+        isa = isa->base;
+    return isa;
+}
+
 const char *isa_kernel_name(const struct isa *isa, enum format_id format)
 {
     return isa_kernel(isa, format)->name;

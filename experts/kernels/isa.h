@@ -20,5 +20,10 @@ const char *isa_name(const struct isa *isa);
  * That holds for every set but portable. */
 bool isa_packs_bf16(const struct isa *isa);
 
+/* The set, or else its nearest base, whose kernel for a floating-point format takes tokens as f32
+ * and so does not round them. That kernel gives the same bits as the f32 kernel on equal weights.
+ */
+const struct isa *isa_for_f32_tokens(const struct isa *isa, enum format_id format);
+
 /* The name of the kernel that multiplies this format, such as "bf16/avx2". */
 const char *isa_kernel_name(const struct isa *isa, enum format_id format);

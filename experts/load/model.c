@@ -8,6 +8,7 @@
 #include "base/pages.h"
 #include "experts/load/fingerprint.h"
 #include "experts/load/gaps.h"
+#include "experts/storage/narrow.h"
 
 /* Upper bounds. An expert has a matrix, a bias, a scale and an order for each of three projections.
  * A layer also has up to four other projections, three vectors for its router, and a table. */
@@ -105,7 +106,7 @@ static void plan_routed(struct model *model, const struct stored_layer *from,
 }
 
 /* Gives the layer its settings and a new array of experts, and adds all its weights to the layout.
- * The router and the shared expert's gate are always f32. False if memory ran out. */
+ * The router and the shared expert's gate are planned as f32. False if memory ran out. */
 static bool plan_layer(struct model *model, const struct stored_layer *from,
                        enum moed_weights weights, struct layer *to)
 {
@@ -214,6 +215,9 @@ enum status model_load(struct model *model, unsigned threads, load_progress *pro
                     model->layout.bytes);
     TRY(loader_fill(&model->layout, model->block, threads, progress, context, err));
     TRY(refuse_gaps(model->checkpoint, &model->layout, err));
+#pragma omp parallel for num_threads(threads)
+    for (size_t i = 0; i < model->layer_count; i++)
+        narrow_if_exact(&model->layers[i].router.matrix);
     return identify_layers(model, threads, err);
 }
 

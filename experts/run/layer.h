@@ -33,7 +33,7 @@ struct layer {
     size_t d_model;
 
     struct routing_rule rule;
-    struct projection router;    /* f32 [experts][d_model]; a dense layer has none */
+    struct projection router;    /* f32 or bf16 [experts][d_model]; a dense layer has none */
     const float *selection_bias; /* NULL or [experts] */
     bool weights_scale_input;    /* routing weights multiply an expert's input, not its output */
 

@@ -189,7 +189,9 @@ void project_logits(const struct worker *worker, const struct projection *projec
 {
     struct matmul job = job_for(worker, projection, task, count, worker->scratch->up);
     size_t row_panels = matrix_panels(&projection->matrix);
+    const enum format_id format = projection->matrix.format;
 
+    job.kernel = isa_kernel(isa_for_f32_tokens(worker->ws->isa, format), format);
     job.x = worker->layer->router_norm
                 ? gather_normalized(worker, first, count)
                 : gather(worker, projection, &job, worker->ws->in_order + first);
