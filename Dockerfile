@@ -2,7 +2,8 @@
 # image for every CPU of its architecture: the kernels are picked at the start.
 FROM debian:bookworm-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \
-        gcc libc6-dev make pkg-config libmicrohttpd-dev libjansson-dev libcurl4-openssl-dev
+        gcc libc6-dev make pkg-config libmicrohttpd-dev libjansson-dev libhwloc-dev \
+        libcurl4-openssl-dev
 COPY . /src
 RUN make -C /src CFLAGS=-O2 LDFLAGS=-s
 
@@ -15,7 +16,7 @@ RUN variants=$([ "$(uname -m)" = x86_64 ] && echo ON || echo OFF) \
 
 FROM debian:bookworm-slim AS chat
 RUN apt-get update && apt-get install -y --no-install-recommends \
-        libgomp1 libjansson4 curl ca-certificates \
+        libgomp1 libjansson4 libhwloc15 curl ca-certificates \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 COPY --from=build-chat /src/build/llama.cpp-build/bin /opt/llama.cpp
 COPY --from=build-chat /src/build/llama.cpp/LICENSE /opt/llama.cpp/
@@ -31,7 +32,7 @@ ENTRYPOINT ["sh", "-c", ": ${LLAMA_API_KEY?give a key, or an empty one to serve 
 
 FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \
-        libgomp1 libmicrohttpd12 libjansson4 curl ca-certificates \
+        libgomp1 libmicrohttpd12 libjansson4 libhwloc15 curl ca-certificates \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 COPY --from=build /src/build/moed /src/build/moed-load /usr/local/bin/
 

@@ -31,7 +31,8 @@ clean: ## Remove all that was built
 REQUIRE := config/make/require $(if $(filter-out all install uninstall $(BUILD)/%,$(MAKECMDGOALS)),--install)
 PACKAGES := $(if $(shell command -v $(firstword $(CC))),,gcc libc6-dev) \
             $(if $(findstring clang,$(CC)),libomp-dev) \
-            pkg-config libmicrohttpd-dev libgnutls28-dev libjansson-dev libcurl4-openssl-dev
+            pkg-config libmicrohttpd-dev libgnutls28-dev libjansson-dev libhwloc-dev \
+            libcurl4-openssl-dev
 export UNPACKED := $(abspath $(BUILD))/unpacked
 export PATH := $(PATH):$(UNPACKED)/usr/bin:$(UNPACKED)/usr/sbin
 
@@ -56,7 +57,7 @@ $(VENV)/bin/uv:
 KERNELS_x86_64  := experts/kernels/x86
 KERNELS_aarch64 := experts/kernels/arm
 ENGINE_DIRS  := base wire router experts/formats experts/kernels $(KERNELS_$(ARCH)) \
-                $(addprefix experts/,storage checkpoint run load api)
+                $(addprefix experts/,storage checkpoint threads run load api)
 PROGRAM_DIRS := experts/timing config $(addprefix server/,work body http routes commands)
 DIRS := $(ENGINE_DIRS) $(PROGRAM_DIRS)
 
@@ -69,7 +70,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvl
 # The programs and the shared library are linked from the same position-independent objects.
 MOED_CFLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno \
                -fno-trapping-math -fPIC -fno-semantic-interposition $(WARNINGS)
-ENGINE_LIBS = -fopenmp $(shell pkg-config --libs jansson) -lm
+ENGINE_LIBS = -fopenmp $(shell pkg-config --libs jansson hwloc) -lm
 HTTP_LIBS   = $(shell pkg-config --libs libmicrohttpd gnutls)
 CURL_LIBS   = $(shell pkg-config --libs libcurl)
 
@@ -167,10 +168,10 @@ ARM_TESTS := kernels layer router $(filter library_%,$(TESTS)) storage fixtures
 
 test-arm: ## Run the engine's tests for 64-bit Arm, under QEMU
 	$(REQUIRE) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 \
-	    libjansson-dev:arm64 libgomp1:arm64
+	    libjansson-dev:arm64 libhwloc-dev:arm64 libgomp1:arm64
 	EMULATOR=qemu-aarch64 $(MAKE) test TESTS="$(ARM_TESTS)" BUILD=$(BUILD)/arm \
 	    CC=aarch64-linux-gnu-gcc PROGRAMS= ARCHIVES=$(BUILD)/arm/libmoed.a HTTP_LIBS= CURL_LIBS= \
-	    ENGINE_LIBS="-fopenmp -ljansson -lm" SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
+	    ENGINE_LIBS="-fopenmp -ljansson -lhwloc -lm" SUPPORT="$(filter-out tests/support/daemon%,$(SUPPORT))"
 
 include config/make/lint.mk config/make/stress.mk config/deploy/deploy.mk bench/bench.mk python/python.mk
 

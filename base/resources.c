@@ -2,7 +2,6 @@
 
 #include <limits.h>
 #include <math.h>
-#include <omp.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -93,9 +92,9 @@ static double tightest(const char *root, const char *controller, read_limit *rea
     return limit;
 }
 
-unsigned usable_cpus(const char *root)
+unsigned cpu_quota(const char *root)
 {
-    return (unsigned)fmax(1, fmin(omp_get_num_procs(), tightest(root, "cpu", cpu_limit)));
+    return (unsigned)fmax(1, fmin(UINT_MAX, tightest(root, "cpu", cpu_limit)));
 }
 
 struct memory_limit usable_memory(const char *root)

@@ -6,8 +6,8 @@
 
 #include <stddef.h>
 
-/* The lesser of the affinity mask and the cgroups' CPU quota, rounded down; at least 1. */
-unsigned usable_cpus(const char *root);
+/* The CPUs that the cgroups' quota pays for, rounded down, and at least 1; UINT_MAX without one. */
+unsigned cpu_quota(const char *root);
 
 struct memory_limit {
     size_t bytes;

@@ -1,7 +1,6 @@
 #include "config/options.h"
 
 #include "base/log.h"
-#include "base/resources.h"
 #include "base/text.h"
 #include "config/settings.h"
 
@@ -26,7 +25,7 @@ static const struct option rows[] = {
     {"random-weights", "", ALL, NULL,
      "seeded random weights in the shape of any config.json", SWITCH(engine.random_weights)},
     {"threads", "N", ALL, NULL,
-     "compute threads (default: the CPUs that moed may use)", NUMBER(threads, 1, MOED_MAX_THREADS)},
+     "compute threads (default: the cores that moed may use, less 1 in 16)", NUMBER(threads, 1, MOED_MAX_THREADS)},
     {"isa", "NAME", ALL, "auto",
      "cap on the instruction set: portable, avx2, avx512, neon, ...", TEXT(engine.isa)},
     {"max-batch-tokens", "N", SERVE | INSPECT, NULL,
@@ -101,6 +100,14 @@ static bool is_name(const char *text)
     return strcmp(printable, text) == 0;
 }
 
+/* The engine's default, less one core in 16, and at most 8, which are left to the HTTP threads. */
+static unsigned default_threads(void)
+{
+    const unsigned cores = moed_default_threads();
+
+    return cores - (unsigned)min_size(cores / 16, 8);
+}
+
 enum status options_parse(enum command command, char *const *arguments, char *const *environment,
                           struct options *options, struct error *err)
 {
@@ -115,7 +122,7 @@ enum status options_parse(enum command command, char *const *arguments, char *co
         return fail(err, ERR_USAGE, "--name takes one line of UTF-8, of at most %d bytes",
                     MAX_NAME_BYTES);
     if (!options->threads)
-        options->threads = usable_cpus("");
+        options->threads = default_threads();
     return OK;
 }
 

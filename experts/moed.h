@@ -7,7 +7,7 @@
  *
  * A function that can fail returns MOED_OK or another enum moed_status. On failure it writes a line
  * for the user into `error`, which has room for MOED_ERROR_BYTES. The library never prints or
- * exits, and keeps no state outside its handles. Its threads are OpenMP's.
+ * exits. Outside its handles it keeps only the machine's topology. Its threads are OpenMP's.
  *
  * Any number of threads may use a loaded model, a layer or packed matrices at once. A workspace
  * serves one call at a time. Every function that ends in _close or _destroy ignores NULL.
@@ -48,6 +48,26 @@ enum {
 
 /* The library's version, such as "0.1.0". */
 const char *moed_version(void);
+
+/* The machine -------------------------------------------------------------------------------- */
+
+/* What 0 threads means in every call: one for each core that the process may use, within its
+ * cgroup's quota. A hybrid CPU's efficiency cores count only if they are over two thirds of all.
+ * The process's affinity is read once, when the library first needs it. */
+unsigned moed_default_threads(void);
+
+/* The bytes of last-level cache that so many threads can use between them; 0 if it is not known. */
+size_t moed_cache_bytes(unsigned threads);
+
+/* Pins the calling thread, and the OpenMP threads that it leads, for calls with so many threads.
+ * A team that takes over three quarters of the cores gets a core for each thread. A smaller one is
+ * only spread over the caches or NUMA nodes, so that it can share the machine with other processes.
+ * If OMP_PROC_BIND or OMP_PLACES is set, that decides instead. No other call pins a thread. */
+void moed_pin_threads(unsigned threads);
+
+/* Lets the calling thread run on all the process's CPUs. A new thread inherits its creator's pin,
+ * and OMP_PROC_BIND pins the main thread from the start, so call this before creating threads. */
+void moed_unpin_thread(void);
 
 /* Activations -------------------------------------------------------------------------------- */
 
@@ -211,7 +231,7 @@ int moed_estimate(const struct moed_model *model, const struct moed_scenario *sc
  * moed_load. Returning false ends the load with MOED_ERR_CANCELLED. */
 typedef bool moed_progress(void *context, size_t bytes_done);
 
-/* Reads, checks and packs the weights. 0 threads means one for each CPU that the process may use.
+/* Reads, checks and packs the weights. 0 threads means moed_default_threads.
  * progress may be NULL. It refuses a second call, weights too large for the process's memory, and
  * files that have changed since moed_open. After a failure, the model can only be closed. */
 int moed_load(struct moed_model *model, unsigned threads, moed_progress *progress, void *context,
@@ -278,7 +298,7 @@ void moed_layer_destroy(struct moed_layer *layer);
 
 struct moed_workspace;
 
-/* 0 threads means one for each CPU that the process may use. A batch is one pass over the weights,
+/* 0 threads means moed_default_threads. A batch is one pass over the weights,
  * and has at most batch_tokens; 0 means 512.
  *
  * The workspace starts large enough for the model, so running that model's layers allocates

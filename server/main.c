@@ -104,7 +104,10 @@ int main(int count, char **arguments)
     struct options options = {0};
     struct error err;
 
-    json_object_seed(0); /* before there are threads */
+    /* Both must come before there are threads. hwloc's plugins find devices, not CPUs, and they
+     * would load X11, OpenCL and libxml2 into the process. */
+    json_object_seed(0);
+    setenv("HWLOC_PLUGINS_PATH", "", 0);
     enum status status = run(arguments + (count > 0), &options, &err);
     options_release(&options);
     if (status != OK)

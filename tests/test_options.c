@@ -1,5 +1,5 @@
 /* Flags, variables and files; the cgroup's limits; and what is refused before the port opens. */
-#include <omp.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -129,13 +129,13 @@ static void limits_follow_cgroup_v2(void **state)
     write_text("v2/proc/self/cgroup", "0::/pod/box\n");
     write_text("v2/sys/fs/cgroup/pod/box/cpu.max", "max 100000\n");
     write_text("v2/sys/fs/cgroup/pod/box/memory.max", "max\n");
-    assert_int_equal(usable_cpus(scratch_path("v2")), omp_get_num_procs());
+    assert_int_equal(cpu_quota(scratch_path("v2")), UINT_MAX);
     assert_string_equal(usable_memory(scratch_path("v2")).owner, "the machine");
 
     write_text("v2/sys/fs/cgroup/pod/cpu.max", "190000 100000\n");
     write_text("v2/sys/fs/cgroup/pod/memory.max", "300000000\n");
     write_text("v2/sys/fs/cgroup/memory.max", "400000000\n");
-    assert_int_equal(usable_cpus(scratch_path("v2")), 1);
+    assert_int_equal(cpu_quota(scratch_path("v2")), 1);
     assert_int_equal(usable_memory(scratch_path("v2")).bytes, 300000000);
 }
 
@@ -147,12 +147,12 @@ static void limits_follow_cgroup_v1(void **state)
     write_text("v1/sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
     write_text("v1/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
     write_text("v1/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
-    assert_int_equal(usable_cpus(scratch_path("v1")), omp_get_num_procs());
+    assert_int_equal(cpu_quota(scratch_path("v1")), UINT_MAX);
     assert_string_equal(usable_memory(scratch_path("v1")).owner, "the machine");
 
     write_text("v1/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "25000\n");
     write_text("v1/sys/fs/cgroup/memory/memory.limit_in_bytes", "268435456\n");
-    assert_int_equal(usable_cpus(scratch_path("v1")), 1);
+    assert_int_equal(cpu_quota(scratch_path("v1")), 1);
     assert_int_equal(usable_memory(scratch_path("v1")).bytes, 256 * MIB);
 }
 

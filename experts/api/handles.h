@@ -38,7 +38,7 @@ static inline struct error *as_error(char *buffer)
     return (struct error *)buffer;
 }
 
-/* Replaces 0 by the number of CPUs that the process may use. More than MOED_MAX_THREADS is
+/* Replaces 0 by moed_default_threads. More than MOED_MAX_THREADS is
  * ERR_USAGE. */
 MUST_CHECK enum status choose_threads(unsigned *threads, struct error *err);
 

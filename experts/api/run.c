@@ -2,7 +2,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/resources.h"
 #include "experts/api/handles.h"
 #include "experts/run/block.h"
 #include "experts/run/product.h"
@@ -30,7 +29,7 @@ enum status choose_threads(unsigned *threads, struct error *err)
 {
     if (*threads > MOED_MAX_THREADS)
         return fail(err, ERR_USAGE, "%u threads pass the limit of %d", *threads, MOED_MAX_THREADS);
-    *threads = *threads ? *threads : usable_cpus("");
+    *threads = *threads ? *threads : moed_default_threads();
     return OK;
 }
 

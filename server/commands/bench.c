@@ -6,7 +6,6 @@
 #include "experts/api/handles.h"
 #include "experts/timing/timing.h"
 #include "server/commands/commands.h"
-#include "server/work/team.h"
 
 enum { MOST_SIZES = 32, MOST_TOKENS = 1 << 16 };
 
@@ -114,7 +113,7 @@ static enum status bench_model(const struct options *options, const struct sizes
     struct bandwidth_probe probe = {0};
     struct timing_setup setup = {model, NULL, &probe, options->seconds, options->same_experts};
 
-    team_bind(options->threads);
+    moed_pin_threads(options->threads);
     enum status status = moed_load(engine, options->threads, NULL, NULL, err->message);
 
     if (status == OK)

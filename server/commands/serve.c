@@ -17,7 +17,6 @@
 #include "server/http/http.h"
 #include "server/routes/routes.h"
 #include "server/work/compute.h"
-#include "server/work/team.h"
 
 static const double progress_seconds = 2;          /* between lines about the load */
 static const double recount_seconds = 0.002;       /* between checks of the calls still open */
@@ -174,7 +173,7 @@ static enum status run(struct serving *d, struct error *err)
     if (!service->options->engine.model && service->options->log_format == LOG_TEXT)
         d->demo_output = spool_start(STDOUT_FILENO);
 
-    team_bind(service->options->threads); /* a thread started later would inherit one CPU */
+    moed_pin_threads(service->options->threads); /* a thread started later would inherit one CPU */
     enum status status = load(d, err);
     if (status == OK) {
         if (d->demo_output)
@@ -217,7 +216,7 @@ enum status serve(const struct options *options, struct error *err)
     struct serving d = {.service = {.options = options, .routes = routes}};
 
     signals_block();
-    team_unbind();
+    moed_unpin_thread();
     if (!log_start_spool())
         return fail(err, ERR_SYSTEM, "cannot start a thread");
 

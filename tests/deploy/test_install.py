@@ -134,7 +134,7 @@ def test_the_library_exports_its_header_and_neither_prints_nor_speaks_http(prefi
     assert set(run("nm", "--dynamic", "--defined-only", "-j", library).split()) == declared
 
     needed = set(re.findall(r"NEEDED +lib([\w-]+)", run("objdump", "-p", library)))
-    assert "jansson" in needed and needed <= {"jansson", "gomp", "omp", "m", "c"}
+    assert "jansson" in needed and needed <= {"jansson", "hwloc", "gomp", "omp", "m", "c"}
     imported = set(re.findall(r"^\w+", run("nm", "--dynamic", "-uj", library), re.M))
     assert "pread" in imported or "pread64" in imported
     assert not imported & {"stdout", "stderr", "printf", "puts", "write", "exit"}

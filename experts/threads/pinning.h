@@ -1,0 +1,24 @@
+/* pinning.h - keeps a team's threads at their seats, as far as that is polite.
+ *
+ * The kernel now and then puts two busy threads on one core, or moves a thread away from its
+ * weights. Pinning prevents both. But every process chooses the same seats, so small teams that
+ * were pinned to cores would all crowd onto the first few. A thread is therefore held to its core
+ * only if its team takes most of the cores. Otherwise it may roam among the CPUs of its seat's
+ * cache, or of its seat's node, or of the whole machine: the narrowest that the team has a thread
+ * for each of.
+ *
+ * A failure to pin only costs speed, so none is reported.
+ */
+#pragma once
+
+#include "experts/threads/topology.h"
+
+/* The scope within which each thread of such a team is held. */
+enum scope pinning_scope(unsigned threads);
+
+/* Pins the calling thread's OpenMP team of this size. If OMP_PROC_BIND or OMP_PLACES is set, it
+ * decides instead. */
+void pin_team(unsigned threads);
+
+/* Lets the calling thread run on all the CPUs that the process may use. */
+void unpin_thread(void);
