@@ -26,14 +26,20 @@ static double end_of(size_t bucket)
 
 void histogram_add(struct latency_histogram *histogram, double ms)
 {
+    if (isinf(ms)) {
+        histogram->endless++;
+        return;
+    }
     histogram->buckets[bucket_of(ms)]++;
     histogram->count++;
     histogram->sum_ms += ms;
     histogram->max_ms = fmax(histogram->max_ms, ms);
 }
 
-double histogram_at_rank(const struct latency_histogram *histogram, uint64_t rank)
+double histogram_percentile(const struct latency_histogram *histogram, unsigned percent)
 {
+    uint64_t rank = divide_up((histogram->count + histogram->endless) * percent, 100);
+
     if (rank == 0)
         return NAN;
     if (rank > histogram->count)
@@ -43,4 +49,9 @@ double histogram_at_rank(const struct latency_histogram *histogram, uint64_t ran
     for (; rank > histogram->buckets[bucket]; bucket++)
         rank -= histogram->buckets[bucket];
     return fmin(end_of(bucket), histogram->max_ms);
+}
+
+double histogram_mean(const struct latency_histogram *histogram)
+{
+    return histogram->count ? histogram->sum_ms / (double)histogram->count : NAN;
 }

@@ -10,6 +10,7 @@ enum { HISTOGRAM_LEAST_POWER = -10, HISTOGRAM_POWERS = 40, HISTOGRAM_DIVISIONS =
 /* All zeros is an empty histogram. */
 struct latency_histogram {
     uint64_t count;
+    uint64_t endless;      /* infinite latencies, which are in no other member */
     double sum_ms, max_ms; /* exact */
     uint64_t buckets[HISTOGRAM_POWERS * HISTOGRAM_DIVISIONS];
 };
@@ -17,6 +18,9 @@ struct latency_histogram {
 /* Counts a latency in its bucket, and in the histogram's count, sum and maximum. */
 void histogram_add(struct latency_histogram *histogram, double ms);
 
-/* The rank-th shortest latency, counting from 1, rounded up to the end of its bucket but never past
- * the maximum. NaN for rank 0, and infinity for a rank past the count. */
-double histogram_at_rank(const struct latency_histogram *histogram, uint64_t rank);
+/* The latency that so many percent of all met, rounded up to the end of its bucket but never past
+ * the maximum. It is infinite if it falls among the endless, and NaN if the histogram is empty. */
+double histogram_percentile(const struct latency_histogram *histogram, unsigned percent);
+
+/* The mean of the finite latencies; NaN if there are none. */
+double histogram_mean(const struct latency_histogram *histogram);

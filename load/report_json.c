@@ -36,57 +36,124 @@ static json_t *describe_layer(const struct tally *tally, size_t place)
     // clang-format on
 }
 
-/* A new JSON object with the mean, p50, p90, p99 and max latency. The mean is over the requests in
- * timed, which leaves out any that will never be answered. */
-static json_t *describe_latency(const struct tally *tally, const struct latency_histogram *timed,
-                                double (*percentile)(const struct tally *, unsigned))
+/* A new JSON object with the mean, p50, p90, p99 and max latency. The mean leaves out any request
+ * that will never be answered. */
+static json_t *describe_latency(const struct latency_histogram *times)
 {
     // clang-format off
     return json_pack("{so so so so so}",
-                     "mean", number(timed->count ? timed->sum_ms / (double)timed->count : NAN),
-                     "p50", number(percentile(tally, 50)),
-                     "p90", number(percentile(tally, 90)),
-                     "p99", number(percentile(tally, 99)),
-                     "max", number(percentile(tally, 100)));
+                     "mean", number(histogram_mean(times)),
+                     "p50", number(histogram_percentile(times, 50)),
+                     "p90", number(histogram_percentile(times, 90)),
+                     "p99", number(histogram_percentile(times, 99)),
+                     "max", number(histogram_percentile(times, 100)));
     // clang-format on
 }
 
-/* A new JSON object with a run's whole report: its settings, counts of requests, throughput,
- * latencies and layers. NULL if memory runs out. */
-static json_t *describe_run(const struct tally *t)
+/* A new JSON object with the figures that count layer calls: requests by outcome, throughput and
+ * latencies. */
+static json_t *describe_calls(const struct tally *t)
 {
-    const struct load_options *options = t->target->options;
     double answered = t->answered ? (double)t->answered : NAN;
-    json_t *layers = json_array();
 
-    for (size_t i = 0; i < t->target->layer_count; i++)
-        layers = json_with(layers, describe_layer(t, i));
     // clang-format off
-    return json_pack("{ss ss si si so sf s{sI sI sI sI} sI so so so sb so sI sI so so so so}",
-                     "model", t->target->name,
-                     "format", wire_names[options->wire],
-                     "tokens_per_request", (int)options->tokens,
-                     "concurrency", (int)options->concurrency,
-                     "rate", number(t->rate > 0 ? t->rate : NAN),
+    return json_pack("{sf s{sI sI sI sI} sI so so so sb so sI sI so so}",
                      "seconds", t->seconds,
                      "requests",
                          "answered", (json_int_t)t->answered,
                          "refused", (json_int_t)t->refused,
                          "failed", (json_int_t)t->failed,
                          "unsent", (json_int_t)t->unsent,
-                     "tokens", (json_int_t)t->answered * options->tokens,
+                     "tokens", (json_int_t)t->tokens,
                      "tokens_per_second", number(tally_tokens_per_second(t)),
                      "requests_per_second", number(tally_requests_per_second(t)),
-                     "latency_ms", describe_latency(t, t->waits, tally_percentile),
+                     "latency_ms", describe_latency(t->waits),
                      "latency_is_lower_bound", tally_is_lower_bound(t),
-                     "answered_latency_ms",
-                         describe_latency(t, t->answers, tally_answered_percentile),
+                     "answered_latency_ms", describe_latency(t->answers),
                      "timed_out", (json_int_t)t->timed_out,
                      "held_back", (json_int_t)t->held_back,
                      "mean_queue_ms", number(t->queue_ms / answered),
-                     "mean_compute_ms", number(t->compute_ms / answered),
-                     "client_cores", number(t->cpu_seconds / t->seconds),
-                     "layers", layers);
+                     "mean_compute_ms", number(t->compute_ms / answered));
+    // clang-format on
+}
+
+/* Adds the members of more to object, and returns object, taking ownership of both. If either is
+ * NULL or memory runs out, it frees both and returns NULL. */
+static json_t *merged(json_t *object, json_t *more)
+{
+    if (json_object_update_new(object, more) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+/* A new JSON object with the settings and the figures of a run of arrivals. */
+static json_t *describe_arrivals(const struct tally *t)
+{
+    const struct load_options *options = t->target->options;
+    double layers = (double)t->target->layer_count;
+
+    // clang-format off
+    return merged(json_pack("{si si so so}",
+                            "tokens_per_request", (int)options->tokens,
+                            "concurrency", (int)options->concurrency,
+                            "rate", number(t->rate > 0 ? t->rate : NAN),
+                            "tokens_per_second_through_all_layers",
+                                number(tally_tokens_per_second(t) / layers)),
+                  describe_calls(t));
+    // clang-format on
+}
+
+/* A new JSON object with the settings and the figures of a run of streams. */
+static json_t *describe_streams(const struct tally *t)
+{
+    const struct load_options *options = t->target->options;
+    const struct generation *g = &t->generation;
+    double generated = tally_generation_rate(t, g->tokens);
+
+    // clang-format off
+    return json_pack("{si sb sf si si si si sf so so so so so so so so so so}",
+                     "streams", (int)t->streams,
+                     "in_step", options->in_step,
+                     "think_ms", options->think_ms,
+                     "prompt_tokens", (int)options->prompt_tokens,
+                     "reply_tokens", (int)options->reply_tokens,
+                     "prefills", (int)options->prefills,
+                     "prefill_tokens", (int)options->prefill_tokens,
+                     "seconds", t->sending_seconds,
+                     "generated_tokens_per_second", number(generated),
+                     "user_tokens_per_second", number(generated / t->streams),
+                     "slowest_user_tokens_per_second",
+                         number(tally_generation_rate(t, g->fewest_tokens)),
+                     "prompt_tokens_per_second", number(tally_generation_rate(t, g->prompt_tokens)),
+                     "prefill_tokens_per_second",
+                         number(tally_generation_rate(t, g->prefill_tokens)),
+                     "between_tokens_ms", describe_latency(g->between_tokens),
+                     "first_token_ms", describe_latency(g->first_token),
+                     "prefill_ms", describe_latency(g->prefill),
+                     "mean_pause_ms", number(g->paused_ms / (double)g->pauses),
+                     "layer_calls", describe_calls(t));
+    // clang-format on
+}
+
+/* A new JSON object with a run's whole report. NULL if memory runs out. */
+static json_t *describe_run(const struct tally *t)
+{
+    const struct load_options *options = t->target->options;
+    json_t *layers = json_array();
+
+    for (size_t i = 0; i < t->target->layer_count; i++)
+        layers = json_with(layers, describe_layer(t, i));
+    // clang-format off
+    json_t *report = json_pack("{ss ss ss}",
+                               "model", t->target->name,
+                               "call", call_names[options->call],
+                               "format", wire_names[options->wire]);
+    report = merged(report, has_streams(options) ? describe_streams(t) : describe_arrivals(t));
+    return merged(report, json_pack("{so so so}",
+                                    "requests_per_batch", number(t->requests_per_batch),
+                                    "client_cores", number(t->cpu_seconds / t->seconds),
+                                    "layers", layers));
     // clang-format on
 }
 
@@ -105,23 +172,40 @@ enum status print_run_json(const struct tally *tally, struct error *err)
     return print(describe_run(tally), err);
 }
 
-enum status print_sweep_json(const struct rate_sweep *sweep, struct error *err)
+/* A new JSON object with a sweep's target and its answer. */
+static json_t *describe_verdict(const struct load_sweep *sweep)
 {
     const struct load_options *options = sweep->steps[0].target->options;
-    double rate = sweep->best ? sweep->best->rate : NAN;
+    const struct tally *best = sweep->best;
+    double rate = best ? best->rate : NAN;
+
+    // clang-format off
+    if (options->streams)
+        return json_pack("{sf so so so}",
+                         "p99_ms", options->p99_ms,
+                         "first_token_p99_ms", number(options->first_token_ms),
+                         "best_streams",
+                             sweep->abandoned ? json_null() : json_integer(best ? best->streams : 0),
+                         "best_generated_tokens_per_second",
+                             number(best ? tally_generation_rate(best, best->generation.tokens) : NAN));
+    return json_pack("{sf so so so}",
+                     "p99_ms", options->p99_ms,
+                     "best_rate", number(rate),
+                     "best_tokens_per_second", number(rate * options->tokens),
+                     "saturation", describe_run(&sweep->steps[0]));
+    // clang-format on
+}
+
+enum status print_sweep_json(const struct load_sweep *sweep, struct error *err)
+{
     json_t *steps = json_array();
     struct error reason = sweep->reason;
 
     make_printable(reason.message);
-    for (size_t i = 1; i < sweep->step_count; i++)
+    /* A sweep of rates lists its first step apart, as "saturation". */
+    for (size_t i = sweep->steps[0].streams ? 0 : 1; i < sweep->step_count; i++)
         steps = json_with(steps, describe_run(&sweep->steps[i]));
-    // clang-format off
-    return print(json_pack("{sf so so ss? so so}",
-                           "p99_ms", options->p99_ms,
-                           "best_rate", number(rate),
-                           "best_tokens_per_second", number(rate * options->tokens),
-                           "error", sweep->abandoned ? reason.message : NULL,
-                           "saturation", describe_run(&sweep->steps[0]),
-                           "steps", steps), err);
-    // clang-format on
+    json_t *rest =
+        json_pack("{ss? so}", "error", sweep->abandoned ? reason.message : NULL, "steps", steps);
+    return print(merged(describe_verdict(sweep), rest), err);
 }

@@ -1,100 +1,126 @@
+/* report_text.c - the speed of a run, and the steps of a sweep, as text. */
 #include <math.h>
 #include <stdio.h>
 
+#include "load/figure.h"
 #include "load/report.h"
 
-enum { CHART_COLUMNS = 64, CHART_ROWS = 8, LATENCY_BAR = 24 };
+enum { LATENCY_BAR = 24 };
 
-struct figure {
-    char text[32];
-};
-
-/* Writes a value with no exponent: 0.123, 1.23, 12.3, 123, 1234. NaN and infinity become "-". */
-static struct figure figure(double value)
+static const char *plural(size_t count)
 {
-    struct figure f = {"-"};
-
-    if (isfinite(value))
-        snprintf(f.text, sizeof f.text, "%.*f", (value < 100) + (value < 10) + (value < 1), value);
-    return f;
+    return count == 1 ? "" : "s";
 }
 
-/* Writes a latency and its unit, after ">=" if it is a lower bound. Infinity, the latency of a
- * request that was refused or that failed, becomes "never". */
-static struct figure latency_figure(double ms, bool is_lower_bound, const char *unit)
+/* Prints a line on the streams and the prefills. */
+static void print_clients(const struct load_options *options)
 {
-    struct figure f = {"never"};
-
-    if (!isinf(ms))
-        snprintf(f.text, sizeof f.text, "%s%.20s%s", is_lower_bound ? ">=" : "", figure(ms).text,
-                 unit);
-    return f;
+    if (options->streams)
+        printf("%s%u stream%s%s", options->sweep ? "up to " : "", options->streams,
+               plural(options->streams), options->in_step ? " in step" : "");
+    if (options->prompt_tokens)
+        printf(" with prompts of %u tokens and replies of %u", options->prompt_tokens,
+               options->reply_tokens);
+    if (options->prefills)
+        printf("%s%u client%s sending prefills of %u tokens", options->streams ? ", and " : "",
+               options->prefills, plural(options->prefills), options->prefill_tokens);
+    printf("; %g ms between layers\n", options->think_ms);
 }
 
-/* Prints p50, p90, p99 and the maximum on one line, in milliseconds. */
-static void print_percentiles(const struct tally *tally,
-                              double (*percentile)(const struct tally *, unsigned),
-                              bool is_lower_bound)
+void print_heading(const struct traffic *traffic)
 {
-    printf("p50 %s, p90 %s, p99 %s, max %s\n",
-           latency_figure(percentile(tally, 50), is_lower_bound, " ms").text,
-           latency_figure(percentile(tally, 90), is_lower_bound, " ms").text,
-           latency_figure(percentile(tally, 99), is_lower_bound, " ms").text,
-           latency_figure(percentile(tally, 100), is_lower_bound, " ms").text);
-}
-
-/* Prints text so many times. */
-static void repeat(const char *text, size_t times)
-{
-    while (times-- > 0)
-        fputs(text, stdout);
-}
-
-/* Prints two lines on what is being tested: the model, its address and the layers; then the
- * requests' size, format, source, skew and concurrency. */
-static void print_heading(const struct target *target)
-{
+    const struct target *target = traffic->target;
     const struct load_options *options = target->options;
 
     printf("%s at %s, ", target->name,
-           target->options->endpoint.unix_path ? target->options->endpoint.unix_path : target->url);
+           options->endpoint.unix_path ? options->endpoint.unix_path : target->url);
     if (target->layer_count == 1)
-        printf("layer %u\n", target->layers[0].index);
+        printf("layer %u", target->layers[0].index);
     else
-        printf("%zu layers in turn\n", target->layer_count);
-    printf("%u token%s a request as %s, ", options->tokens, options->tokens == 1 ? "" : "s",
-           wire_names[options->wire]);
+        printf("%zu layers in turn", target->layer_count);
+    if (target->layer_count < target->model_layers)
+        printf(", of the model's %zu", target->model_layers);
+    putchar('\n');
+
+    if (has_streams(options))
+        print_clients(options);
+    else
+        printf("%u token%s a request, up to %u at once\n", options->tokens, plural(options->tokens),
+               options->concurrency);
+
+    printf("/%s as %s, ", call_names[options->call], wire_names[options->wire]);
     if (options->input)
-        printf("from %s", options->input);
+        printf("%zu token%s from %s", traffic->states.token_count,
+               plural(traffic->states.token_count), options->input);
     else
-        printf("random normal");
+        printf("random normal tokens");
+    if (options->input && target->layer_count > 1)
+        printf(traffic->states.same_in_layers ? ", the same states in every layer"
+                                              : ", each layer's own states");
     if (options->skew >= 0)
         printf(", routed with skew %g", options->skew);
-    printf("; up to %u at once\n\n", options->concurrency);
+    printf("\n\n");
+    fflush(stdout);
 }
 
-/* Prints a run's throughput, its latency percentiles, where the mean request's time went, the
- * counts of requests by outcome, and moed-load's own CPU use, with a warning above 90% of a
- * core. */
-static void print_speed(const struct tally *t)
+/* Prints a labelled line with p50, p90, p99 and the maximum, unless nothing was timed. */
+static void print_percentiles(const char *label, const struct latency_histogram *times,
+                              bool is_lower_bound)
+{
+    if (times->count + times->endless == 0)
+        return;
+    printf("%-16sp50 %s, p90 %s, p99 %s, max %s\n", label,
+           latency_figure(histogram_percentile(times, 50), is_lower_bound, " ms").text,
+           latency_figure(histogram_percentile(times, 90), is_lower_bound, " ms").text,
+           latency_figure(histogram_percentile(times, 99), is_lower_bound, " ms").text,
+           latency_figure(histogram_percentile(times, 100), is_lower_bound, " ms").text);
+}
+
+/* Prints what the streams and the prefills got: their tokens a second, and how long they waited. */
+static void print_generation(const struct tally *t)
+{
+    const struct load_options *options = t->target->options;
+    const struct generation *g = &t->generation;
+    double generated = tally_generation_rate(t, g->tokens);
+
+    if (t->streams)
+        printf("generated       %s tokens/s in all, %s for each user, %s for the slowest\n",
+               figure(generated).text, figure(generated / t->streams).text,
+               figure(tally_generation_rate(t, g->fewest_tokens)).text);
+    print_percentiles("between tokens", g->between_tokens, false);
+    print_percentiles("first token", g->first_token, false);
+    if (options->prompt_tokens)
+        printf("prompts         %s tokens/s\n",
+               figure(tally_generation_rate(t, g->prompt_tokens)).text);
+    if (options->prefills)
+        printf("prefills        %s tokens/s\n",
+               figure(tally_generation_rate(t, g->prefill_tokens)).text);
+    print_percentiles("whole prefill", g->prefill, false);
+}
+
+/* Prints the figures that count layer calls: their rate, their latency, where the mean call's time
+ * went, and how many had each outcome. */
+static void print_calls(const struct tally *t)
 {
     double answered = t->answered ? (double)t->answered : NAN;
-    double cores = t->cpu_seconds / t->seconds;
+    double tokens = tally_tokens_per_second(t);
+    size_t layers = t->target->layer_count;
 
-    printf("throughput  %s tokens/s, %s requests/s", figure(tally_tokens_per_second(t)).text,
-           figure(tally_requests_per_second(t)).text);
+    printf("layer calls     %s requests/s", figure(tally_requests_per_second(t)).text);
     if (t->rate > 0)
         printf(" of %s offered", figure(t->rate).text);
-    printf("\nlatency     ");
-    print_percentiles(t, tally_percentile, tally_is_lower_bound(t));
-    if (t->answered && t->refused + t->failed + t->unsent + t->held_back) {
-        printf("if answered ");
-        print_percentiles(t, tally_answered_percentile, false);
-    }
-    printf("mean time   %s ms queued, %s ms computing, %s ms elsewhere\n",
+    printf(", %s tokens/s through one layer", figure(tokens).text);
+    if (layers > 1 && !has_streams(t->target->options))
+        printf(", %s through all %zu", figure(tokens / (double)layers).text, layers);
+    putchar('\n');
+
+    print_percentiles("call latency", t->waits, tally_is_lower_bound(t));
+    if (t->refused + t->failed + t->unsent + t->held_back)
+        print_percentiles("if answered", t->answers, false);
+    printf("mean call       %s ms queued, %s ms computing, %s ms elsewhere\n",
            figure(t->queue_ms / answered).text, figure(t->compute_ms / answered).text,
            figure((t->answers->sum_ms - t->queue_ms - t->compute_ms) / answered).text);
-    printf("requests    %zu answered in %.1f s, %zu refused (503), %zu failed", t->answered,
+    printf("requests        %zu answered in %.1f s, %zu refused (503), %zu failed", t->answered,
            t->seconds, t->refused, t->failed);
     if (t->timed_out)
         printf(" (%zu timed out)", t->timed_out);
@@ -102,142 +128,130 @@ static void print_speed(const struct tally *t)
         printf(", about %zu held back by stalls", t->held_back);
     if (t->unsent)
         printf(", %zu never sent for want of a connection", t->unsent);
-    printf("\nmoed-load   %.0f%% of a core%s\n", 100 * cores,
-           cores > 0.9 ? ": it may be the limit, so run several" : "");
-}
-
-/* Prints each capacity factor's share as a percentage, on the current line. */
-static void print_shares(const double shares[CAPACITY_FACTORS])
-{
-    printf("  ");
-    for (size_t f = 0; f < CAPACITY_FACTORS; f++)
-        printf(" %5.1f", 100 * shares[f]);
-}
-
-/* Prints a table of how evenly the experts were loaded, with a row for each layer that got tokens.
- * Returns the index in target->layers of the layer with the highest max/mean. */
-static size_t print_balances(const struct tally *tally)
-{
-    const struct target *target = tally->target;
-    size_t worst = 0;
-    double worst_imbalance = 0;
-
-    printf("\n%85s\n", "% of tokens over each capacity factor");
-    printf("%65s%20s\n", "in the whole run", "in each request");
-    printf("layer  hottest  max/mean  entropy  idle  skew");
-    printf("       1  1.25     2       1  1.25     2\n");
-    for (size_t i = 0; i < target->layer_count; i++) {
-        const struct target_layer *layer = &target->layers[i];
-        struct balance b = tally_balance(tally, i);
-        if (!b.assignments)
-            continue;
-        printf("%5u %8u %9.2f %7.1f%% %5u %5.2f", layer->index, b.hottest, b.imbalance,
-               layer->experts > 1 ? 100 * b.entropy_bits / log2(layer->experts) : 100, b.idle,
-               b.skew);
-        print_shares(b.dropped_in_run);
-        print_shares(b.dropped_in_requests);
-        putchar('\n');
-        if (b.imbalance > worst_imbalance) {
-            worst_imbalance = b.imbalance;
-            worst = i;
-        }
-    }
-    return worst;
-}
-
-/* Draws an upright bar, width columns wide, for each of count experts from number first on, with
- * the experts' numbers below. A load equal to `most` gets the full height of rows lines. */
-static void print_bars(const uint64_t *load, uint64_t most, size_t first, size_t count,
-                       size_t width, size_t rows)
-{
-    static const char *const eighths[] = {" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
-
-    for (size_t row = rows; row-- > 0;) {
-        if (row == rows - 1)
-            printf("%10llu ┤", (unsigned long long)most);
-        else
-            printf("%10s │", "");
-        for (size_t e = first; e < first + count; e++) {
-            /* In eighths of a line, rounded up so that only an idle expert has no bar. */
-            size_t height = divide_up(load[e] * rows * 8, most);
-            repeat(eighths[min_size(8, max_size(height, row * 8) - row * 8)], width - (width > 2));
-            repeat(" ", width > 2);
-        }
-        putchar('\n');
-    }
-    printf("%10s  ", "expert");
-    for (size_t step = width > 2 ? 1 : 8, e = first; e < first + count; e += step)
-        printf("%-*zu", e + step < first + count ? (int)(step * width) : 0, e);
     putchar('\n');
 }
 
-/* Prints a titled bar chart of the tokens that each expert of target->layers[place] got, in bands
- * of at most CHART_COLUMNS experts. The layer must have had tokens. */
-static void print_chart(const struct tally *tally, size_t place)
+/* Prints moed-load's own CPU use, with a warning above 90% of a core, and how long its pauses
+ * really were. */
+static void print_own_cost(const struct tally *t)
 {
-    const struct target_layer *layer = &tally->target->layers[place];
-    const uint64_t *load = tally->layers[place].expert_tokens;
-    uint64_t most = load[tally_balance(tally, place).hottest];
-    size_t width = min_size(8, max_size(1, CHART_COLUMNS / layer->experts));
-    size_t rows = layer->experts > CHART_COLUMNS ? CHART_ROWS / 2 : CHART_ROWS;
+    double cores = t->cpu_seconds / t->seconds;
 
-    printf("\ntokens for each expert of layer %u%s\n", layer->index,
-           tally->target->layer_count > 1 ? ", the least even" : "");
-    for (size_t first = 0; first < layer->experts; first += CHART_COLUMNS)
-        print_bars(load, most, first, min_size(CHART_COLUMNS, layer->experts - first), width, rows);
+    printf("moed-load       %.0f%% of a core%s", 100 * cores,
+           cores > 0.9 ? ": it may be the limit, so run several" : "");
+    if (t->target->options->think_ms > 0)
+        printf("; its mean pause was %s ms",
+               figure(t->generation.paused_ms / (double)t->generation.pauses).text);
+    putchar('\n');
 }
 
 void print_run(const struct tally *tally)
 {
-    print_heading(tally->target);
-    print_speed(tally);
+    if (has_streams(tally->target->options)) {
+        print_generation(tally);
+        putchar('\n');
+    }
+    print_calls(tally);
+    if (isfinite(tally->requests_per_batch))
+        printf("mean batch      %s requests\n", figure(tally->requests_per_batch).text);
+    print_own_cost(tally);
     if (tally->answered)
-        print_chart(tally, print_balances(tally));
+        print_experts(tally);
 }
 
-void print_sweep_heading(const struct target *target)
+void print_sweep_titles(const struct load_options *options)
 {
-    print_heading(target);
-    printf("offered/s  requests/s   tokens/s    p50 ms    p99 ms  not answered  p99; ┊ is %g ms\n",
-           target->options->p99_ms);
+    if (options->streams)
+        printf("%29s%20s%17s\n"
+               "  users     in all  each user    p50 ms    p99 ms           p99 ms  requests/batch",
+               "generated tokens/s", "between tokens", "first token");
+    else
+        printf("%52s\noffered/s  requests/s   tokens/s    p50 ms    p99 ms  not answered",
+               "calls to single layers");
+    printf("  p99; ┊ is %g ms\n", options->p99_ms);
     fflush(stdout);
+}
+
+/* Draws a latency as a bar, with a mark at the target. */
+static void print_latency_bar(double ms, double target_ms)
+{
+    size_t mark = LATENCY_BAR / 2;
+    size_t bar = (size_t)fmin(ceil(ms / target_ms * (double)mark), LATENCY_BAR);
+
+    printf("  ");
+    repeat("█", min_size(bar, mark));
+    repeat(" ", mark - min_size(bar, mark));
+    printf("┊");
+    repeat("▒", bar - min_size(bar, mark));
 }
 
 void print_sweep_step(const struct tally *t)
 {
-    double target_ms = t->target->options->p99_ms, p99 = tally_percentile(t, 99);
-    size_t mark = LATENCY_BAR / 2,
-           bar = (size_t)fmin(ceil(p99 / target_ms * (double)mark), LATENCY_BAR);
+    const struct latency_histogram *times = t->streams ? t->generation.between_tokens : t->waits;
+    bool is_lower_bound = !t->streams && tally_is_lower_bound(t);
+    double p99 = histogram_percentile(times, 99);
+    double generated = tally_generation_rate(t, t->generation.tokens);
 
-    printf("%9s %11s %10s %9s %9s %13zu", t->rate > 0 ? figure(t->rate).text : "flat out",
-           figure(tally_requests_per_second(t)).text, figure(tally_tokens_per_second(t)).text,
-           latency_figure(tally_percentile(t, 50), tally_is_lower_bound(t), "").text,
-           latency_figure(p99, tally_is_lower_bound(t), "").text,
-           t->refused + t->failed + t->unsent);
-    if (t->rate > 0 && t->answered) {
-        printf("  ");
-        repeat("█", min_size(bar, mark));
-        repeat(" ", mark - min_size(bar, mark));
-        printf("┊");
-        repeat("▒", bar - min_size(bar, mark));
-    }
+    if (t->streams)
+        printf("%7u %10s %10s", t->streams, figure(generated).text,
+               figure(generated / t->streams).text);
+    else
+        printf("%9s %11s %10s", t->rate > 0 ? figure(t->rate).text : "flat out",
+               figure(tally_requests_per_second(t)).text, figure(tally_tokens_per_second(t)).text);
+    printf(" %9s %9s", latency_figure(histogram_percentile(times, 50), is_lower_bound, "").text,
+           latency_figure(p99, is_lower_bound, "").text);
+    if (t->streams)
+        printf(" %16s %15s",
+               latency_figure(histogram_percentile(t->generation.first_token, 99), false, "").text,
+               figure(t->requests_per_batch).text);
+    else
+        printf(" %13zu", t->refused + t->failed + t->unsent);
+    if ((t->streams || t->rate > 0) && t->answered && !isnan(p99))
+        print_latency_bar(p99, t->target->options->p99_ms);
     putchar('\n');
     fflush(stdout);
 }
 
-void print_sweep_verdict(const struct rate_sweep *sweep)
+/* Prints how many users met the targets, and what they got. */
+static void print_most_users(const struct load_options *options, const struct tally *best)
 {
-    const struct tally *saturated = &sweep->steps[0], *best = sweep->best;
+    printf("\nusers with p99 within %g ms between tokens", options->p99_ms);
+    if (isfinite(options->first_token_ms))
+        printf(" and %g ms to the first", options->first_token_ms);
+    if (!best) {
+        printf(": none\n");
+        return;
+    }
+    double generated = tally_generation_rate(best, best->generation.tokens);
+    printf(": %s%u\nthey generate %s tokens/s in all, and %s each\n",
+           best->streams == options->streams ? "at least " : "", best->streams,
+           figure(generated).text, figure(generated / best->streams).text);
+}
+
+/* Prints the highest rate that met the target, and the saturation rate. */
+static void print_highest_rate(const struct tally *saturated, const struct tally *best)
+{
     const struct load_options *options = saturated->target->options;
+
+    if (best)
+        printf(
+            "\nhighest rate with p99 within %g ms: %s requests/s, %s tokens/s through one layer\n",
+            options->p99_ms, figure(best->rate).text, figure(best->rate * options->tokens).text);
+    else
+        printf("\nno rate tried kept p99 within %g ms\n", options->p99_ms);
+    printf("saturation: %s requests/s, %s tokens/s through one layer\n",
+           figure(tally_requests_per_second(saturated)).text,
+           figure(tally_tokens_per_second(saturated)).text);
+}
+
+void print_sweep_verdict(const struct load_sweep *sweep)
+{
+    const struct load_options *options = sweep->steps[0].target->options;
 
     if (sweep->abandoned)
         return;
-    if (best)
-        printf("\nhighest rate with p99 within %g ms: %s requests/s, %s tokens/s\n",
-               options->p99_ms, figure(best->rate).text, figure(best->rate * options->tokens).text);
+    if (options->streams)
+        print_most_users(options, sweep->best);
     else
-        printf("\nno rate tried kept p99 within %g ms\n", options->p99_ms);
-    printf("saturation: %s requests/s, %s tokens/s\n",
-           figure(tally_requests_per_second(saturated)).text,
-           figure(tally_tokens_per_second(saturated)).text);
+        print_highest_rate(&sweep->steps[0], sweep->best);
 }

@@ -1,13 +1,31 @@
 #include "load/sweep.h"
 
+#include "load/arrivals.h"
+#include "load/streams.h"
+
+enum { SWEEP_RUNGS = 8, SWEEP_HALVINGS = 3, STREAMS_PRECISION = 32 };
+
+/* The number of streams in the next step, or 0 if there is none. */
+static unsigned next_streams(const struct load_sweep *sweep, unsigned most)
+{
+    unsigned held = sweep->best ? sweep->best->streams : 0, missed = 0;
+
+    for (size_t i = 0; i < sweep->step_count; i++)
+        if (sweep->steps[i].streams > held)
+            missed = sweep->steps[i].streams; /* each miss has fewer streams than the last */
+    if (!missed)
+        return held == most ? 0 : (unsigned)min_size(most, max_size(1, 2 * (size_t)held));
+    return missed - held > max_size(1, missed / STREAMS_PRECISION) ? (held + missed) / 2 : 0;
+}
+
 /* The rate of the next step, or 0 if there is none. The rates first climb in eighths of the
  * saturation rate, and then bisect the gap above the best rate so far, unless the top rung met the
  * target. */
-static double next_rate(const struct rate_sweep *sweep)
+static double next_rate(const struct load_sweep *sweep)
 {
     double rung = tally_requests_per_second(&sweep->steps[0]) / SWEEP_RUNGS;
 
-    if (sweep->step_count == COUNT_OF(sweep->steps))
+    if (sweep->step_count == 1 + SWEEP_RUNGS + SWEEP_HALVINGS)
         return 0;
     if (sweep->step_count <= SWEEP_RUNGS)
         return rung * (double)sweep->step_count;
@@ -29,14 +47,16 @@ static enum status check_step(const struct tally *step, struct error *err)
 }
 
 enum status sweep_run(struct traffic *traffic, void (*observe)(const struct tally *),
-                      struct rate_sweep *sweep, struct error *err)
+                      struct load_sweep *sweep, struct error *err)
 {
+    unsigned most = traffic->target->options->streams, streams = most ? 1 : 0;
     double rate = 0;
 
-    *sweep = (struct rate_sweep){0};
+    *sweep = (struct load_sweep){0};
     do {
         struct tally *step = &sweep->steps[sweep->step_count++];
-        TRY(run_load(traffic, rate, step, err));
+        TRY(most ? run_streams(traffic, streams, step, err)
+                 : run_arrivals(traffic, rate, step, err));
         if (observe)
             observe(step);
         if (check_step(step, &sweep->reason) != OK) {
@@ -44,14 +64,17 @@ enum status sweep_run(struct traffic *traffic, void (*observe)(const struct tall
             sweep->best = NULL;
             break;
         }
-        if (rate > 0 && tally_meets_target(step))
+        if ((streams || rate > 0) && tally_meets_target(step))
             sweep->best = step;
-        rate = next_rate(sweep);
-    } while (rate > 0);
+        if (most)
+            streams = next_streams(sweep, most);
+        else
+            rate = next_rate(sweep);
+    } while (streams || rate > 0);
     return OK;
 }
 
-void sweep_release(struct rate_sweep *sweep)
+void sweep_release(struct load_sweep *sweep)
 {
     for (size_t i = 0; i < sweep->step_count; i++)
         tally_release(&sweep->steps[i]);

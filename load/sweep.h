@@ -1,29 +1,35 @@
-/* sweep.h - finds the highest rate that meets a latency target. */
+/* sweep.h - finds the most streams, or the highest rate, that meets a latency target. */
 #pragma once
 
 #include "load/run.h"
 
-enum { SWEEP_RUNGS = 8, SWEEP_HALVINGS = 3 };
+/* Enough to double from 1 stream to the 65,536 that --streams allows, and then to bisect. */
+enum { MOST_SWEEP_STEPS = 24 };
 
-/* Each step is one run at one rate. */
-struct rate_sweep {
-    struct tally steps[1 + SWEEP_RUNGS + SWEEP_HALVINGS]; /* the first is flat out */
+/* Each step is one run, with one number of streams or at one rate. */
+struct load_sweep {
+    struct tally steps[MOST_SWEEP_STEPS];
     size_t step_count;
-    const struct tally *best; /* NULL if no rate met the target, or the sweep was abandoned */
+    const struct tally *best; /* NULL if no step met the target, or the sweep was abandoned */
 
     bool abandoned; /* during its last step, for this reason */
     struct error reason;
 };
 
-/* First runs flat out, to measure the saturation rate. Then offers 1/8, 2/8 and so on up to all of
- * that rate: the rungs. Then bisects three times between the highest rung that met the target and
- * the next. observe, unless NULL, sees each step as it ends.
+/* With --streams, it doubles their number from 1 until a step misses the target or has them all.
+ * Then it bisects, until the answer is exact or within 1/32 of the least number that missed.
  *
- * If a request fails, the daemon goes away or the user interrupts, the rates not yet tried might
- * have met the target too. So the sweep is abandoned, and has no best rate. Only moed-load's own
+ * Otherwise it first runs flat out, to measure the saturation rate. Then it offers 1/8, 2/8 and so
+ * on up to all of that rate: the rungs. Then it bisects three times between the highest rung that
+ * met the target and the next.
+ *
+ * observe, unless NULL, sees each step as it ends.
+ *
+ * If a request fails, the daemon goes away or the user interrupts, the steps not yet tried might
+ * have met the target too. So the sweep is abandoned, and has no best step. Only moed-load's own
  * failures are returned. Call sweep_release afterwards, whatever the result. */
 MUST_CHECK enum status sweep_run(struct traffic *traffic, void (*observe)(const struct tally *),
-                                 struct rate_sweep *sweep, struct error *err);
+                                 struct load_sweep *sweep, struct error *err);
 
 /* Releases the tally of every step. */
-void sweep_release(struct rate_sweep *sweep);
+void sweep_release(struct load_sweep *sweep);

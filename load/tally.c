@@ -13,14 +13,18 @@ const double capacity_factors[CAPACITY_FACTORS] = {1, 1.25, 2};
  * is the ordinary spread of latencies, which needs no correction. */
 enum { STALL_MS = 100, STALL_MEDIANS = 10 };
 
-enum status tally_start(struct tally *tally, const struct target *target, double rate,
-                        struct error *err)
+enum status tally_start(struct tally *tally, const struct target *target, struct error *err)
 {
-    *tally = (struct tally){.target = target, .rate = rate};
-    tally->answers = calloc(1, sizeof *tally->answers);
-    tally->waits = calloc(1, sizeof *tally->waits);
-    if (!tally->answers || !tally->waits)
+    struct latency_histogram *histograms = calloc(5, sizeof *histograms);
+
+    *tally = (struct tally){.target = target, .answers = histograms};
+    if (!histograms)
         return fail(err, ERR_MEMORY, "no memory for the latencies");
+    tally->waits = &histograms[1];
+    tally->generation.between_tokens = &histograms[2];
+    tally->generation.first_token = &histograms[3];
+    tally->generation.prefill = &histograms[4];
+
     tally->layers = calloc(target->layer_count, sizeof *tally->layers);
     for (size_t i = 0; i < target->layer_count; i++)
         if (!tally->layers ||
@@ -34,8 +38,7 @@ void tally_release(struct tally *tally)
     for (size_t i = 0; tally->layers && i < tally->target->layer_count; i++)
         free(tally->layers[i].expert_tokens);
     free(tally->layers);
-    free(tally->answers);
-    free(tally->waits);
+    free(tally->answers); /* and with it the other histograms */
     free(tally->long_waits);
 }
 
@@ -55,7 +58,7 @@ static void add_routing(struct tally *tally, const struct answered_request *answ
 {
     const struct target_layer *layer = &tally->target->layers[answer->layer];
     struct layer_tally *sums = &tally->layers[answer->layer];
-    size_t assignments = (size_t)tally->target->options->tokens * layer->top_k;
+    size_t assignments = answer->tokens * layer->top_k;
     uint64_t load[MOED_MAX_EXPERTS];
 
     memset(load, 0, layer->experts * sizeof *load);
@@ -73,7 +76,7 @@ static void add_routing(struct tally *tally, const struct answered_request *answ
 static enum status add_wait(struct tally *tally, struct request_wait wait, struct error *err)
 {
     histogram_add(tally->waits, wait.ms);
-    if (tally->rate > 0 || wait.ms < STALL_MS)
+    if (tally->rate > 0 || has_streams(tally->target->options) || wait.ms < STALL_MS)
         return OK;
 
     if (tally->long_wait_count == tally->long_wait_room) {
@@ -92,6 +95,7 @@ enum status tally_answer(struct tally *tally, const struct answered_request *ans
                          struct error *err)
 {
     tally->answered++;
+    tally->tokens += answer->tokens;
     tally->on_time += answer->wait.ms <= tally->target->options->p99_ms;
     tally->queue_ms += answer->queue_ms;
     tally->compute_ms += answer->compute_ms;
@@ -112,10 +116,12 @@ void tally_unsent(struct tally *tally, double waited_ms)
     histogram_add(tally->waits, waited_ms);
 }
 
-void tally_finish(struct tally *tally, double sending_ms)
+void tally_finish(struct tally *tally)
 {
-    double median = tally_answered_percentile(tally, 50);
+    double median = histogram_percentile(tally->answers, 50);
+    double sending_ms = 1000 * tally->sending_seconds;
 
+    tally->waits->endless = tally->refused + tally->failed - tally->timed_out;
     for (size_t i = 0; tally->answered && i < tally->long_wait_count; i++) {
         struct request_wait stall = tally->long_waits[i];
         if (stall.ms < STALL_MEDIANS * median)
@@ -128,27 +134,19 @@ void tally_finish(struct tally *tally, double sending_ms)
     }
 }
 
-/* The place of a percentile among all the requests that were due, from the quickest, which is 1. */
-static size_t rank_of(const struct tally *tally, unsigned percent)
-{
-    size_t due =
-        tally->answered + tally->refused + tally->failed + tally->unsent + tally->held_back;
-    return divide_up(due * percent, 100);
-}
-
-double tally_percentile(const struct tally *tally, unsigned percent)
-{
-    return histogram_at_rank(tally->waits, rank_of(tally, percent));
-}
-
-double tally_answered_percentile(const struct tally *tally, unsigned percent)
-{
-    return histogram_at_rank(tally->answers, divide_up(tally->answered * percent, 100));
-}
-
 bool tally_meets_target(const struct tally *tally)
 {
-    return tally->on_time > 0 && tally->on_time >= rank_of(tally, 99);
+    const struct load_options *options = tally->target->options;
+    size_t due = tally->waits->count + tally->waits->endless;
+
+    if (!tally->streams)
+        return tally->on_time > 0 && tally->on_time >= divide_up(due * 99, 100);
+
+    /* The p99 of an empty histogram is NaN, which neither meets a target nor misses it. */
+    double between = histogram_percentile(tally->generation.between_tokens, 99);
+    double first = histogram_percentile(tally->generation.first_token, 99);
+    return (between <= options->p99_ms || options->reply_tokens == 1) &&
+           !(first > options->first_token_ms);
 }
 
 enum status tally_judge(const struct tally *tally, struct error *err)

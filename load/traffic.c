@@ -1,13 +1,12 @@
 #include "load/traffic.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/normal.h"
 #include "load/replay.h"
-#include "wire/safetensors.h"
+#include "load/reply.h"
 
 static const struct array_writer *const writers[WIRE_COUNT] = {
     [WIRE_SAFETENSORS] = &safetensors_writer,
@@ -15,27 +14,21 @@ static const struct array_writer *const writers[WIRE_COUNT] = {
     [WIRE_NPY] = &npy_writer,
 };
 
-/* Appends "name: value" to every request's headers. Returns false if memory runs out. */
-static bool add_header(struct traffic *traffic, const char *name, const char *value)
+/* A new list of the headers for requests in a format, or NULL if memory runs out. An npy reply
+ * would not say which experts were chosen, so npy requests accept safetensors. The empty Expect
+ * stops libcurl from awaiting "100 Continue" before it sends a large body. */
+static struct curl_slist *headers_for(const struct array_writer *sent)
 {
-    char line[64];
+    char type[64], accept[64];
 
-    snprintf(line, sizeof line, "%s: %s", name, value);
-    struct curl_slist *longer = curl_slist_append(traffic->headers, line);
-    traffic->headers = longer ? longer : traffic->headers;
-    return longer;
-}
-
-/* Adds Content-Type, Accept and Expect, or returns false if memory runs out. An npy reply would not
- * say which experts were chosen, so npy requests accept safetensors. The empty Expect stops libcurl
- * from awaiting "100 Continue" before it sends a large body. */
-static bool add_headers(struct traffic *traffic)
-{
-    const struct array_writer *sent = traffic->writer;
-    const struct array_writer *wanted = sent->one_array ? &safetensors_writer : sent;
-
-    return add_header(traffic, "Content-Type", sent->media_type) &&
-           add_header(traffic, "Accept", wanted->media_type) && add_header(traffic, "Expect", "");
+    snprintf(type, sizeof type, "Content-Type: %s", sent->media_type);
+    snprintf(accept, sizeof accept, "Accept: %s",
+             sent->one_array ? SAFETENSORS_TYPE : sent->media_type);
+    struct curl_slist *headers = curl_slist_append(NULL, "Expect:");
+    if (headers && curl_slist_append(headers, type) && curl_slist_append(headers, accept))
+        return headers;
+    curl_slist_free_all(headers);
+    return NULL;
 }
 
 /* Allocates traffic->zipfs, with each layer's chances at this skew. Returns false if memory runs
@@ -56,52 +49,256 @@ static bool add_zipfs(struct traffic *traffic, double skew)
     return traffic->zipfs;
 }
 
-struct sent_arrays {
+/* Returns the call's rows of an array that has a row of row_bytes for each of the states' tokens.
+ * If they do not lie one after another there, they are first copied to room. */
+static const void *rows_of(const struct traffic *traffic, struct layer_call call, const void *array,
+                           size_t row_bytes, void *room)
+{
+    size_t rows = traffic->states.token_count, first = call.first % rows;
+
+    if (call.stride == 1 && first + call.tokens <= rows)
+        return (const char *)array + first * row_bytes;
+    for (size_t t = 0; t < call.tokens; t++)
+        memcpy((char *)room + t * row_bytes,
+               (const char *)array + (first + t * call.stride) % rows * row_bytes, row_bytes);
+    return room;
+}
+
+/* The arrays of a request. */
+struct request_arrays {
     struct named_array list[3];
     size_t count;
 };
 
-/* Describes a request's arrays, which point into traffic: "tokens", and with --skew also "experts"
- * and "weights". */
-static struct sent_arrays arrays_to_send(const struct traffic *traffic, size_t top_k)
+static void add_array(struct request_arrays *arrays, const char *name, const void *values,
+                      enum dtype dtype, size_t tokens, size_t width)
 {
-    size_t tokens = traffic->target->options->tokens;
+    arrays->list[arrays->count++] = (struct named_array){name, values, dtype, {2, {tokens, width}}};
+}
 
-    return (struct sent_arrays){
-        .list = {{"tokens", traffic->tokens, DTYPE_F32, {2, {tokens, traffic->target->d_model}}},
-                 {"experts", traffic->experts, DTYPE_I32, {2, {tokens, top_k}}},
-                 {"weights", traffic->weights, DTYPE_F32, {2, {tokens, top_k}}}},
-        .count = traffic->zipfs ? 3 : 1,
-    };
+/* Fills traffic->tokens and traffic->token_ids with random tokens that no request has had. */
+static void draw_fresh_tokens(struct traffic *traffic, size_t count)
+{
+    const struct target *target = traffic->target;
+
+    for (size_t t = 0; t < count; t++) {
+        size_t nth = traffic->requests_made * count + t;
+        normal_row(traffic->token_seed, nth, target->d_model,
+                   traffic->tokens + t * target->d_model);
+        traffic->token_ids[t] = random_token_id(target, traffic->token_seed, nth);
+    }
+}
+
+/* Adds the call's "tokens", and if the daemon is to route them, whatever else its router needs. */
+static void add_tokens(struct traffic *traffic, struct layer_call call, bool for_router,
+                       struct request_arrays *arrays)
+{
+    const struct target *target = traffic->target;
+    const struct hidden_states *states = &traffic->states;
+    const struct layer_states *layer = &states->layers[call.layer];
+    enum router_input needs =
+        for_router ? target->layers[call.layer].router_input : ROUTER_NEEDS_NOTHING;
+    size_t d_model = target->d_model, row_bytes = d_model * sizeof(float);
+    const void *tokens = traffic->tokens, *router_tokens = tokens, *ids = traffic->token_ids;
+
+    if (states->token_count == 0) {
+        draw_fresh_tokens(traffic, call.tokens);
+    } else {
+        tokens = rows_of(traffic, call, layer->tokens, row_bytes, traffic->tokens);
+        if (needs == ROUTER_NEEDS_TOKENS)
+            router_tokens =
+                rows_of(traffic, call, layer->router_tokens, row_bytes, traffic->router_tokens);
+        if (needs == ROUTER_NEEDS_IDS)
+            ids = rows_of(traffic, call, states->token_ids, sizeof(int32_t), traffic->token_ids);
+    }
+    add_array(arrays, "tokens", tokens, DTYPE_F32, call.tokens, d_model);
+    if (needs == ROUTER_NEEDS_TOKENS)
+        add_array(arrays, "router_tokens", router_tokens, DTYPE_F32, call.tokens, d_model);
+    if (needs == ROUTER_NEEDS_IDS)
+        add_array(arrays, "token_ids", ids, DTYPE_I32, call.tokens, 1);
+}
+
+/* Adds "experts" and "weights", and leaves the experts in message->experts too. With --skew they
+ * are drawn by the Zipf law, with equal weights. Otherwise they are the states' own routing. */
+static void add_routing(struct traffic *traffic, struct message *message,
+                        struct request_arrays *arrays)
+{
+    struct layer_call call = message->call;
+    const struct layer_states *layer = &traffic->states.layers[call.layer];
+    size_t top_k = traffic->target->layers[call.layer].top_k;
+    const void *weights = traffic->weights;
+
+    if (traffic->zipfs) {
+        for (size_t t = 0; t < call.tokens; t++)
+            zipf_pick(&traffic->zipfs[call.layer], &traffic->routing, message->experts + t * top_k);
+        for (size_t i = 0; i < call.tokens * top_k; i++)
+            traffic->weights[i] = 1.0F / (float)top_k;
+    } else {
+        size_t row_bytes = top_k * sizeof(int32_t);
+        memmove(message->experts,
+                rows_of(traffic, call, layer->experts, row_bytes, message->experts),
+                call.tokens * row_bytes);
+        weights = rows_of(traffic, call, layer->weights, top_k * sizeof(float), traffic->weights);
+    }
+    add_array(arrays, "experts", message->experts, DTYPE_I32, call.tokens, top_k);
+    add_array(arrays, "weights", weights, DTYPE_F32, call.tokens, top_k);
+}
+
+/* Returns memory of at least so many bytes: the same if *room is enough, or else new memory, with
+ * none of the old contents. NULL if there is none. */
+static void *enlarge(void *memory, size_t *room, size_t bytes)
+{
+    if (memory && bytes <= *room)
+        return memory;
+    free(memory);
+    *room = bytes;
+    return malloc(bytes);
+}
+
+/* Writes the arrays into message->body. */
+static enum status encode(const struct array_writer *writer, const struct request_arrays *arrays,
+                          struct message *message, struct error *err)
+{
+    size_t room = writer->room(arrays->list, arrays->count);
+
+    if (!(message->body = enlarge(message->body, &message->body_room, room)))
+        return fail(err, ERR_MEMORY, "no memory for another request of %zu bytes", room);
+    return writer->write(arrays->list, arrays->count, NULL, message->body, &message->body_bytes,
+                         err);
+}
+
+enum status traffic_make(struct traffic *traffic, struct layer_call call, struct message *message,
+                         struct error *err)
+{
+    const struct target *target = traffic->target;
+    bool names_experts = traffic->zipfs || target->options->call == CALL_EXPERTS;
+    struct request_arrays arrays = {.count = 0};
+
+    message->call = call;
+    message->experts = enlarge(message->experts, &message->experts_room,
+                               call.tokens * target->layers[call.layer].top_k * sizeof(int32_t));
+    if (!message->experts)
+        return fail(err, ERR_MEMORY, "no memory for another request");
+    add_tokens(traffic, call, !names_experts, &arrays);
+    if (names_experts)
+        add_routing(traffic, message, &arrays);
+    traffic->requests_made++;
+    return encode(traffic->writer, &arrays, message, err);
+}
+
+void message_release(struct message *message)
+{
+    free(message->body);
+    free(message->experts);
+}
+
+enum status traffic_read_reply(const struct traffic *traffic, struct message *message,
+                               const char *reply, size_t bytes, struct error *err)
+{
+    const struct target *target = traffic->target;
+    const struct target_layer *layer = &target->layers[message->call.layer];
+    size_t tokens = message->call.tokens;
+
+    if (target->options->call == CALL_FORWARD)
+        return reply_read_experts(reply, bytes, target->options->wire, layer, tokens,
+                                  message->experts, err);
+    /* No format has less than a byte for each output. */
+    if (bytes < tokens * target->d_model)
+        return fail(err, ERR_INVALID, "a reply from layer %u is too short to hold its outputs",
+                    layer->index);
+    return OK;
+}
+
+/* Has the daemon route the call's tokens, which must not wrap around, and keeps their experts and
+ * weights in the states. */
+static enum status route_call(struct traffic *traffic, struct layer_call call,
+                              struct http_client *client, struct curl_slist *headers,
+                              struct message *message, struct error *err)
+{
+    const struct target_layer *layer = &traffic->target->layers[call.layer];
+    const struct layer_states *states = &traffic->states.layers[call.layer];
+    size_t at = call.first * layer->top_k;
+    struct request_arrays arrays = {.count = 0};
+    char path[32];
+
+    snprintf(path, sizeof path, "/v1/layers/%u/route", layer->index);
+    add_tokens(traffic, call, true, &arrays);
+    TRY(encode(&safetensors_writer, &arrays, message, err));
+    TRY(client_prepare(client, path, headers, message->body, message->body_bytes, err));
+    if (client_perform(client, err) != OK)
+        return fail(err, ERR_SYSTEM, "%s%s: %s", traffic->target->url, path, err->message);
+    return reply_read_routing(client->reply, client->reply_bytes, layer, call.tokens,
+                              states->experts + at, states->weights + at, err);
+}
+
+/* Fills in the routing of all the states. A client of /experts routes for itself, so this is done
+ * before the test, and costs the daemon nothing during it. */
+static enum status route_states(struct traffic *traffic, struct error *err)
+{
+    const struct target *target = traffic->target;
+    size_t count = traffic->states.token_count, chunk = min_size(256, target->max_request_tokens);
+    struct curl_slist *headers = headers_for(&safetensors_writer);
+    struct message message = {0};
+    struct http_client client;
+
+    enum status status = client_open(&client, &target->options->endpoint, err);
+    for (size_t i = 0; status == OK && i < target->layer_count; i++) {
+        struct layer_states *layer = &traffic->states.layers[i];
+        layer->experts = calloc(count * target->layers[i].top_k, sizeof *layer->experts);
+        layer->weights = calloc(count * target->layers[i].top_k, sizeof *layer->weights);
+        if (!headers || !layer->experts || !layer->weights)
+            status = fail(err, ERR_MEMORY, "no memory for the routing of %zu tokens", count);
+        for (size_t t = 0; status == OK && t < count; t += chunk)
+            status = route_call(traffic, (struct layer_call){i, t, min_size(chunk, count - t), 1},
+                                &client, headers, &message, err);
+    }
+    client_close(&client);
+    message_release(&message);
+    curl_slist_free_all(headers);
+    return status;
+}
+
+/* Fills traffic->states from --input, or with random tokens. Drawing those for each request would
+ * hold up the streams, and leave no chance to route them beforehand. In the other tests the states
+ * stay empty, and every request gets fresh tokens. */
+static enum status prepare_states(struct traffic *traffic, struct error *err)
+{
+    enum { RANDOM_TOKENS = 4096 };
+    const struct target *target = traffic->target;
+    const struct load_options *options = target->options;
+    bool routes_first = options->call == CALL_EXPERTS && !traffic->zipfs;
+
+    TRY(states_start(&traffic->states, target, err));
+    if (options->input)
+        TRY(replay_read(options->input, target, &traffic->states, err));
+    else if (has_streams(options) || routes_first)
+        TRY(states_draw(&traffic->states, target, RANDOM_TOKENS, traffic->token_seed, err));
+    return routes_first ? route_states(traffic, err) : OK;
 }
 
 enum status traffic_prepare(const struct target *target, struct traffic *traffic, struct error *err)
 {
     const struct load_options *options = target->options;
-    size_t top_k = 1;
+    size_t tokens = largest_request(options).tokens, top_k = 1;
 
     for (size_t i = 0; i < target->layer_count; i++)
         top_k = max_size(top_k, target->layers[i].top_k);
     *traffic = (struct traffic){
         .target = target,
         .writer = writers[options->wire],
+        .headers = headers_for(writers[options->wire]),
         .token_seed = random_word(options->seed, 0),
         .routing.seed = random_word(options->seed, 1),
-        .arrivals.seed = random_word(options->seed, 2),
-        .tokens = calloc(options->tokens * target->d_model, sizeof *traffic->tokens),
-        .weights = calloc(options->tokens * top_k, sizeof *traffic->weights),
-        .experts = calloc(options->tokens * top_k, sizeof *traffic->experts),
+        .timing.seed = random_word(options->seed, 2),
+        .tokens = calloc(tokens * target->d_model, sizeof *traffic->tokens),
+        .router_tokens = calloc(tokens * target->d_model, sizeof *traffic->router_tokens),
+        .weights = calloc(tokens * top_k, sizeof *traffic->weights),
+        .token_ids = calloc(tokens, sizeof *traffic->token_ids),
     };
-    if (!traffic->tokens || !traffic->weights || !traffic->experts || !add_headers(traffic) ||
-        (options->skew >= 0 && !add_zipfs(traffic, options->skew)))
+    if (!traffic->headers || !traffic->tokens || !traffic->router_tokens || !traffic->weights ||
+        !traffic->token_ids || (options->skew >= 0 && !add_zipfs(traffic, options->skew)))
         return fail(err, ERR_MEMORY, "out of memory");
-
-    struct sent_arrays largest = arrays_to_send(traffic, top_k);
-    traffic->body_room = traffic->writer->room(largest.list, largest.count);
-    if (options->input)
-        TRY(replay_read(options->input, target->d_model, &traffic->replayed,
-                        &traffic->replayed_tokens, err));
-    return OK;
+    return prepare_states(traffic, err);
 }
 
 void traffic_release(struct traffic *traffic)
@@ -109,124 +306,10 @@ void traffic_release(struct traffic *traffic)
     for (size_t i = 0; traffic->zipfs && i < traffic->target->layer_count; i++)
         free(traffic->zipfs[i].chances);
     free(traffic->zipfs);
-    free(traffic->replayed);
+    states_release(&traffic->states);
     free(traffic->tokens);
+    free(traffic->router_tokens);
     free(traffic->weights);
-    free(traffic->experts);
+    free(traffic->token_ids);
     curl_slist_free_all(traffic->headers);
-}
-
-double traffic_pause(struct traffic *traffic)
-{
-    return -log(1 - random_uniform(&traffic->arrivals));
-}
-
-/* Fills traffic->tokens for the next request: with the next rows of --input, which wrap around, or
- * else with seeded normal values. */
-static void draw_tokens(struct traffic *traffic)
-{
-    size_t count = traffic->target->options->tokens, d_model = traffic->target->d_model;
-
-    for (size_t t = 0; t < count; t++) {
-        size_t nth = traffic->requests_made * count + t;
-        float *token = traffic->tokens + t * d_model;
-        if (traffic->replayed)
-            memcpy(token, traffic->replayed + nth % traffic->replayed_tokens * d_model,
-                   d_model * sizeof *token);
-        else
-            normal_row(traffic->token_seed, nth, d_model, token);
-    }
-}
-
-/* Fills traffic->experts with each token's picks by the Zipf law, and sets every weight to 1 /
- * top_k. */
-static void draw_routing(struct traffic *traffic, const struct zipf *zipf)
-{
-    size_t count = traffic->target->options->tokens;
-
-    for (size_t t = 0; t < count; t++)
-        zipf_pick(zipf, &traffic->routing, traffic->experts + t * zipf->top_k);
-    for (size_t i = 0; i < count * zipf->top_k; i++)
-        traffic->weights[i] = 1.0F / (float)zipf->top_k;
-}
-
-enum status traffic_next(struct traffic *traffic, struct message *message, struct error *err)
-{
-    const struct target *target = traffic->target;
-
-    if (!message->body && !(message->body = malloc(traffic->body_room)))
-        return fail(err, ERR_MEMORY, "no memory for another request; lower --concurrency");
-    message->layer = traffic->requests_made % target->layer_count;
-    draw_tokens(traffic);
-    if (traffic->zipfs)
-        draw_routing(traffic, &traffic->zipfs[message->layer]);
-    traffic->requests_made++;
-
-    struct sent_arrays arrays = arrays_to_send(traffic, target->layers[message->layer].top_k);
-    return traffic->writer->write(arrays.list, arrays.count, NULL, message->body,
-                                  &message->body_bytes, err);
-}
-
-/* Reads count integers after the key "experts". It uses no JSON parser, because parsing the outputs
- * would take moed-load longer than making them took the daemon. */
-static bool read_json_experts(const char *reply, size_t count, int32_t *experts)
-{
-    static const char key[] = "\"experts\"";
-    const char *p = strstr(reply, key);
-
-    if (!p)
-        return false;
-    p += strlen(key);
-    for (size_t i = 0; i < count; i++) {
-        char *end;
-        p += strspn(p, ":[], \r\n\t");
-        experts[i] = (int32_t)strtol(p, &end, 10);
-        if (end == p)
-            return false;
-        p = end;
-    }
-    return true;
-}
-
-/* A safetensors_visit that copies the entry of the I32 tensor named "experts" to context. */
-static enum status find_experts(void *context, const struct safetensor *tensor, struct error *err)
-{
-    (void)err;
-    if (strcmp(tensor->name, "experts") == 0 && tensor->dtype == DTYPE_I32)
-        *(struct safetensor *)context = *tensor;
-    return OK;
-}
-
-/* Copies a safetensors reply's "experts" tensor to experts. Returns false unless the reply is sound
- * and that tensor has exactly count I32 values. */
-static bool read_safetensors_experts(const char *reply, size_t bytes, size_t count,
-                                     int32_t *experts)
-{
-    struct safetensor found = {0};
-    struct error unused;
-
-    if (safetensors_parse(reply, bytes, find_experts, &found, &unused) != OK ||
-        found.bytes != count * sizeof *experts)
-        return false;
-    memcpy(experts, reply + found.offset, found.bytes);
-    return true;
-}
-
-enum status traffic_read_reply(struct traffic *traffic, size_t layer, const char *reply,
-                               size_t bytes, struct error *err)
-{
-    const struct load_options *options = traffic->target->options;
-    const struct target_layer *shape = &traffic->target->layers[layer];
-    size_t count = (size_t)options->tokens * shape->top_k;
-
-    bool sound =
-        bytes > 0 && (options->wire == WIRE_JSON
-                          ? read_json_experts(reply, count, traffic->experts)
-                          : read_safetensors_experts(reply, bytes, count, traffic->experts));
-    for (size_t i = 0; sound && i < count; i++)
-        sound = (uint32_t)traffic->experts[i] < shape->experts;
-    if (!sound)
-        return fail(err, ERR_INVALID, "a reply from layer %u does not name %u experts a token",
-                    shape->index, shape->top_k);
-    return OK;
 }

@@ -1,56 +1,62 @@
-/* traffic.h - makes request bodies, and reads the routing out of their replies. */
+/* traffic.h - makes request bodies, and checks their replies. */
 #pragma once
 
 #include <curl/curl.h>
 
 #include "base/random.h"
-#include "load/target.h"
+#include "load/states.h"
 #include "load/zipf.h"
 #include "wire/writer.h"
+
+/* Which tokens go to which layer: rows first, first + stride and so on of the hidden states, which
+ * wrap around. */
+struct layer_call {
+    size_t layer; /* an index into target->layers */
+    size_t first, tokens, stride;
+};
+
+/* A request that is ready to send. All zeros is one that has not been made yet. */
+struct message {
+    struct layer_call call;
+    char *body;
+    size_t body_bytes, body_room;
+    int32_t
+        *experts; /* [tokens][top_k]: those that the request names, or else those of its reply */
+    size_t experts_room;
+};
 
 struct traffic {
     const struct target *target;
     const struct array_writer *writer;
     struct curl_slist *headers; /* for every request */
 
-    float *replayed; /* with --input, [replayed_tokens][d_model]; otherwise NULL */
-    size_t replayed_tokens;
-    struct zipf *zipfs; /* with --skew, one for each layer; otherwise NULL */
+    struct hidden_states states; /* has no tokens if each request is to get fresh random ones */
+    struct zipf *zipfs;          /* with --skew, one for each layer; otherwise NULL */
 
-    /* Tokens, routing and arrival times each have a random stream of their own. With one stream,
-     * the order of the draws would depend on timing, and --seed would not repeat a run. */
+    /* Tokens, routing and timing each have a random sequence of their own. With one for all, the
+     * order of the draws would depend on the daemon's speed, and --seed would not repeat a run. */
     uint64_t token_seed;
-    struct random routing, arrivals;
+    struct random routing, timing;
     size_t requests_made;
 
-    /* The arrays of the request being made. traffic_read_reply also writes to experts. */
-    float *tokens, *weights;
-    int32_t *experts;
-    size_t body_room; /* bytes, enough for any request */
+    /* Room for the arrays of the request being made. */
+    float *tokens, *router_tokens, *weights;
+    int32_t *token_ids;
 };
 
-/* A request that is ready to send. */
-struct message {
-    size_t layer; /* an index into target->layers */
-    char *body;   /* traffic_next allocates it if NULL, or else reuses it; the owner frees it */
-    size_t body_bytes;
-};
-
-/* Sets up what making requests needs: the random streams, the arrays, the HTTP headers, the chances
- * for --skew and the tokens of --input. Call traffic_release afterwards, whatever the result. */
+/* Sets up what making requests needs: the HTTP headers, the hidden states, and the chances for
+ * --skew. For --call experts without --skew, it has the daemon route all the states beforehand.
+ * Call traffic_release afterwards, whatever the result. */
 MUST_CHECK enum status traffic_prepare(const struct target *target, struct traffic *traffic,
                                        struct error *err);
 void traffic_release(struct traffic *traffic);
 
-/* Makes the next request: draws its tokens, and with --skew its routing, and encodes them into
- * message->body. Requests go to the layers in turn. */
-MUST_CHECK enum status traffic_next(struct traffic *traffic, struct message *message,
-                                    struct error *err);
+/* Encodes a call into message, whose memory it reuses. */
+MUST_CHECK enum status traffic_make(struct traffic *traffic, struct layer_call call,
+                                    struct message *message, struct error *err);
+void message_release(struct message *message);
 
-/* Draws the seconds until the next Poisson arrival, at one arrival a second. Divide by the rate. */
-double traffic_pause(struct traffic *traffic);
-
-/* Copies the experts that a reply names for each token into traffic->experts. Fails if any is
- * missing or out of range. A NUL must follow the reply's bytes. */
-MUST_CHECK enum status traffic_read_reply(struct traffic *traffic, size_t layer, const char *reply,
-                                          size_t bytes, struct error *err);
+/* Checks the reply to a message, and copies the experts that it names into message->experts. Fails
+ * if any is missing or out of range. A NUL must follow the reply's bytes. */
+MUST_CHECK enum status traffic_read_reply(const struct traffic *traffic, struct message *message,
+                                          const char *reply, size_t bytes, struct error *err);

@@ -37,7 +37,7 @@ static json_t *describe_projection(struct moed_fingerprints fingerprints)
 static json_t *describe_layer(const struct moed_layer_info *layer, const struct limits *limits)
 {
     // clang-format off
-    return json_pack("{si si si si si si si si ss? sb ss? ss ss ss sI sI sI s{so so so}}",
+    return json_pack("{si si si si si si si si ss? sI sb ss? ss ss ss sI sI sI s{so so so}}",
         "index", layer->index,
         "experts", layer->experts,
         "top_k", layer->top_k,
@@ -47,6 +47,7 @@ static json_t *describe_layer(const struct moed_layer_info *layer, const struct 
         "shared_d_hidden", (int)layer->shared_d_hidden,
         "expert_d_model", (int)layer->expert_d_model,
         "router_input", layer->vocab_size ? "token_ids" : layer->needs_router_x ? "router_tokens" : NULL,
+        "vocab_size", (json_int_t)layer->vocab_size,
         "gated", layer->gated,
         "experts_only", layer->experts_only,
         "format", layer->format,
