@@ -229,6 +229,29 @@ static void a_renewed_certificate_needs_no_restart(UNUSED void **state)
     free(key);
 }
 
+/* A daemon that retried the handshake in a loop would use all the CPU time that it could get. */
+static void a_stalled_handshake_uses_no_cpu_and_delays_no_shutdown(void **state)
+{
+    char *certificate = strdup(scratch_path("cert.pem")), *key = strdup(scratch_path("key.pem"));
+
+    (void)state;
+    make_certificate(certificate, key);
+    struct daemon *moed = daemon_start(LIST("--tls-cert", certificate, "--tls-key", key,
+                                            "--header-seconds", "600", "--threads", "1"));
+    int stalled = wire_connect(moed), silent = wire_connect(moed);
+    assert_true(wire_send(stalled, "\x16\x03\x01", 3)); /* the start of a record's header */
+    assert_true(presents(moed, "cert.pem"));
+
+    long before = daemon_cpu_nanoseconds(moed);
+    assert_false(wire_readable(stalled, 300));
+    assert_in_range(daemon_cpu_nanoseconds(moed) - before, 0, 20 * 1000 * 1000);
+    daemon_stop(moed);
+    assert_answer(wire_finish(stalled), 0, "");
+    assert_answer(wire_finish(silent), 0, "");
+    free(certificate);
+    free(key);
+}
+
 static void it_speaks_tls(void **state)
 {
     char *certificate = strdup(scratch_path("cert.pem")), *key = strdup(scratch_path("key.pem"));
@@ -328,6 +351,7 @@ int main(void)
         cmocka_unit_test(it_listens_on_ipv6),
         cmocka_unit_test(it_listens_on_a_unix_socket),
         cmocka_unit_test(it_speaks_tls),
+        cmocka_unit_test(a_stalled_handshake_uses_no_cpu_and_delays_no_shutdown),
         cmocka_unit_test(a_renewed_certificate_needs_no_restart),
         cmocka_unit_test(each_error_is_one_line_of_text),
         cmocka_unit_test(the_log_may_be_json_and_have_every_call),

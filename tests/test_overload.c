@@ -1,8 +1,10 @@
 /* Limits, deadlines and fairness, against the real daemon. */
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <time.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "tests/support/test.h"
@@ -10,6 +12,7 @@
 
 #define FORWARD   "/v1/layers/0/forward"
 #define ONE_TOKEN "{\"tokens\": [1, 2, 3, 4, 5, 6, 7, 8]}"
+#define HEALTH    "GET /healthz HTTP/1.1\r\nHost: moed\r\n\r\n"
 
 enum { MIB = 1 << 20, WIDTH = 8, PATIENCE_MS = 60000 };
 
@@ -151,6 +154,51 @@ static void many_connections_are_all_answered(void **state)
     daemon_stop(moed);
 }
 
+/* libmicrohttpd's own epoll loop goes back to sleep when exactly 128 of a thread's connections are
+ * ready. However the two HTTP threads share these 256, in some round one of them has that many. */
+static void connections_that_become_ready_together_are_all_served(void **state)
+{
+    struct daemon *moed = daemon_start(LIST("--threads", "1"));
+    int fds[256], status;
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(fds); i++) {
+        fds[i] = wire_connect(moed);
+        assert_true(wire_send_text(fds[i], HEALTH));
+        assert_answer(wire_read(fds[i]), 200, "ok");
+    }
+    for (size_t ready = 128; ready <= COUNT_OF(fds); ready++) {
+        assert_int_equal(kill(moed->pid, SIGSTOP), 0);
+        assert_int_equal(waitpid(moed->pid, &status, WUNTRACED), moed->pid);
+        for (size_t i = 0; i < ready; i++)
+            assert_true(wire_send_text(fds[i], HEALTH));
+        assert_int_equal(kill(moed->pid, SIGCONT), 0);
+        for (size_t i = 0; i < ready; i++) {
+            assert_true(wire_readable(fds[i], 10000));
+            assert_answer(wire_read(fds[i]), 200, "ok");
+        }
+    }
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        close(fds[i]);
+    daemon_stop(moed);
+}
+
+/* MSG_MORE holds the last bytes back, so that they arrive in one packet with the stream's end. */
+static void an_abandoned_upload_ends_before_its_deadline(void **state)
+{
+    struct daemon *moed =
+        daemon_start(LIST("--header-seconds", "600", "--transfer-seconds", "600"));
+    int fd = wire_connect(moed);
+
+    (void)state;
+    assert_true(wire_send_head(fd, FORWARD, "", 1000));
+    assert_int_equal(send(fd, "{", 1, MSG_MORE), 1);
+    close(fd);
+    daemon_await_log(moed, "the connection broke before there was a reply");
+    daemon_await_figure(moed, "memory", "buffer_bytes", 0, 0);
+    daemon_stop(moed);
+}
+
 static void connections_past_the_limit_wait_their_turn(void **state)
 {
     struct daemon *moed = daemon_start(LIST("--max-connections", "16"));
@@ -245,16 +293,6 @@ static void waiting_in_the_queue_has_no_deadline(void **state)
     daemon_stop(moed);
 }
 
-static long cpu_nanoseconds(const struct daemon *moed)
-{
-    struct timespec used;
-    clockid_t clock;
-
-    assert_int_equal(clock_getcpuclockid(moed->pid, &clock), 0);
-    assert_int_equal(clock_gettime(clock, &used), 0);
-    return used.tv_sec * 1000000000 + used.tv_nsec;
-}
-
 UNUSED static void an_idle_daemon_uses_no_cpu(void **state)
 {
     struct daemon *moed = daemon_start(LIST("--threads", "2"));
@@ -263,9 +301,9 @@ UNUSED static void an_idle_daemon_uses_no_cpu(void **state)
 
     (void)state;
     assert_answer(wire_finish(wire_post(moed, FORWARD, body)), 200, "");
-    for (int tries = 0; before != cpu_nanoseconds(moed); tries++) {
+    for (int tries = 0; before != daemon_cpu_nanoseconds(moed); tries++) {
         assert_true(tries < 20);
-        before = cpu_nanoseconds(moed);
+        before = daemon_cpu_nanoseconds(moed);
         usleep(600 * 1000);
     }
     free(body.bytes);
@@ -348,6 +386,8 @@ int main(void)
         cmocka_unit_test(the_stated_limits_fit_the_budget),
         cmocka_unit_test(uploads_stay_inside_the_budget),
         cmocka_unit_test(many_connections_are_all_answered),
+        cmocka_unit_test(connections_that_become_ready_together_are_all_served),
+        cmocka_unit_test(an_abandoned_upload_ends_before_its_deadline),
         cmocka_unit_test(connections_past_the_limit_wait_their_turn),
         cmocka_unit_test(a_long_request_lets_others_by_and_ends_with_its_client),
         cmocka_unit_test(slow_clients_are_cut_off),

@@ -61,7 +61,6 @@ void call_suspend(struct call *call)
 {
     watchdog_set(call->watchdog, call->fd, INFINITY);
     call->suspended = true;
-    MHD_suspend_connection(call->connection);
 }
 
 void call_resume(struct call *call, enum status status, handler *then)
@@ -69,7 +68,8 @@ void call_resume(struct call *call, enum status status, handler *then)
     call->status = status;
     call->next = then;
     watchdog_set(call->watchdog, call->fd, clock_now() + call->service->options->transfer_seconds);
-    MHD_resume_connection(call->connection);
+    call->letter.connection = call->connection;
+    inbox_post(call->inbox, &call->letter);
 }
 
 bool call_abandoned(const struct call *call)

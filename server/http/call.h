@@ -16,6 +16,7 @@
 
 #include "server/body/body.h"
 #include "server/http/codes.h"
+#include "server/http/inbox.h"
 #include "server/http/service.h"
 #include "server/http/watchdog.h"
 
@@ -53,6 +54,8 @@ struct call {
     /* Only for call.c and exchange.c. */
     struct MHD_Connection *connection;
     struct watchdog *watchdog;
+    struct inbox *inbox; /* of its HTTP thread */
+    struct letter letter;
     int fd;
     bool suspended;
     handler *next; /* runs when the body is in, or when the call is resumed; may be NULL */

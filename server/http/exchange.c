@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "server/http/admission.h"
+#include "server/http/connection.h"
 #include "server/http/outcome.h"
 #include "server/http/route.h"
 #include "server/http/upload.h"
@@ -20,11 +21,6 @@ struct exchange {
     size_t received; /* bytes of body, those that were discarded included */
     bool refused_early;
 };
-
-static int socket_of(struct MHD_Connection *connection)
-{
-    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-}
 
 /* Has the watchdog shut a socket down in that many seconds, unless its deadline is set again. */
 static void set_deadline(struct exchanges *all, int fd, unsigned seconds)
@@ -137,8 +133,10 @@ static enum MHD_Result run_handler(struct exchange *x)
     call->suspended = false;
     if (call->status == OK && call->next) {
         enum status status = call->next(call, &call->error);
-        if (call->suspended)
+        if (call->suspended) {
+            MHD_suspend_connection(call->connection);
             return MHD_YES;
+        }
         call->status = status;
     }
     return respond(x);
@@ -165,6 +163,7 @@ enum MHD_Result on_request(void *context, struct MHD_Connection *connection, con
         return MHD_queue_response(connection, HTTP_SERVICE_UNAVAILABLE, all->out_of_memory);
     x->all = all;
     x->call.connection = connection;
+    x->call.inbox = all->inbox;
     x->call.watchdog = all->watchdog;
     x->call.fd = socket_of(connection);
     x->call.service = all->service;
@@ -239,15 +238,14 @@ void on_connection(void *context, struct MHD_Connection *connection, void **stat
     struct exchanges *all = context;
     int fd = socket_of(connection);
 
-    (void)state;
-    if (event == MHD_CONNECTION_NOTIFY_STARTED) {
-        watchdog_add(all->watchdog, fd);
-        set_deadline(all, fd, all->service->options->header_seconds);
-        if (all->certificate)
-            certificate_offer(all->certificate, MHD_get_connection_info(
-                                                    connection, MHD_CONNECTION_INFO_GNUTLS_SESSION)
-                                                    ->tls_session);
-    } else {
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
         watchdog_remove(all->watchdog, fd);
+        handshakes_remove(state);
+        return;
+    }
+    watchdog_add(all->watchdog, fd);
+    if (all->certificate) {
+        certificate_offer(all->certificate, session_of(connection));
+        handshakes_add(all->handshakes, connection, state);
     }
 }

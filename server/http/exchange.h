@@ -5,6 +5,8 @@
 #include <microhttpd.h>
 
 #include "server/http/certificate.h"
+#include "server/http/handshakes.h"
+#include "server/http/inbox.h"
 #include "server/http/service.h"
 #include "server/http/watchdog.h"
 
@@ -14,10 +16,14 @@ struct exchanges {
     struct certificate *certificate; /* NULL without TLS */
     /* A 503 made in advance, for when no reply can be allocated. */
     struct MHD_Response *out_of_memory;
+
+    /* Each HTTP thread has a copy of this struct, in which these two are its own. */
+    struct inbox *inbox;
+    struct handshakes *handshakes;
 };
 
 /* Runs when a connection opens or closes, and starts or stops the watchdog's watch on its socket. A
- * new connection gets --header-seconds to send a request, and with TLS the latest certificate. */
+ * new connection with TLS gets the latest certificate. */
 void on_connection(void *context, struct MHD_Connection *connection, void **state,
                    enum MHD_ConnectionNotificationCode event);
 

@@ -1,4 +1,4 @@
-/* http.h - the HTTP threads. Only http.c, exchange.c and call.c know libmicrohttpd. */
+/* http.h - the HTTP server. It has 2 threads, and another for every 8 compute threads, up to 16. */
 #pragma once
 
 #include "server/http/service.h"

@@ -13,10 +13,11 @@ struct watchdog;
 /* Starts the thread. Every socket's descriptor must be below max_files, and at most max_lingering
  * sockets may linger at once. Returns NULL on failure. */
 struct watchdog *watchdog_start(size_t max_files, size_t max_lingering);
-/* Ends the thread, closes the lingering sockets, and frees the watchdog, which may be NULL. */
+/* Ends the thread, closes the sockets that it still watches, and frees the watchdog, which may be
+ * NULL. */
 void watchdog_stop(struct watchdog *watchdog);
 
-/* Starts watching a socket, which has no deadline yet. */
+/* Starts watching a socket, under the deadline that watchdog_set last gave it. */
 void watchdog_add(struct watchdog *watchdog, int fd);
 
 /* Replaces a socket's deadline, which is a time by clock_now, or INFINITY. */

@@ -191,6 +191,16 @@ size_t daemon_status(const struct daemon *daemon, const char *name)
     return number;
 }
 
+long daemon_cpu_nanoseconds(const struct daemon *daemon)
+{
+    struct timespec used;
+    clockid_t clock;
+
+    assert_int_equal(clock_getcpuclockid(daemon->pid, &clock), 0);
+    assert_int_equal(clock_gettime(clock, &used), 0);
+    return used.tv_sec * 1000000000 + used.tv_nsec;
+}
+
 void assert_ends(struct daemon *daemon, int code, const char *text)
 {
     int exited = daemon_wait(daemon);

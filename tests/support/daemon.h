@@ -62,6 +62,9 @@ const char *daemon_await_log(struct daemon *daemon, const char *text);
 /* The number on a line of /proc/PID/status, such as "VmHWM" (in KiB) or "Threads". */
 size_t daemon_status(const struct daemon *daemon, const char *name);
 
+/* The CPU time that all the process's threads have used so far. */
+long daemon_cpu_nanoseconds(const struct daemon *daemon);
+
 /* Runs `moed ARGUMENTS...`, and expects this exit code and one line of output that holds text. */
 void assert_exits(const char *const *arguments, int code, const char *text);
 
