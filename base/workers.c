@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 /* One call of workers_share: count pieces, which any thread may start. */
-struct share {
+struct shared_pieces {
     piece_runner *run;
     void *context;
     size_t count, started, finished;
@@ -15,7 +15,7 @@ struct workers {
     pthread_mutex_t lock;
     pthread_cond_t changed, share_finished;
     struct worker_task *first, *last;
-    struct share *share; /* the latest that has pieces left to start, or NULL */
+    struct shared_pieces *share; /* the latest that has pieces left to start, or NULL */
     bool stopped;
 
     size_t most_sharing, count;
@@ -34,7 +34,7 @@ static void run_task(struct workers *workers)
 }
 
 /* Runs a share's next piece. The caller holds the lock, which is released while the piece runs. */
-static void run_piece(struct workers *workers, struct share *share)
+static void run_piece(struct workers *workers, struct shared_pieces *share)
 {
     size_t piece = share->started++;
 
@@ -105,7 +105,7 @@ void workers_submit(struct workers *workers, struct worker_task *task)
 
 void workers_share(struct workers *workers, size_t count, piece_runner *run, void *context)
 {
-    struct share share = {run, context, count, 0, 0};
+    struct shared_pieces share = {run, context, count, 0, 0};
 
     if (!workers || count <= 1) {
         for (size_t piece = 0; piece < count; piece++)

@@ -100,13 +100,9 @@ static struct answer get_as(struct daemon *moed, const char *path, const char *h
 
 static void without_a_key_only_local_names_are_served(void **state)
 {
-    static const char *const local[] = {"Host: LocalHost:8000",
-                                        "Host: 10.1.2.3",
-                                        "Host: [::1]:80",
-                                        "Host: moed-0",
-                                        "Host: moed.localhost",
-                                        "Host: host.docker.internal:8080",
-                                        "Host:" /* sends none */};
+    static const char *const local[] = {"Host: LocalHost:8000", "Host: 10.1.2.3",
+                                        "Host: [::1]:80",       "Host: moed-0",
+                                        "Host: moed.localhost", "Host: host.docker.internal:8080"};
     static const char *const foreign[] = {"Host: a.example:8080",       "Host: a.example.",
                                           "Host: localhost.example",    "Host: 127.0.0.1.example",
                                           "Host: localhost:@a.example", "Host: [::1].example"};
@@ -118,6 +114,10 @@ static void without_a_key_only_local_names_are_served(void **state)
     for (size_t i = 0; i < COUNT_OF(foreign); i++)
         assert_error(get_as(moed, "/v1/stats", foreign[i]), 403, "is not a local name");
     assert_answer(get_as(moed, "/readyz", foreign[0]), 200, "ok");
+
+    int fd = wire_connect(moed); /* only HTTP/1.0 may send no Host */
+    assert_true(wire_send_text(fd, "GET /v1/model HTTP/1.0\r\n\r\n"));
+    assert_answer(wire_finish(fd), 200, "layers");
     daemon_stop(moed);
 
     const char *const *others[] = {LIST("--no-auth"), LIST("MOED_API_KEY=" KEY),
