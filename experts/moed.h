@@ -44,6 +44,7 @@ enum {
     MOED_MAX_WIDTH = 1 << 20, /* the rows, or the columns, of a matrix */
     MOED_MAX_THREADS = 4096,
     MOED_MAX_BATCH_TOKENS = 1 << 16,
+    MOED_INTERLUDE_TOKENS = 64, /* see moed_workspace_set_interlude */
 };
 
 /* The library's version, such as "0.1.0". */
@@ -215,6 +216,7 @@ struct moed_scenario {
     size_t first_layer, layer_count; /* consecutive entries of moed_model_info.layers */
     unsigned threads;                /* these two as for moed_workspace_create */
     size_t batch_tokens;
+    bool has_interlude; /* see moed_workspace_set_interlude */
 };
 
 struct moed_memory {
@@ -386,6 +388,39 @@ struct moed_product {
  * MOED_ERR_OVERFLOW, all of y has been written, and some of it is not finite. */
 int moed_multiply(struct moed_workspace *workspace, const struct moed_product *product,
                   char *error);
+
+/* Serving streams ---------------------------------------------------------------------------- */
+
+typedef void moed_callback(void *context);
+
+/* Keeps the workspace's threads at hand while body runs on the calling thread.
+ *
+ * By itself, each call that computes ends an OpenMP region, and so waits for every thread, even for
+ * one that the kernel has descheduled. Inside body, a call waits only for its work. An idle thread
+ * polls for at most a millisecond, giving way to any other that wants its CPU, and then sleeps.
+ * Load models and pack matrices outside body, since OpenMP gives a nested region only one thread.
+ */
+void moed_hold_team(struct moed_workspace *workspace, moed_callback *body, void *context);
+
+/* Starts waking a held team, because work is coming. Any thread may call this at any time. */
+void moed_wake_team(struct moed_workspace *workspace);
+
+/* Lets short calls run in the middle of a long batch. During a batch of more than
+ * MOED_INTERLUDE_TOKENS, the calling thread calls the interlude every 5 to 100 microseconds, so it
+ * must return at once if it has nothing to do. It may call moed_run and moed_multiply on this same
+ * workspace, with any layer. Those run in batches of up to MOED_INTERLUDE_TOKENS, on the whole team
+ * and in scratch memory of their own. No result changes. NULL removes the interlude. */
+int moed_workspace_set_interlude(struct moed_workspace *workspace, moed_callback *interlude,
+                                 void *context, char *error);
+
+typedef bool moed_stop(void *context);
+
+/* Reads some experts' weights, in the order given, into the caches of the threads that would use
+ * them for one token. The number after the last routed expert's stands for the shared expert. The
+ * threads offer their CPUs to others as they go. Unless it is NULL, stop is called on the calling
+ * thread every few microseconds, and ends the reading by returning true. */
+int moed_warm(struct moed_workspace *workspace, const struct moed_layer *layer,
+              const int32_t *experts, size_t count, moed_stop *stop, void *context, char *error);
 
 #ifdef __cplusplus
 }

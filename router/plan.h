@@ -8,6 +8,7 @@
 struct pair {
     uint32_t token, expert;
     float weight;
+    uint32_t index; /* its place among the pairs before plan_build sorts them */
 };
 
 /* Consecutive pairs of one expert. An expert with more than BUNDLE_TOKENS has several. */

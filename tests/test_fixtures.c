@@ -160,7 +160,8 @@ static void check_layer(const struct layer *layer, enum moed_weights kept_as,
 static void check_model(const struct checkpoint *checkpoint, enum moed_weights weights,
                         const struct expected *e)
 {
-    struct workspace_options options = {.threads = THREADS, .max_tokens = named(e, "tokens")->rows};
+    struct workspace_options options = {
+        .threads = THREADS, .max_tokens = named(e, "tokens")->rows, .team = team_create(THREADS)};
     struct workspace *workspace = NULL;
     struct model *model = NULL;
     struct error err;
@@ -173,6 +174,7 @@ static void check_model(const struct checkpoint *checkpoint, enum moed_weights w
     for (size_t i = 0; i < model->layer_count; i++)
         check_layer(&model->layers[i], weights, workspace, e);
     workspace_destroy(workspace);
+    team_destroy(options.team);
     model_destroy(model);
 }
 

@@ -47,7 +47,7 @@ static void multiply(const struct isa *isa, const struct matrix *m, size_t first
             rounded[t][c + i] = decoded(kernel->operand, x + block * block_bytes, i);
     }
     memset(sums, 0xff, sizeof sums);
-    matmul(&(struct matmul){m, kernel, 0, matrix_panels(m), x, tokens, sums, NULL});
+    matmul(&(struct matmul){m, kernel, 0, matrix_panels(m), x, tokens, sums, NULL, NULL});
     free(x);
 }
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "experts/run/schedule.h"
+#include "experts/run/workspace.h"
 #include "tests/support/memory.h"
 #include "tests/support/synthetic_layer.h"
 #include "tests/support/test.h"
@@ -105,8 +105,8 @@ static const struct isa *best_isa(void)
 
 static struct workspace *create_workspace(const struct isa *isa, unsigned threads)
 {
-    struct workspace_options options = {layer_demands(&subject.layer, 1, isa), threads,
-                                        token_count};
+    struct workspace_options options = {layer_demands(&subject.layer, 1, isa), threads, token_count,
+                                        team_create(threads)};
     struct workspace *workspace;
     struct error err;
 
@@ -114,12 +114,18 @@ static struct workspace *create_workspace(const struct isa *isa, unsigned thread
     return workspace;
 }
 
+static void destroy_workspace(struct workspace *workspace)
+{
+    team_destroy(workspace->team);
+    workspace_destroy(workspace);
+}
+
 static void run(const struct isa *isa, unsigned threads, struct moed_span *spans, size_t count)
 {
     struct workspace *workspace = create_workspace(isa, threads);
 
     layer_run(&subject.layer, workspace, spans, count);
-    workspace_destroy(workspace);
+    destroy_workspace(workspace);
 }
 
 /* Each choice is the best that is left, but for f32's rounding, and has its score for a weight. */
@@ -219,7 +225,7 @@ static void check_repeatable(const struct isa *isa, unsigned threads)
         }
         layer_run(&subject.layer, workspace, spans, count);
     }
-    workspace_destroy(workspace);
+    destroy_workspace(workspace);
     assert_memory_equal(whole.experts, pieces.experts, pairs * sizeof *whole.experts);
     assert_memory_equal(whole.weights, pieces.weights, pairs * sizeof *whole.weights);
     assert_memory_equal(whole.y, pieces.y, token_count * width * sizeof *whole.y);
@@ -291,25 +297,6 @@ static void random_shapes_match_float64_and_themselves(UNUSED void **state)
     }
 }
 
-/* A wider task would overrun its thread's scratch, which need not show in any result. */
-static void even_tasks_cover_the_panels_and_fit_the_scratch(UNUSED void **state)
-{
-    struct task tasks[300];
-    struct schedule schedule = {.tasks = tasks};
-
-    for (size_t threads = 1; threads <= 9; threads++) {
-        for (size_t panels = 1; panels <= COUNT_OF(tasks); panels++) {
-            size_t covered = 0;
-            schedule_evenly(&schedule, threads, panels);
-            for (size_t i = 0; i < schedule.count; covered += tasks[i++].panels) {
-                assert_int_equal(tasks[i].first_panel, covered);
-                assert_in_range(tasks[i].panels, 1, TASK_PANELS);
-            }
-            assert_int_equal(covered, panels);
-        }
-    }
-}
-
 static void the_smallest_workspace_takes_a_token_to_every_expert(UNUSED void **state)
 {
     struct layer_recipe recipe = usual_recipe(FORMAT_F32, FORMAT_F32, FORMAT_F32, true);
@@ -321,7 +308,7 @@ static void the_smallest_workspace_takes_a_token_to_every_expert(UNUSED void **s
     struct workspace *workspace = create_workspace(best_isa(), 2);
     assert_true(workspace_limit(workspace).pairs >= whole.top_k);
     layer_run(&subject.layer, workspace, &whole, 1);
-    workspace_destroy(workspace);
+    destroy_workspace(workspace);
     check_accuracy(best_isa(), 1, 2);
     tear_down();
 }
@@ -399,7 +386,6 @@ int main(void)
         cmocka_unit_test(every_format_matches_float64),
         cmocka_unit_test(batch_mates_and_threads_change_no_bit),
         cmocka_unit_test(random_shapes_match_float64_and_themselves),
-        cmocka_unit_test(even_tasks_cover_the_panels_and_fit_the_scratch),
         cmocka_unit_test(the_smallest_workspace_takes_a_token_to_every_expert),
         cmocka_unit_test(an_overflow_stays_in_its_own_token),
         cmocka_unit_test(an_overflowing_logit_is_reported_and_routed_as_a_tie),

@@ -208,7 +208,7 @@ static void a_plan_holds_each_pair_once_and_in_order(UNUSED void **state)
     for (int round = 0; round < 200; round++) {
         unsigned experts = 1 + random_below(round % 2 ? 4 : 300), count = random_below(3000);
         for (uint32_t i = 0; i < count; i++)
-            pairs[i] = (struct pair){i, random_below(experts), random_bell()};
+            pairs[i] = (struct pair){i, random_below(experts), random_bell(), i};
         check_plan(pairs, count, experts);
     }
 }

@@ -190,6 +190,8 @@ int moed_estimate(const struct moed_model *model, const struct moed_scenario *sc
     scratch.demands = layer_demands(plan->layers, plan->layer_count, plan->isa);
     memory->weight_bytes = plan->layout.bytes;
     memory->scratch_bytes = workspace_bytes(&scratch);
+    scratch.max_tokens = MOED_INTERLUDE_TOKENS;
+    memory->scratch_bytes += scenario->has_interlude ? workspace_bytes(&scratch) : 0;
     memory->total_bytes = layout_resident_bytes(&plan->layout) + memory->scratch_bytes;
     model_destroy(plan);
     return OK;

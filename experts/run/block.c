@@ -21,6 +21,11 @@ struct latent_batch {
     struct moed_span *spans;
     size_t span_count;
     size_t tokens; /* of the forward spans */
+
+    /* What each_token is doing, and for adjust_token, to the outputs of which projection. */
+    void (*step)(const struct latent_batch *batch, size_t token);
+    const struct projection *projection;
+    float *outputs;
 };
 
 enum stage { STAGE_ROUTER, STAGE_ROUTED, STAGE_SHARED };
@@ -90,30 +95,59 @@ static void run_stage(const struct latent_batch *batch, enum stage stage)
             batch->spans[i].overflow = min_size(batch->spans[i].overflow, staged[i].overflow);
 }
 
-/* Whether a loop over the forward tokens' values is long enough to share among the threads. */
-static bool worth_a_team(const struct latent_batch *batch)
+static void step_claim(void *context, UNUSED struct seat seat, struct claim claim)
 {
-    return batch->tokens * batch->layer->d_model * sizeof(float) >= WORTH_A_TEAM;
+    const struct latent_batch *batch = context;
+
+    for (size_t t = item_at(claim.from, batch->tokens); t < item_at(claim.to, batch->tokens); t++)
+        batch->step(batch, t);
+}
+
+static void step_job(void *context)
+{
+    const struct latent_batch *batch = context;
+    struct team *team = batch->ws->team;
+
+    team_run(team, &(struct phase){.run = step_claim,
+                                   .context = context,
+                                   .most_claims = team_job_threads(team)});
+}
+
+/* Calls step for each forward token, on as many threads as copying the tokens would repay. */
+static void each_token(struct latent_batch *batch,
+                       void (*step)(const struct latent_batch *, size_t))
+{
+    const size_t cost = batch->tokens * divide_up(batch->layer->d_model, STEP) * ENCODE_COST;
+
+    batch->step = step;
+    team_work(batch->ws->team, cost / WORTH_A_THREAD, step_job, batch);
+}
+
+/* Applies a projection's scale and bias to one token's outputs. */
+static void adjust_token(const struct latent_batch *batch, size_t token)
+{
+    const struct projection *projection = batch->projection;
+    const float *bias = projection->bias, scale = projection->scale ? *projection->scale : 1;
+    float *y = batch->outputs + token * projection->matrix.rows;
+
+    for (size_t i = 0; i < projection->matrix.rows; i++)
+        y[i] = y[i] * scale + (bias ? bias[i] : 0);
 }
 
 /* Sets y to the projection of x, with its scale and bias, for each forward token. */
-static void project(const struct latent_batch *batch, const struct projection *projection,
-                    const float *x, float *y)
+static void project(struct latent_batch *batch, const struct projection *projection, const float *x,
+                    float *y)
 {
     struct expert only = {.up = *projection};
     const struct layer bare = {.rule.experts = 1, .experts = &only};
-    const struct moed_span span = {
+    struct moed_span span = {
         .projection = MOED_UP, .tokens = batch->tokens, .top_k = 1, .x = x, .y = y};
-    const size_t rows = projection->matrix.rows;
-    const float *bias = projection->bias, scale = projection->scale ? *projection->scale : 1;
 
     product_run(&bare, batch->ws, &span); /* the next stage sees any overflow */
-    if (!bias && scale == 1)
-        return;
-#pragma omp parallel for num_threads(batch->ws->threads) if (worth_a_team(batch))
-    for (size_t token = 0; token < batch->tokens; token++)
-        for (size_t i = 0; i < rows; i++)
-            y[token * rows + i] = y[token * rows + i] * scale + (bias ? bias[i] : 0);
+    batch->projection = projection;
+    batch->outputs = y;
+    if (projection->bias || projection->scale)
+        each_token(batch, adjust_token);
 }
 
 /* Records in the workspace's places where each forward token comes from. It also sets batch->tokens
@@ -126,53 +160,45 @@ static void place_tokens(struct latent_batch *batch)
             batch->ws->places[batch->tokens++] = (struct place){span, index, 0};
 }
 
-/* Copies the forward tokens of all the spans into the workspace, one after another. It also counts
- * and places them. */
-static void read_tokens(struct latent_batch *batch)
+/* Copies a forward token into the workspace, where the tokens lie one after another. */
+static void read_token(const struct latent_batch *batch, size_t token)
 {
-    const struct workspace *ws = batch->ws;
     const size_t d_model = batch->layer->d_model;
 
-    place_tokens(batch);
-#pragma omp parallel for num_threads(ws->threads) if (worth_a_team(batch))
-    for (size_t token = 0; token < batch->tokens; token++)
-        memcpy(ws->latent.tokens + token * d_model, token_values(ws, token, d_model),
-               d_model * sizeof(float));
+    memcpy(batch->ws->latent.tokens + token * d_model, token_values(batch->ws, token, d_model),
+           d_model * sizeof(float));
 }
 
-/* Writes into each forward token's y the sum of its routed experts and of the shared one, if there
- * is one. A sum that is not finite is recorded in the span's overflow. */
-static void write_outputs(struct latent_batch *batch)
+/* Writes into a forward token's y the sum of its routed experts and of the shared one, if there is
+ * one. A sum that is not finite is recorded in the span's overflow. */
+static void write_output(const struct latent_batch *batch, size_t token)
 {
     const struct workspace *ws = batch->ws;
+    const struct place place = ws->places[token];
     const size_t d_model = batch->layer->d_model;
     const bool has_shared = has_matrix(&batch->layer->shared.up);
+    float *sums = ws->latent.routed + token * d_model;
 
-    place_tokens(batch);
-#pragma omp parallel for num_threads(ws->threads) if (worth_a_team(batch))
-    for (size_t token = 0; token < batch->tokens; token++) {
-        struct place place = ws->places[token];
-        float *sums = ws->latent.routed + token * d_model;
-
-        for (size_t i = 0; has_shared && i < d_model; i++)
-            sums[i] += ws->latent.tokens[token * d_model + i];
-        if (!ws->isa->ops->copy_finite(place.span->y + place.index * d_model, sums, d_model,
-                                       PANEL_ROWS))
-            note_overflow(place);
-    }
+    for (size_t i = 0; has_shared && i < d_model; i++)
+        sums[i] += ws->latent.tokens[token * d_model + i];
+    if (!ws->isa->ops->copy_finite(place.span->y + place.index * d_model, sums, d_model,
+                                   PANEL_ROWS))
+        note_overflow(place.span, place.index);
 }
 
 /* Takes a batch through the stages that are drawn at the top of this file. It sets each span's
  * overflow. */
-static void run_latent(struct latent_batch *batch)
+static void run_latent(void *context)
 {
+    struct latent_batch *batch = context;
     const struct layer *layer = batch->layer;
     const struct latent_buffers *buffers = &batch->ws->latent;
 
     for (size_t i = 0; i < batch->span_count; i++)
         batch->spans[i].overflow = batch->spans[i].tokens;
     run_stage(batch, STAGE_ROUTER);
-    read_tokens(batch);
+    place_tokens(batch);
+    each_token(batch, read_token);
     project(batch, &layer->latent_in, buffers->tokens, buffers->latent);
     run_stage(batch, STAGE_ROUTED);
     if (batch->tokens == 0)
@@ -180,14 +206,17 @@ static void run_latent(struct latent_batch *batch)
     project(batch, &layer->latent_out, buffers->latent, buffers->routed);
     if (has_matrix(&layer->shared.up))
         run_stage(batch, STAGE_SHARED);
-    write_outputs(batch);
+    place_tokens(batch);
+    each_token(batch, write_output);
 }
 
 void block_run(const struct layer *layer, struct workspace *workspace, struct moed_span *spans,
                size_t span_count)
 {
     if (has_matrix(&layer->latent_in))
-        run_latent(&(struct latent_batch){layer, workspace, spans, span_count, 0});
+        team_hold(workspace->team, run_latent,
+                  &(struct latent_batch){
+                      .layer = layer, .ws = workspace, .spans = spans, .span_count = span_count});
     else
         layer_run(layer, workspace, spans, span_count);
 }

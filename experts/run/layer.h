@@ -9,6 +9,7 @@
 #include "experts/formats/matrix.h"
 #include "experts/kernels/isa.h"
 #include "experts/moed.h"
+#include "experts/threads/team.h"
 #include "router/router.h"
 
 /* Computes scale * (matrix x) + bias. */
@@ -121,6 +122,7 @@ struct workspace_options {
     struct demands demands;
     unsigned threads;
     size_t max_tokens;
+    struct team *team; /* borrowed; it never has more than `threads` while the workspace is used */
 };
 
 /* The memory that workspace_create would allocate for these options. */
@@ -131,15 +133,17 @@ MUST_CHECK enum status workspace_create(const struct workspace_options *options,
                                         struct workspace **workspace, struct error *err);
 void workspace_destroy(struct workspace *workspace);
 
-/* Readies a workspace for layers with other demands, or for fewer threads, than it was made for.
- * Neither may exceed what it was made for. */
-void workspace_use(struct workspace *workspace, const struct demands *demands, unsigned threads);
+/* Readies a workspace for layers with other demands, which do not exceed those it was made for. */
+void workspace_use(struct workspace *workspace, const struct demands *demands);
 
 /* The largest batch that fits: max_tokens at a layer's own top_k, and at least one token at any. */
 struct batch_limit workspace_limit(const struct workspace *workspace);
 
-/* Runs a batch that is within the workspace's limit, in one OpenMP region. It allocates nothing
- * and cannot fail. Call it from one thread only: every caller would get a team of its own.
+/* The most threads that are worth calling for so many of a layer's pairs. */
+size_t layer_threads(const struct layer *layer, size_t pairs);
+
+/* Runs a batch that is within the workspace's limit, as one job of its team. It allocates
+ * nothing and cannot fail.
  *
  * The spans are valid, and all have the same activation. None is MOED_PROJECT. Each states its
  * top_k, has routed set if its experts are given, and has no y if it only routes. A layer with

@@ -38,6 +38,8 @@ static void run_slab(const struct matmul *job, size_t begin, size_t end)
                 memset(tile.sums, 0, tile.tokens * WORD_PLANE);
             job->kernel->tile(&tile);
         }
+        if (job->pauses)
+            team_pause(*job->pauses);
     }
 }
 

@@ -4,6 +4,7 @@
 
 #include "experts/formats/matrix.h"
 #include "experts/kernels/kernel.h"
+#include "experts/threads/team.h"
 
 struct matmul {
     const struct matrix *matrix;
@@ -11,8 +12,9 @@ struct matmul {
     size_t first_panel, panels;
     const uint8_t *x; /* [step][token] blocks of the kernel's operand */
     size_t tokens;
-    float *sums;         /* out: [panel][token][PANEL_ROWS] */
-    const uint8_t *next; /* the weights that this thread will read afterwards, if it knows */
+    float *sums;               /* out: [panel][token][PANEL_ROWS] */
+    const uint8_t *next;       /* the weights that this thread will read afterwards, if it knows */
+    const struct seat *pauses; /* NULL, or the thread's seat, to call team_pause between panels */
 };
 
 /* Overwrites the job's sums with the products of its panels and its tokens, with no bias. */

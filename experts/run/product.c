@@ -2,26 +2,24 @@
  * the kernels read them. Then it multiplies, in tasks of some panels of one expert's matrix. */
 #include "experts/run/product.h"
 
-#include <omp.h>
 #include <string.h>
 
-#include "base/subnormals.h"
 #include "experts/run/matmul.h"
 #include "experts/run/workspace.h"
 
 /* Inputs are encoded this many steps at a time, on the stack. */
 enum { ENCODED_STEPS = 32 };
 
-/* As many of a span's pairs as fit the workspace, which go through the weights together. In the
- * workspace's plan, a pair's `token` holds the pair's number within the pass. */
+/* As many of a span's pairs as fit the workspace, which go through the weights together. */
 struct pass {
     const struct layer *layer;
     struct workspace *ws;
-    const struct moed_span *span;
+    struct moed_span *span;
     const struct matrix *shape; /* the first expert's */
     size_t input_bytes; /* the room for one encoded input, of the widest operand that any expert
                            takes */
     size_t first_pair, pairs;
+    bool pauses; /* for the team's interlude */
 };
 
 /* The matrix that the pass multiplies by in one expert. A checkpoint may give each its own format.
@@ -43,24 +41,20 @@ static size_t most_input_bytes(const struct pass *pass)
     return matrix_steps(pass->shape) * bytes;
 }
 
-/* Groups the pass's pairs into bundles by expert, and cuts their matrices into tasks. */
+/* Groups the pass's pairs into bundles by expert, and schedules their matrices. */
 static void plan_pass(const struct pass *pass)
 {
     struct workspace *ws = pass->ws;
     const int32_t *experts = pass->span->experts;
     const size_t steps = matrix_steps(pass->shape), panels = matrix_panels(pass->shape);
-    size_t cost = 0;
 
     for (uint32_t i = 0; i < pass->pairs; i++)
-        ws->pairs[i] = (struct pair){i, experts ? (uint32_t)experts[pass->first_pair + i] : 0, 1};
+        ws->pairs[i] = (struct pair){
+            .expert = experts ? (uint32_t)experts[pass->first_pair + i] : 0, .index = i};
     plan_build(&ws->plan, ws->pairs, pass->pairs, pass->layer->rule.experts);
-
+    start_bundle_schedule(ws, pass->shape, pass->pairs);
     for (size_t b = 0; b < ws->plan.bundle_count; b++)
-        cost += panels * schedule_panel_cost(steps, ws->plan.bundles[b].count);
-    schedule_start(&ws->up_tasks, ws->threads, cost);
-    for (size_t b = 0; b < ws->plan.bundle_count; b++)
-        schedule_add(&ws->up_tasks, b, panels,
-                     schedule_panel_cost(steps, ws->plan.bundles[b].count));
+        schedule_add(&ws->schedule, panels, panel_cost(steps, ws->plan.bundles[b].count));
 }
 
 /* Encodes the input of a bundle's nth pair into the bundle's [step][pair] blocks. It reorders the
@@ -70,7 +64,7 @@ static void encode_input(const struct pass *pass, const struct bundle *bundle, s
     const struct workspace *ws = pass->ws;
     const enum operand operand = operand_of(ws->isa, projection_of(pass, bundle->expert));
     const size_t cols = pass->shape->cols, block_bytes = operand_bytes(operand);
-    const size_t pair = pass->first_pair + ws->plan.pairs[bundle->first + nth].token;
+    const size_t pair = pass->first_pair + ws->plan.pairs[bundle->first + nth].index;
     const float *x = pass->span->x + pair / pass->span->top_k * cols;
     uint8_t *to = ws->hidden + bundle->first * pass->input_bytes + nth * block_bytes;
     const int32_t *order = projection_of(pass, bundle->expert)->order;
@@ -87,10 +81,12 @@ static void encode_input(const struct pass *pass, const struct bundle *bundle, s
     }
 }
 
-/* Encodes the inputs of the plan's pairs from first up to end. */
-static void encode_inputs(const struct pass *pass, size_t first, size_t end)
+/* Encodes a claim's part of the plan's pairs. */
+static void encode_claim(void *context, UNUSED struct seat seat, struct claim claim)
 {
+    const struct pass *pass = context;
     const struct bundle *bundle = pass->ws->plan.bundles;
+    const size_t first = item_at(claim.from, pass->pairs), end = item_at(claim.to, pass->pairs);
 
     for (size_t i = first; i < end; i++) {
         while (i >= bundle->first + bundle->count)
@@ -99,17 +95,27 @@ static void encode_inputs(const struct pass *pass, size_t first, size_t end)
     }
 }
 
-/* Multiplies a bundle's encoded inputs by the task's panels, with sums as scratch, and copies the
- * results into the span's y. Returns the first token whose result is not finite, or else
- * SIZE_MAX. */
-static size_t multiply(const struct pass *pass, struct task task, float *sums)
+/* The first weights of a task, or NULL if it has no panels. */
+static const uint8_t *weights_of(const struct pass *pass, struct task task)
+{
+    const struct bundle *bundle = &pass->ws->plan.bundles[task.item];
+
+    return task.panels
+               ? matrix_panel(&projection_of(pass, bundle->expert)->matrix, task.first_panel)
+               : NULL;
+}
+
+/* Multiplies a bundle's encoded inputs by the task's panels, and copies the results into the span's
+ * y. A result that is not finite is noted as an overflow. `then` is the thread's likely next task.
+ */
+static void multiply(const struct pass *pass, struct seat seat, struct task task, struct task then)
 {
     const struct workspace *ws = pass->ws;
     const struct bundle *bundle = &ws->plan.bundles[task.item];
     const struct matrix *m = &projection_of(pass, bundle->expert)->matrix;
-    size_t overflow = SIZE_MAX;
+    float *sums = ws->scratch[seat.number].up;
 
-    matmul_warm(matrix_panel(m, task.first_panel), m->panel_bytes);
+    matmul_warm(weights_of(pass, task), m->panel_bytes);
     matmul(&(struct matmul){
         .matrix = m,
         .kernel = isa_kernel(ws->isa, m->format),
@@ -118,63 +124,60 @@ static size_t multiply(const struct pass *pass, struct task task, float *sums)
         .x = ws->hidden + bundle->first * pass->input_bytes,
         .tokens = bundle->count,
         .sums = sums,
+        .next = weights_of(pass, then),
+        .pauses = pass->pauses ? &seat : NULL,
     });
     for (size_t t = 0; t < bundle->count; t++) {
-        size_t pair = pass->first_pair + ws->plan.pairs[bundle->first + t].token;
+        size_t pair = pass->first_pair + ws->plan.pairs[bundle->first + t].index;
         if (!write_panels(ws->isa, pass->span->y + pair * m->rows, m->rows, task,
                           sums + t * PANEL_ROWS, bundle->count))
-            overflow = min_size(overflow, pair / pass->span->top_k);
+            note_overflow(pass->span, pair / pass->span->top_k);
     }
-    return overflow;
 }
 
-/* Plans, encodes and multiplies a pass, on the team. Returns the first token whose result is not
- * finite, or else SIZE_MAX. */
-static size_t run_pass(const struct pass *pass)
+static void multiply_claim(void *context, struct seat seat, struct claim claim)
 {
-    const struct workspace *ws = pass->ws;
-    const bool few = pass->pairs * matrix_steps(pass->shape) <= FEW_STEPS;
-    size_t overflow = SIZE_MAX;
+    const struct pass *pass = context;
+    struct tasks tasks = schedule_tasks(&pass->ws->schedule, claim);
 
-    plan_pass(pass);
-    if (few) {
-        uint64_t mode = flush_subnormals();
-        encode_inputs(pass, 0, pass->pairs);
-        set_float_mode(mode);
-    }
-#pragma omp parallel num_threads(ws->threads) \
-    reduction(min                             \
-              : overflow) if (pass->pairs * matrix_bytes(pass->shape) >= WORTH_A_TEAM)
-    {
-        const size_t thread = (size_t)omp_get_thread_num(), team = (size_t)omp_get_num_threads();
-        uint64_t mode = flush_subnormals();
-
-        if (!few) {
-            encode_inputs(pass, pass->pairs * thread / team, pass->pairs * (thread + 1) / team);
-#pragma omp barrier
-        }
-#pragma omp for schedule(dynamic) nowait
-        for (size_t i = 0; i < ws->up_tasks.count; i++)
-            overflow =
-                min_size(overflow, multiply(pass, ws->up_tasks.tasks[i], ws->scratch[thread].up));
-        set_float_mode(mode);
-    }
-    return overflow;
+    for (struct task task; next_task(&tasks, &task);)
+        multiply(pass, seat, task, following_task(&tasks));
 }
 
-size_t product_run(const struct layer *layer, struct workspace *workspace,
-                   const struct moed_span *span)
+/* Plans, encodes and multiplies all of a span's pairs, in the fewest equal passes that fit. */
+static void run_passes(void *context)
+{
+    struct pass *pass = context;
+    const struct workspace *ws = pass->ws;
+    const size_t pairs = pass->span->tokens * pass->span->top_k;
+    const size_t most = min_size(ws->limit.pairs, ws->hidden_bytes / pass->input_bytes);
+
+    for (; pass->first_pair < pairs; pass->first_pair += pass->pairs) {
+        pass->pairs = even_share(pairs - pass->first_pair, most);
+        plan_pass(pass);
+
+        const size_t encoding = pass->pairs * matrix_steps(pass->shape) * ENCODE_COST;
+        const size_t claims =
+            min_size(claims_for(encoding, team_job_threads(ws->team)), pass->pairs);
+        team_run(ws->team,
+                 &(struct phase){.run = encode_claim, .context = pass, .most_claims = claims});
+        run_schedule(
+            ws, (struct phase){.run = multiply_claim, .context = pass, .pauses = pass->pauses});
+    }
+}
+
+void product_run(const struct layer *layer, struct workspace *workspace, struct moed_span *span)
 {
     const struct matrix *shape = &expert_projection(layer->experts, span->projection)->matrix;
-    const size_t pairs = span->tokens * span->top_k;
-    struct pass pass = {.layer = layer, .ws = workspace, .span = span, .shape = shape};
-    pass.input_bytes = most_input_bytes(&pass);
-    size_t most = min_size(workspace->limit.pairs, workspace->hidden_bytes / pass.input_bytes);
-    size_t overflow = span->tokens;
+    const size_t cost = matrix_panels(shape) * panel_cost(matrix_steps(shape), 1);
+    struct pass pass = {.layer = layer,
+                        .ws = workspace,
+                        .span = span,
+                        .shape = shape,
+                        .pauses = workspace_pauses(workspace, span->tokens)};
 
-    for (; pass.first_pair < pairs; pass.first_pair += pass.pairs) {
-        pass.pairs = even_share(pairs - pass.first_pair, most);
-        overflow = min_size(overflow, run_pass(&pass));
-    }
-    return overflow;
+    pass.input_bytes = most_input_bytes(&pass);
+    span->overflow = span->tokens;
+    team_work(workspace->team, span->tokens * span->top_k * cost / WORTH_A_THREAD, run_passes,
+              &pass);
 }

@@ -21,6 +21,7 @@ static struct matmul job_for(const struct worker *worker, const struct projectio
         .panels = task.panels,
         .tokens = tokens,
         .sums = sums,
+        .pauses = worker->pauses ? &worker->seat : NULL,
     };
 }
 
@@ -109,10 +110,12 @@ static const uint8_t *gather(const struct worker *worker, const struct projectio
             starts[t] = token_values(worker->ws, pairs[t].token, worker->layer->d_model);
         return gather_reordered(worker, job, projection->order, starts, STEP);
     }
-    if (scratch->gathered_pairs == pairs && scratch->gathered_operand == operand)
+    if (scratch->gathered_pairs == pairs && scratch->gathered_operand == operand &&
+        scratch->gathered_batch == worker->ws->batches)
         return scratch->gathered;
     scratch->gathered_pairs = pairs;
     scratch->gathered_operand = operand;
+    scratch->gathered_batch = worker->ws->batches;
 
     /* A constant size turns each copy into a few moves. */
     if (operand == OPERAND_F32)
@@ -213,11 +216,24 @@ static void clear_padding(float *last_panel, size_t tokens, size_t rows)
         memset(last_panel + t * PANEL_ROWS + used, 0, (PANEL_ROWS - used) * sizeof(float));
 }
 
-void project_up(const struct worker *worker, struct task task)
+static const struct expert *expert_of(const struct worker *worker, struct task task)
+{
+    return layer_expert(worker->layer, worker->ws->plan.bundles[task.item].expert);
+}
+
+/* The first weights that project_up reads for a task. */
+static const uint8_t *first_up_weights(const struct worker *worker, struct task task)
+{
+    const struct expert *expert = expert_of(worker, task);
+
+    return panel_at(has_matrix(&expert->gate) ? &expert->gate : &expert->up, task.first_panel);
+}
+
+void project_up(const struct worker *worker, struct task task, struct task then)
 {
     const struct workspace *ws = worker->ws;
     const struct bundle *bundle = &ws->plan.bundles[task.item];
-    const struct expert *expert = layer_expert(worker->layer, bundle->expert);
+    const struct expert *expert = expert_of(worker, task);
     const struct pair *pairs = ws->plan.pairs + bundle->first;
     bool routed = expert != &worker->layer->shared;
     bool weighted = routed && worker->layer->weights_scale_input;
@@ -225,14 +241,14 @@ void project_up(const struct worker *worker, struct task task)
     float *up = worker->scratch->up;
     size_t tokens = bundle->count, blocks = task.panels * tokens;
 
-    matmul_warm(panel_at(gate ? &expert->gate : &expert->up, task.first_panel),
-                expert->up.matrix.panel_bytes);
+    matmul_warm(first_up_weights(worker, task), expert->up.matrix.panel_bytes);
     if (gate) {
         struct matmul job = job_for(worker, &expert->gate, task, tokens, gate);
         job.next = panel_at(&expert->up, task.first_panel);
         project_inputs(worker, &expert->gate, &job, pairs, weighted);
     }
     struct matmul job = job_for(worker, &expert->up, task, tokens, up);
+    job.next = then.panels ? first_up_weights(worker, then) : NULL;
     project_inputs(worker, &expert->up, &job, pairs, weighted);
 
     ws->isa->ops->activate(routed && worker->activation ? worker->activation : &expert->activation,
@@ -247,11 +263,11 @@ void project_up(const struct worker *worker, struct task task)
                          hidden + task.first_panel * tokens * operand_bytes(operand));
 }
 
-void project_down(const struct worker *worker, struct task task, const struct bundle *then,
+void project_down(const struct worker *worker, struct task task, struct task then,
                   float *expert_outputs)
 {
     const struct bundle *bundle = &worker->ws->plan.bundles[task.item];
-    const struct projection *down = &layer_expert(worker->layer, bundle->expert)->down;
+    const struct projection *down = &expert_of(worker, task)->down;
     struct matmul job = job_for(worker, down, task, bundle->count, expert_outputs);
 
     job.x = worker->ws->hidden + worker->ws->hidden_offsets[task.item];
@@ -261,14 +277,15 @@ void project_down(const struct worker *worker, struct task task, const struct bu
             starts[t] = (const float *)(const void *)job.x + t * STEP;
         job.x = gather_reordered(worker, &job, down->order, starts, job.tokens * STEP);
     }
-    if (!then || task.item == 0)
+    if (panel_at(down, task.first_panel) != worker->scratch->prefetched)
         matmul_warm(panel_at(down, task.first_panel), down->matrix.panel_bytes);
-    if (then) {
-        const struct expert *next = layer_expert(worker->layer, then->expert);
-        job.next = panel_at(&next->down, task.first_panel);
-        matmul_warm(worker->ws->hidden + worker->ws->hidden_offsets[task.item + 1],
-                    then->count * hidden_bytes(worker->ws->isa, next));
-    }
+    if (then.panels)
+        job.next = panel_at(&expert_of(worker, then)->down, then.first_panel);
+    if (then.panels && then.item != task.item)
+        matmul_warm(worker->ws->hidden + worker->ws->hidden_offsets[then.item],
+                    worker->ws->plan.bundles[then.item].count *
+                        hidden_bytes(worker->ws->isa, expert_of(worker, then)));
+    worker->scratch->prefetched = job.next;
     matmul(&job);
     adjust(&job, NULL, down);
 }

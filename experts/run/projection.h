@@ -9,6 +9,8 @@ struct worker {
     const struct workspace *ws;
     struct scratch *scratch;
     const struct moed_activation *activation; /* NULL, or what replaces the routed experts' own */
+    struct seat seat;
+    bool pauses; /* for the team's interlude, between panels */
 };
 
 /* Multiplies count of the batch's tokens, from first on, by the task's panels of a router's matrix,
@@ -19,11 +21,11 @@ void project_logits(const struct worker *worker, const struct projection *projec
 
 /* Runs the task's panels of gate and up, and the activation, for the bundle task.item. The hidden
  * values are stored in the workspace, encoded for down. If the layer's routing weights scale its
- * experts' inputs, they are applied here. */
-void project_up(const struct worker *worker, struct task task);
+ * experts' inputs, they are applied here. `then` is the thread's likely next task, whose
+ * weights are prefetched if it has panels. */
+void project_up(const struct worker *worker, struct task task, struct task then);
 
 /* Runs the task's panels of down, with its scale and bias but no routing weight, for the bundle
- * task.item, into [panel][token][PANEL_ROWS]. If the thread will do the same panels of the next
- * bundle afterwards, `then` is that bundle, and its weights are prefetched. */
-void project_down(const struct worker *worker, struct task task, const struct bundle *then,
+ * task.item, into [panel][token][PANEL_ROWS]. `then` is as for project_up. */
+void project_down(const struct worker *worker, struct task task, struct task then,
                   float *expert_outputs);

@@ -1,46 +1,118 @@
 #include "experts/run/schedule.h"
 
-#include "base/compiler.h"
-
-/* Reading a panel from memory takes about as long as multiplying it by this many tokens. */
-enum { READ_COST = 12 };
-
-/* The least cost of a task, unless a thread would then have nothing to do. Each task takes about a
- * microsecond to start reading its weights, and a turn at the counter that all threads share. */
-enum { WORTH_A_TASK = 128 * READ_COST };
-
-size_t schedule_panel_cost(size_t steps, size_t tokens)
+void schedule_start(struct schedule *schedule, const struct matrix *divided, size_t bands)
 {
-    return steps * max_size(tokens, READ_COST);
+    size_t wanted = divided ? min_size(bands, matrix_panels(divided)) / matrix_shares(divided) : 1;
+
+    *schedule = (struct schedule){schedule->items, 0, divided, max_size(wanted, 1)};
+    schedule->items[0].start = 0;
 }
 
-void schedule_start(struct schedule *schedule, size_t threads, size_t cost)
+void schedule_add(struct schedule *schedule, size_t panels, size_t cost)
 {
-    *schedule = (struct schedule){.tasks = schedule->tasks,
-                                  .threads = threads,
-                                  .cost_left = cost,
-                                  .least_cost = min_size(WORTH_A_TASK, cost / threads)};
+    struct schedule_item *item = &schedule->items[schedule->count++];
+
+    item->panels = panels;
+    item[1].start = item->start + panels * cost;
 }
 
-void schedule_add(struct schedule *schedule, size_t item, size_t panels, size_t panel_cost)
+static size_t band_count(const struct schedule *schedule)
 {
-    for (size_t first = 0; first < panels;) {
-        size_t cost = max_size(schedule->cost_left / (2 * schedule->threads), schedule->least_cost);
-        size_t most = min_size(max_size(cost / panel_cost, 1), TASK_PANELS);
-        size_t taken = even_share(panels - first, most);
+    return schedule->divided ? matrix_shares(schedule->divided) * schedule->share_bands : 1;
+}
 
-        schedule->tasks[schedule->count++] =
-            (struct task){(uint32_t)item, (uint32_t)first, (uint32_t)taken};
-        schedule->cost_left -= taken * panel_cost;
-        first += taken;
+/* The panel at which a band begins, in an item of so many panels. Band number band_count begins at
+ * the item's end. A band may be empty. */
+static size_t band_start(const struct schedule *schedule, size_t band, size_t panels)
+{
+    if (band == 0 || band == band_count(schedule))
+        return band ? panels : 0;
+
+    const struct matrix *m = schedule->divided;
+    const size_t share = band / schedule->share_bands, first = matrix_share_start(m, share);
+    const size_t length = matrix_share_start(m, share + 1) - first;
+    return (first + length * (band % schedule->share_bands) / schedule->share_bands) * panels /
+           matrix_panels(m);
+}
+
+/* The mark nearest to a point of the line. A later point never gives an earlier mark. */
+static struct mark mark_at(const struct schedule *schedule, double point)
+{
+    if (point >= 1 || schedule->count == 0)
+        return (struct mark){band_count(schedule), 0, 0};
+
+    /* A band's length on the line is its part of the divided matrix's panels. */
+    const size_t length = schedule->divided ? matrix_panels(schedule->divided) : 1;
+    const double row = point * (double)length;
+    size_t band = 0;
+    for (size_t end = band_count(schedule); end - band > 1;) {
+        size_t middle = (band + end) / 2;
+        *((double)band_start(schedule, middle, length) <= row ? &band : &end) = middle;
     }
+
+    const double left = (double)band_start(schedule, band, length);
+    const double right = (double)band_start(schedule, band + 1, length);
+    const double cost = (row - left) / (right - left) * (double)schedule_cost(schedule);
+    size_t item = 0;
+    for (size_t end = schedule->count; end - item > 1;) {
+        size_t middle = (item + end) / 2;
+        *((double)schedule->items[middle].start <= cost ? &item : &end) = middle;
+    }
+
+    const struct schedule_item *found = &schedule->items[item];
+    const size_t first = band_start(schedule, band, found->panels);
+    const double within = (cost - (double)found->start) / (double)(found[1].start - found->start);
+    return (struct mark){
+        band, item, first + item_at(within, band_start(schedule, band + 1, found->panels) - first)};
 }
 
-void schedule_evenly(struct schedule *schedule, size_t threads, size_t panels)
+struct tasks schedule_tasks(const struct schedule *schedule, struct claim claim)
 {
-    schedule->count = min_size(round_up(divide_up(panels, TASK_PANELS), threads), panels);
-    for (size_t i = 0; i < schedule->count; i++) {
-        size_t first = panels * i / schedule->count, end = panels * (i + 1) / schedule->count;
-        schedule->tasks[i] = (struct task){0, (uint32_t)first, (uint32_t)(end - first)};
+    return (struct tasks){schedule, mark_at(schedule, claim.from), mark_at(schedule, claim.to)};
+}
+
+/* The panel after the last of a mark's item and band. */
+static size_t run_end(const struct schedule *schedule, struct mark mark)
+{
+    return band_start(schedule, mark.band + 1, schedule->items[mark.item].panels);
+}
+
+/* The mark at which the next item's run of panels begins, in this band or else the next. */
+static struct mark next_run(const struct schedule *schedule, struct mark mark)
+{
+    const size_t item = (mark.item + 1) % schedule->count, band = mark.band + (item == 0);
+
+    return (struct mark){band, item, band_start(schedule, band, schedule->items[item].panels)};
+}
+
+bool next_task(struct tasks *tasks, struct task *task)
+{
+    const struct schedule *schedule = tasks->schedule;
+
+    for (struct mark *at = &tasks->at; at->band < band_count(schedule);
+         *at = next_run(schedule, *at)) {
+        const bool last = at->band == tasks->end.band && at->item == tasks->end.item;
+        const size_t left = (last ? tasks->end.panel : run_end(schedule, *at)) - at->panel;
+
+        if (left > 0) {
+            *task = (struct task){(uint32_t)at->item, (uint32_t)at->panel,
+                                  (uint32_t)even_share(left, TASK_PANELS)};
+            at->panel += task->panels;
+            return true;
+        }
+        if (last)
+            break;
     }
+    return false;
+}
+
+struct task following_task(const struct tasks *tasks)
+{
+    const struct schedule *schedule = tasks->schedule;
+    struct mark at = tasks->at;
+
+    if (at.panel == run_end(schedule, at))
+        at = next_run(schedule, at);
+    return (struct task){(uint32_t)at.item, (uint32_t)at.panel,
+                         at.band == tasks->at.band && at.panel < run_end(schedule, at)};
 }

@@ -105,7 +105,8 @@ static void *carve(struct carver *carver, size_t count, size_t size)
 
 /* Carves ws->scratch, and for each thread the buffers for its gathered inputs and for a task's
  * results of gate and up. */
-static void carve_scratch(struct workspace *ws, struct carver *carver, const struct demands *most)
+static void carve_scratch(struct workspace *ws, struct carver *carver, const struct demands *most,
+                          size_t threads)
 {
     /* Every pair may go to one expert: a token may name it twice, and a product has no other. */
     size_t tokens = min_size(ws->limit.pairs, BUNDLE_TOKENS);
@@ -115,8 +116,8 @@ static void carve_scratch(struct workspace *ws, struct carver *carver, const str
         if (most->operands >> operand & 1)
             step_bytes = max_size(step_bytes, tokens * operand_bytes(operand));
 
-    ws->scratch = carve(carver, ws->threads, sizeof *ws->scratch);
-    for (size_t thread = 0; thread < ws->threads; thread++) {
+    ws->scratch = carve(carver, threads, sizeof *ws->scratch);
+    for (size_t thread = 0; thread < threads; thread++) {
         struct scratch scratch = {0};
         scratch.gathered = carve(carver, max_size(most->steps, most->reordered_steps), step_bytes);
         scratch.gate = carve(carver, TASK_PANELS * tokens, WORD_PLANE);
@@ -146,19 +147,20 @@ static struct latent_buffers carve_latent(struct carver *carver, size_t tokens,
 static struct workspace lay_out(const struct workspace_options *options, void *memory)
 {
     const struct demands most = options->demands;
-    const bool spreads = workspace_spreads(options->threads, most.least_steps * STEP);
+    const bool spreads = workspace_may_spread(options->threads, most.least_steps * STEP);
     struct carver carver = {memory, round_up(sizeof(struct workspace), CACHE_LINE)};
     size_t tokens = options->max_tokens, routed = max_size(tokens * most.top_k, most.experts);
     size_t pairs = routed + (most.shared ? tokens : 0);
     size_t bundles = plan_most_bundles(pairs, (unsigned)most.experts + 1);
     size_t router_panels = divide_up(most.experts, PANEL_ROWS);
     struct workspace ws = {
+        .team = options->team,
         .limit = {tokens, routed},
         .hidden_bytes = max_size(routed * most.routed_hidden + tokens * most.shared_hidden,
                                  most.steps * operand_bytes(OPERAND_F32)), /* a product's input */
     };
 
-    workspace_use(&ws, &most, options->threads);
+    workspace_use(&ws, &most);
     ws.places = carve(&carver, tokens, sizeof *ws.places);
     ws.in_order = carve(&carver, tokens, sizeof *ws.in_order);
     for (unsigned operand = OPERAND_F32 + 1; operand < OPERAND_COUNT; operand++)
@@ -173,14 +175,9 @@ static struct workspace lay_out(const struct workspace_options *options, void *m
     ws.hidden = carve(&carver, ws.hidden_bytes, 1);
     ws.expert_outputs = carve(&carver, spreads ? pairs * most.steps : 0, WORD_PLANE);
     ws.totals = carve(&carver, tokens * most.steps, WORD_PLANE);
-
-    size_t router_tasks = divide_up(tokens, ROUTER_TOKENS) * (router_panels + 1);
-    ws.router_tasks.tasks = carve(&carver, router_tasks, sizeof(struct task));
-    ws.up_tasks.tasks =
-        carve(&carver, bundles * max_size(most.hidden_panels, most.steps), sizeof(struct task));
-    ws.down_tasks.tasks = carve(&carver, bundles * most.steps, sizeof(struct task));
-    ws.merge_tasks.tasks = carve(&carver, most.steps, sizeof(struct task));
-    carve_scratch(&ws, &carver, &most);
+    ws.units_left = carve(&carver, tokens, sizeof *ws.units_left);
+    ws.schedule.items = carve(&carver, max_size(tokens, bundles) + 1, sizeof *ws.schedule.items);
+    carve_scratch(&ws, &carver, &most, options->threads);
     if (most.latent_steps)
         ws.latent = carve_latent(&carver, tokens, &most);
     ws.bytes = carver.used;
@@ -215,11 +212,10 @@ void workspace_destroy(struct workspace *workspace)
     pages_free(workspace, workspace->bytes);
 }
 
-void workspace_use(struct workspace *workspace, const struct demands *demands, unsigned threads)
+void workspace_use(struct workspace *workspace, const struct demands *demands)
 {
     workspace->isa = demands->isa;
     workspace->operands = demands->operands;
-    workspace->threads = threads;
 }
 
 struct batch_limit workspace_limit(const struct workspace *workspace)

@@ -8,14 +8,11 @@
 #include "experts/run/schedule.h"
 #include "router/plan.h"
 
-/* The router takes a batch this many tokens at a time. */
+/* The router takes a batch at most this many tokens at a time. */
 enum { ROUTER_TOKENS = 24 };
 
-/* Below this many bytes of weights, counted once for each token, a team only adds its waits. */
-enum { WORTH_A_TEAM = 128 << 10 };
-
-/* Up to this many steps of input in all, one thread encodes them in less time than a barrier. */
-enum { FEW_STEPS = 256 };
+/* The cost of encoding one step of a token, in the unit of schedule.h. */
+enum { ENCODE_COST = 4 };
 
 /* A token of the batch: its span, its index in that span, and its first pair in the workspace. */
 struct place {
@@ -23,12 +20,12 @@ struct place {
     uint32_t index, first_pair;
 };
 
-/* Records in the token's span that the token, or its result, is not finite. The span keeps the
+/* Records in a span that one of its tokens, or its result, is not finite. The span keeps the
  * lowest such index, and any thread may call this. */
-static inline void note_overflow(struct place place)
+static inline void note_overflow(struct moed_span *span, size_t index)
 {
 #pragma omp critical(overflow)
-    place.span->overflow = min_size(place.span->overflow, place.index);
+    span->overflow = min_size(span->overflow, index);
 }
 
 /* One thread's own memory. */
@@ -36,7 +33,9 @@ struct scratch {
     _Alignas(CACHE_LINE) uint8_t *gathered; /* [step][token] blocks */
     const struct pair *gathered_pairs;      /* what gathered now holds, if not NULL */
     enum operand gathered_operand;
-    float *gate, *up; /* each [TASK_PANELS][BUNDLE_TOKENS][PANEL_ROWS] */
+    size_t gathered_batch;
+    const uint8_t *prefetched; /* the weights that the thread's last task of down named as next */
+    float *gate, *up;          /* each [TASK_PANELS][BUNDLE_TOKENS][PANEL_ROWS] */
 };
 
 /* What block.c keeps between the stages of a layer with latent projections. */
@@ -50,7 +49,8 @@ struct latent_buffers {
 
 struct workspace {
     const struct isa *isa;
-    unsigned threads;
+    struct team *team;
+    size_t batches; /* run so far, so that a thread can tell that what it gathered is out of date */
     struct batch_limit limit;
     size_t bytes, hidden_bytes; /* of the whole workspace, and of its hidden array */
     size_t operands; /* a bit for each operand in which the running layer takes a token */
@@ -60,24 +60,50 @@ struct workspace {
     uint8_t *inputs[OPERAND_COUNT]; /* [token][step] blocks, of those in use but f32 */
     float *logits;                  /* [token][experts, padded] */
     float *shared_logits;           /* [token][PANEL_ROWS], of which the first counts */
-    struct pair *pairs;             /* by token, with those of the shared expert */
+    atomic_uint *units_left;        /* [run of tokens]; see prepare.c */
+    struct pair *pairs;             /* by token and then by expert, with the shared expert's */
     struct plan plan;
-    size_t *hidden_offsets; /* [bundle] */
-    uint8_t *hidden;        /* for each bundle, [step][token] blocks */
-    float *expert_outputs;  /* for each bundle, [panel][token][PANEL_ROWS]; see workspace_spreads */
-    float *totals;          /* for each merge task, [token][its columns] */
-    struct schedule router_tasks, up_tasks, down_tasks, merge_tasks;
-    struct scratch *scratch; /* [thread] */
+    size_t *hidden_offsets;   /* [bundle] */
+    uint8_t *hidden;          /* for each bundle, [step][token] blocks */
+    float *expert_outputs;    /* [pair][d_model, padded]; see workspace_may_spread */
+    float *totals;            /* for each merge task, [token][its columns] */
+    struct schedule schedule; /* of the phase that is running */
+    struct scratch *scratch;  /* [thread] */
     struct latent_buffers latent;
 };
 
-/* Whether down runs as a phase of its own. Normally a thread takes some output columns through
- * every expert's down matrix, and merges as it goes. With fewer than 4 panels of columns for each
- * thread (from 17 threads, at a width of 2,048), the threads share out the experts instead, and
- * leave their outputs in memory for the merge. The sums and their order are the same either way. */
-static inline bool workspace_spreads(size_t threads, size_t d_model)
+/* Whether there is room to keep each pair's output until it is merged. merge.c wants that only with
+ * fewer than 4 panels of output columns for each thread: from 17 threads, at a width of 2,048. */
+static inline bool workspace_may_spread(size_t threads, size_t d_model)
 {
     return divide_up(d_model, PANEL_ROWS) < 4 * threads;
+}
+
+/* Whether a batch of so many tokens should pause for the team's interlude. */
+static inline bool workspace_pauses(const struct workspace *ws, size_t tokens)
+{
+    return tokens > MOED_INTERLUDE_TOKENS && team_has_interlude(ws->team) &&
+           !team_in_interlude(ws->team);
+}
+
+/* Empties the workspace's schedule, for matrices like `divided` that the plan's bundles multiply.
+ *
+ * With hardly more pairs than bundles, gathering a bundle's tokens again costs nothing. So every 4
+ * threads get a band of their own, and a row is read by the same cores whichever experts are
+ * chosen. That lets moed_warm put it into the right cache. Otherwise there is a band for each NUMA
+ * node. */
+static inline void start_bundle_schedule(struct workspace *ws, const struct matrix *divided,
+                                         size_t pairs)
+{
+    schedule_start(&ws->schedule, divided,
+                   pairs <= 2 * ws->plan.bundle_count ? team_job_threads(ws->team) / 4 : 1);
+}
+
+/* Runs the workspace's schedule as a phase. `run` gets its tasks from schedule_tasks. */
+static inline void run_schedule(const struct workspace *ws, struct phase phase)
+{
+    phase.most_claims = claims_for(schedule_cost(&ws->schedule), team_job_threads(ws->team));
+    team_run(ws->team, &phase);
 }
 
 /* The floats of one of the batch's tokens, where its caller has them. */

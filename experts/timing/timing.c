@@ -34,7 +34,7 @@ static double median(double *values, size_t count)
 static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tokens, size_t d_model,
                         float *x)
 {
-#pragma omp parallel for num_threads(setup->workspace->threads)
+#pragma omp parallel for num_threads(team_threads(setup->workspace->team))
     for (size_t token = 0; token < tokens; token++)
         normal_row(tokens * MOST_RUNS + run, setup->same_experts ? 0 : token, d_model,
                    x + token * d_model);
@@ -46,7 +46,7 @@ static void draw_tokens(const struct timing_setup *setup, size_t run, size_t tok
 static void draw_routing(const struct timing_setup *setup, size_t run, unsigned experts,
                          struct moed_span *span)
 {
-#pragma omp parallel for num_threads(setup->workspace->threads)
+#pragma omp parallel for num_threads(team_threads(setup->workspace->team))
     for (size_t token = 0; token < span->tokens; token++) {
         size_t pair = token * span->top_k, end = pair + span->top_k;
         float draws[MAX_EXPERTS];
@@ -93,7 +93,8 @@ struct rates {
 static struct rates measure_rates(const struct timing_setup *setup, const struct layer *layer)
 {
     const struct workspace *ws = setup->workspace;
-    double peak = hardware_peak(isa_kernel(ws->isa, layer->experts->up.matrix.format), ws->threads);
+    double peak = hardware_peak(isa_kernel(ws->isa, layer->experts->up.matrix.format),
+                                team_threads(ws->team));
 
     return (struct rates){probe_bandwidth(setup->probe), peak};
 }
@@ -120,7 +121,7 @@ static size_t collect(const struct timing_setup *setup, struct moed_span asked, 
 {
     const struct model *model = setup->model;
     struct workspace *ws = setup->workspace;
-    bool fits_cache = model->layout.bytes < hardware_cache_bound(ws->threads);
+    bool fits_cache = model->layout.bytes < hardware_cache_bound(team_threads(ws->team));
     struct rates latest = measure_rates(setup, model->layers), best = latest;
     double began = clock_now(), measured = 0;
     size_t run = 0;

@@ -109,10 +109,12 @@ static enum status bench_model(const struct options *options, const struct sizes
     const struct model *model = engine->model;
     struct workspace_options scratch = {
         layer_demands(model->layers, model->layer_count, model->isa), options->threads,
-        sizes->largest};
+        sizes->largest, team_create(options->threads)};
     struct bandwidth_probe probe = {0};
     struct timing_setup setup = {model, NULL, &probe, options->seconds, options->same_experts};
 
+    if (!scratch.team)
+        return fail(err, ERR_MEMORY, "out of memory");
     moed_pin_threads(options->threads);
     enum status status = moed_load(engine, options->threads, NULL, NULL, err->message);
 
@@ -124,6 +126,7 @@ static enum status bench_model(const struct options *options, const struct sizes
         status = report(options, sizes, &setup, err);
     probe_destroy(&probe);
     workspace_destroy(setup.workspace);
+    team_destroy(scratch.team);
     return status;
 }
 
