@@ -19,6 +19,13 @@ enum decimal_result {
  * number is the caller's to judge. On failure, *cursor and *value are left as they were. */
 MUST_CHECK enum decimal_result decimal_parse(const char **cursor, const char *end, float *value);
 
+/* Reads numbers with commas and any white space between them, and sets *count. It is faster than a
+ * loop. It stops after the first number that no comma follows, and the white space after that. On
+ * failure, *cursor is at the text that is not a finite number. values needs room for one more
+ * number than the text has commas. */
+MUST_CHECK enum decimal_result decimal_parse_list(const char **cursor, const char *end,
+                                                  float *values, size_t *count);
+
 enum {
     DECIMAL_MAX_LENGTH = 15, /* of "-1.23456789e-38" and "-0.000123456789" */
     DECIMAL_ROOM = 32,       /* that decimal_print may overwrite */

@@ -125,6 +125,72 @@ static void test_reads_a_sample(void **state)
     }
 }
 
+/* Writes count numbers in the many forms that clients send, and returns the text's length. */
+static size_t write_list(char *text, size_t count)
+{
+    static const char *const gaps[] = {",", ", ", ",\n    ", " ,"};
+    const char *gap = gaps[lrand48() % 4];
+    char *at = text;
+
+    for (size_t i = 0; i < count; i++) {
+        float value = (float)((2 * drand48() - 1) * pow(10, (double)(lrand48() % 14 - 5)));
+        double tie = ((double)value + nextafterf(value, 0)) / 2;
+        int digits = (int)(lrand48() % 26);
+
+        at = stpcpy(at, i ? gap : "");
+        if (lrand48() % 4 == 0)
+            at += sprintf(at, "%.*e", digits, lrand48() % 8 ? random_float() / 2 : tie);
+        else
+            at += sprintf(at, "%.*f", digits, lrand48() % 8 ? value : tie);
+    }
+    return (size_t)(at - text);
+}
+
+/* The list must stop just where a loop over decimal_parse does, and hold what strtof reads. */
+static void expect_as_a_loop(const char *text, size_t length, float *values)
+{
+    char *copy = malloc(length); /* of exactly this size, for the sanitizer */
+    const char *cursor = memcpy(copy, text, length), *at = text;
+    size_t count, read = 0;
+    enum decimal_result result = decimal_parse_list(&cursor, copy + length, values, &count),
+                        expected;
+
+    do {
+        float value;
+        const char *start = at += strspn(at, " \n");
+        expected = decimal_parse(&at, text + length, &value);
+        if (expected != DECIMAL_OK)
+            break;
+        assert_true(read < count);
+        assert_int_equal(f32_to_bits(values[read++]), f32_to_bits(strtof(start, NULL)));
+        at += strspn(at, " \n");
+    } while (*at == ',' && *at++);
+    assert_int_equal(result, expected);
+    assert_int_equal(count, read);
+    assert_int_equal(cursor - copy, at - text);
+    free(copy);
+}
+
+static void test_reads_lists_and_finds_their_faults(void **state)
+{
+    enum { MOST = 150 };
+    static const char faults[] = "0019,,..--+e ]/:\xb5";
+    char text[MOST * 48];
+    float values[MOST + 1];
+    (void)state;
+    srand48(5);
+    for (int round = 0; round < 400; round++) {
+        size_t length = write_list(text, 1 + (size_t)lrand48() % MOST);
+        expect_as_a_loop(text, length, values);
+        for (int i = 0; i < 100; i++) {
+            char *place = text + (size_t)lrand48() % length, was = *place;
+            *place = faults[(size_t)lrand48() % strlen(faults)];
+            expect_as_a_loop(text, length, values);
+            *place = was;
+        }
+    }
+}
+
 static void test_prints_as_python_does(void **state)
 {
     static const char *const texts[] = {
@@ -140,7 +206,7 @@ static void test_prints_as_python_does(void **state)
 
 static void test_prints_lists(void **state)
 {
-    enum { MOST = 70 };
+    enum { MOST = 140 };
     float values[MOST];
     char list[MOST * (DECIMAL_MAX_LENGTH + 1) + DECIMAL_ROOM], expected[sizeof list] = "";
     char text[DECIMAL_ROOM], *end = expected;
@@ -247,6 +313,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_refuses_what_json_does),
         cmocka_unit_test(test_reads_edge_cases),
         cmocka_unit_test(test_reads_a_sample),
+        cmocka_unit_test(test_reads_lists_and_finds_their_faults),
         cmocka_unit_test(test_prints_as_python_does),
         cmocka_unit_test(test_prints_lists),
         cmocka_unit_test(test_prints_counts),

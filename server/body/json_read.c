@@ -10,43 +10,27 @@
 #include <stdio.h>
 
 #include "base/decimal.h"
+#include "base/per_cpu.h"
 #include "server/body/json_read.h"
 
 enum { MIN_PIECE_BYTES = 64 << 10 };
 
-static size_t count_commas(const char *text, size_t size)
+PER_CPU static size_t count_commas(const char *text, size_t size)
 {
-    size_t total = 0;
+    enum { LANES = 64, MOST_ROUNDS = UINT8_MAX };
+    size_t total = 0, at = 0;
 
-    for (size_t at = 0, block; at < size; at += block) {
-        uint8_t count = 0; /* so that a vector holds as many counts as it does characters */
-        block = min_size(size - at, 240);
-#pragma omp simd reduction(+ : count)
-        for (size_t i = 0; i < block; i++)
-            count += text[at + i] == ',';
-        total += count;
+    while (size - at >= LANES) {
+        uint8_t counts[LANES] = {0}; /* so that a vector holds as many counts as characters */
+        for (size_t rounds = min_size((size - at) / LANES, MOST_ROUNDS); rounds--; at += LANES)
+            for (size_t i = 0; i < LANES; i++)
+                counts[i] += text[at + i] == ',';
+        for (size_t i = 0; i < LANES; i++)
+            total += counts[i];
     }
+    for (; at < size; at++)
+        total += text[at] == ',';
     return total;
-}
-
-/* Reads numbers with commas between them into numbers, and sets *count. It stops after the first
- * number that no comma follows, or at text that is not a finite number. */
-static enum decimal_result read_row(struct json_cursor *cursor, float *numbers, size_t *count)
-{
-    const char *at = cursor->at, *end = cursor->end;
-    float *next = numbers;
-    enum decimal_result result;
-
-    while (at = skip_space(at, end), (result = decimal_parse(&at, end, next)) == DECIMAL_OK) {
-        next++;
-        at = skip_space(at, end);
-        if (at == end || *at != ',')
-            break;
-        at++;
-    }
-    *count = (size_t)(next - numbers);
-    cursor->at = at;
-    return result;
 }
 
 /* The fast reader. A piece is the text between two commas, or a comma and an end of the lists. */
@@ -154,7 +138,7 @@ static void read_piece(void *context, size_t index)
 
     for (; sound && next < end; next += count)
         sound = take_brackets(&text, "[", shape_lists_at(&all->shape, next)) &&
-                read_row(&text, all->out + next, &count) == DECIMAL_OK &&
+                decimal_parse_list(&text.at, text.end, all->out + next, &count) == DECIMAL_OK &&
                 count == min_size(end - next, width - next % width) &&
                 take_brackets(&text, "]", shape_lists_at(&all->shape, next + count)) &&
                 (next + count < end ? cursor_take(&text, ",") : cursor_peek(&text) < 0);
@@ -241,7 +225,8 @@ static enum status read_list(struct scan *scan, size_t depth)
         return check_length(scan, depth, 0);
 
     if (depth + 1 == scan->tensor->shape.rank) {
-        enum decimal_result result = read_row(scan->cursor, scan->next, length);
+        enum decimal_result result =
+            decimal_parse_list(&scan->cursor->at, scan->cursor->end, scan->next, length);
         if (result != DECIMAL_OK)
             return bad_number(scan, result);
         scan->next += *length;
