@@ -3,11 +3,12 @@
 import io
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
+from peers.workload import Shape
 
 from .wire import message
 
@@ -28,12 +29,27 @@ def json_request(dtype: str, x: Tokens, verb: str) -> bytes:
     return message(f"/v1/layers/0/{verb}", "", as_json({"tokens": x.astype(dtype)}))
 
 
-def safetensors_request(dtype: str, x: Tokens, verb: str) -> bytes:
-    array = x.view("u2")[:, 1::2] if dtype == "BF16" else x.astype(f"f{int(dtype[1:]) // 8}")
-    entry = {"dtype": dtype, "shape": x.shape, "data_offsets": (0, array.nbytes)}
-    header = as_json({"tokens": entry})
-    body = len(header).to_bytes(8, "little") + header + array.tobytes()
+def safetensors_request(dtype: str, x: Tokens, verb: str, **others: NDArray[Any]) -> bytes:
+    """The other arrays are of int32 or float32."""
+    tokens = x.view("u2")[:, 1::2] if dtype == "BF16" else x.astype(f"f{int(dtype[1:]) // 8}")
+    entries, data = {}, b""
+    for name, array in ({"tokens": tokens} | others).items():
+        entries[name] = {
+            "dtype": dtype if array is tokens else f"{array.dtype.kind.upper()}32",
+            "shape": array.shape,
+            "data_offsets": (len(data), len(data) + array.nbytes),
+        }
+        data += array.tobytes()
+    header = as_json(entries)
+    body = len(header).to_bytes(8, "little") + header + data
     return message(f"/v1/layers/0/{verb}", "Content-Type: application/x-safetensors\r\n", body)
+
+
+def random_routing(shape: Shape, count: int, seed: int = 0) -> dict[str, NDArray[Any]]:
+    """The experts and weights of so many tokens."""
+    draws = np.random.default_rng(seed).random((count, shape.experts), np.float32)
+    experts = draws.argsort()[:, : shape.top_k].astype(np.int32)
+    return {"experts": experts, "weights": draws[:, : shape.top_k].copy()}
 
 
 def npy_request(dtype: str, fortran: bool, x: Tokens, verb: str) -> bytes:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from peers.workload import (
+    LOW_BITS,
     SCALES,
     Shape,
     float_bytes,
@@ -37,7 +38,8 @@ class Tensor(NamedTuple):
     copies: int = 1
 
 
-# Gives the tensors of a matrix of so many rows and columns, by the endings of their names.
+# Gives the tensors of a matrix of so many rows and columns, by the endings of their names. An
+# ending follows ".weight", or takes its place if it begins with a dot.
 Matrix = Callable[[int, int], dict[str, Tensor]]
 
 
@@ -79,6 +81,41 @@ def int4(group: int, zeros: bool, rows: int, cols: int) -> dict[str, Tensor]:
     return tensors | ({"_zero_point": codes("I32", rows // 8, groups)} if zeros else {})
 
 
+def mxfp8(rows: int, cols: int) -> dict[str, Tensor]:
+    return {"": fp8("row", rows, cols)[""], "_scale": mxfp4(rows, cols)["_scale"]}
+
+
+def nvfp4(rows: int, cols: int) -> dict[str, Tensor]:
+    subscales = np.full((rows, cols // 16), 0x38, np.uint8)  # 1.0
+    return {
+        "": codes("U8", rows, cols // 2),
+        "_scale": Tensor("F8_E4M3", subscales.shape, subscales),
+        "_scale_2": scales("f32", 7e-3, 1, 1),
+    }
+
+
+def int8(rows: int, cols: int) -> dict[str, Tensor]:
+    return {"": codes("I8", rows, cols), "_scale": scales("bf16", 2.7e-4, rows, 1)}
+
+
+def gptq(bits: int, reordered: bool, rows: int, cols: int) -> dict[str, Tensor]:
+    groups = np.arange(cols, dtype=np.int32) // 128
+    if reordered:
+        np.random.default_rng(0).shuffle(groups)
+    return {
+        ".qweight": codes("I32", cols * bits // 32, rows),
+        ".qzeros": codes("I32", cols // 128, rows * bits // 32),
+        ".scales": scales("f16", 0.05 / 2**bits, cols // 128, rows),
+        ".g_idx": Tensor("I32", groups.shape, groups),
+    }
+
+
+def awq(rows: int, cols: int) -> dict[str, Tensor]:
+    tensors = gptq(4, False, rows, cols)
+    del tensors[".g_idx"]
+    return tensors | {".qweight": codes("I32", cols, rows // 8)}
+
+
 def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
     ends = [0, *accumulate(tensor.piece.nbytes * tensor.copies for tensor in tensors.values())]
     entries = {
@@ -96,7 +133,7 @@ def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
 def write_folder(
     folder: Path, config: dict[str, object], tensors: dict[str, Tensor], shards: int = 1
 ) -> Path:
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": QUANTIZATION}))
+    (folder / "config.json").write_text(json.dumps({"quantization_config": QUANTIZATION} | config))
     names = list(tensors)
     weight_map: dict[str, str] = {}
     for shard in range(shards):
@@ -109,23 +146,36 @@ def write_folder(
     return folder
 
 
-def write_separate(
-    matrix: Matrix, folder: Path, shape: Shape, layers: int = 1, shards: int = 1
-) -> Path:
+def separate_tensors(matrix: Matrix, shape: Shape, layers: int) -> dict[str, Tensor]:
     """Each expert has its own tensors, as in most published models."""
     d_model, d_hidden, experts, _ = shape
     router, up = floats("bf16", experts, d_model)[""], matrix(d_hidden, d_model)
-    expert = {"gate_proj": up, "up_proj": up, "down_proj": matrix(d_model, d_hidden)}
-    tensors = {f"model.layers.{layer}.mlp.gate.weight": router for layer in range(layers)} | {
-        f"model.layers.{layer}.mlp.experts.{number}.{name}.weight{ending}": tensor
-        for layer in range(layers)
-        for number in range(experts)
-        for name, parts in expert.items()
+    matrices = {"gate_proj": up, "up_proj": up, "down_proj": matrix(d_model, d_hidden)}
+    expert = {
+        name + (ending if ending.startswith(".") else f".weight{ending}"): tensor
+        for name, parts in matrices.items()
         for ending, tensor in parts.items()
     }
-    return write_folder(
-        folder, mixtral_config(shape) | {"num_hidden_layers": layers}, tensors, shards
-    )
+    return {f"model.layers.{layer}.mlp.gate.weight": router for layer in range(layers)} | {
+        f"model.layers.{layer}.mlp.experts.{number}.{name}": tensor
+        for layer in range(layers)
+        for number in range(experts)
+        for name, tensor in expert.items()
+    }
+
+
+def write_separate(
+    matrix: Matrix, folder: Path, shape: Shape, layers: int = 1, shards: int = 1, **method: object
+) -> Path:
+    """method, if it is given, is the config's quantization_config."""
+    config = mixtral_config(shape) | {"num_hidden_layers": layers}
+    config |= {"quantization_config": method} if method else {}
+    return write_folder(folder, config, separate_tensors(matrix, shape, layers), shards)
+
+
+def write_gptq(bits: int, reordered: bool, folder: Path, shape: Shape) -> Path:
+    matrix = partial(gptq, bits, reordered)
+    return write_separate(matrix, folder, shape, quant_method="gptq", bits=bits, desc_act=reordered)
 
 
 def write_stacked(matrix: Matrix, layout: str, folder: Path, shape: Shape) -> Path:
@@ -159,6 +209,7 @@ def write_gguf_in(type_name: str, folder: Path, shape: Shape) -> Path:
     return folder / "layer.gguf"
 
 
+GGUF_TYPES = [name for name in SCALES | LOW_BITS if is_known(name)]
 BF16 = partial(floats, "bf16")
 
 # Each writes one layer into an empty folder, and returns the model's path.
@@ -175,8 +226,12 @@ STORAGES: dict[str, Callable[[Path, Shape], Path]] = {
     "mxfp4 interleaved": partial(write_stacked, mxfp4, "interleaved"),
     "int4": partial(write_separate, partial(int4, 32, False)),
     "int4 with zeros": partial(write_separate, partial(int4, 128, True)),
-    **{
-        f"gguf {name}": partial(write_gguf_in, name)
-        for name in [*FLOATS, *filter(is_known, SCALES)]
-    },
+    "mxfp8": partial(write_separate, mxfp8),
+    "nvfp4": partial(write_separate, nvfp4),
+    "int8": partial(write_separate, int8),
+    "awq": partial(write_separate, awq, quant_method="awq"),
+    "gptq 4": partial(write_gptq, 4, False),
+    "gptq 8": partial(write_gptq, 8, False),
+    "gptq reordered": partial(write_gptq, 4, True),
+    **{f"gguf {name}": partial(write_gguf_in, name) for name in [*FLOATS, *GGUF_TYPES]},
 }

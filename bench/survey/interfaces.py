@@ -23,8 +23,9 @@ import simdjson
 from moed import Client
 from peers.daemon import serving
 
-from .bodies import FORMS, Form, Tokens, npy_request, safetensors_request
-from .case import Case, Row, Setup
+from .bodies import FORMS, Form, Tokens, npy_request, random_routing, safetensors_request
+from .case import Case, Row, Setup, batch_row
+from .layers import OLMOE
 from .wire import Wire, message, milliseconds
 
 PRESETS = Path(__file__).parents[2] / "experts/checkpoint/presets"
@@ -42,6 +43,13 @@ THIN = {"moe_intermediate_size": 32, "first_k_dense_replace": 0}
 VERBS = (
     Verb("forward", "olmoe-1b-7b", {}, (1, 37, 700, 4000)),
     Verb("route", "deepseek-v3", THIN, (1, 37, 700, 1500)),
+)
+
+# The name, path and arrays of each form of /experts. Python's is compared with the last.
+EXPERTS_FORMS = (
+    ("one projection", "experts?projection=up", ["experts"]),
+    ("unmerged", "experts", ["experts"]),
+    ("merged", "experts", ["experts", "weights"]),
 )
 
 
@@ -96,7 +104,7 @@ def time_bodies(verb: Verb, forms: list[Form], setup: Setup) -> Iterator[Row]:
                 if form.is_text:
                     limit += time_text(requests[0], inputs[0], verb, setup.seconds)
                 bound = "layer, socket" + ", simdjson, orjson" * form.is_text
-                yield Row(f"{verb.preset}, {form.name}, batch of {count}", ms, limit, bound)
+                yield batch_row(f"{verb.preset}, {form.name}", count, ms, limit, bound)
 
 
 def array_kinds() -> Iterator[tuple[str, str, Callable[[Tokens], Any]]]:
@@ -121,7 +129,26 @@ def time_client(verb: Verb, setup: Setup) -> Iterator[Row]:
                 requests = [safetensors_request(dtype, x, verb.name) for x in inputs]
                 _, limit = time_requests(wire, requests, setup.seconds)
                 ms = time_calls(getattr(client, verb.name), [*map(convert, inputs)], setup.seconds)
-                yield Row(f"{verb.preset}, {kind}, batch of {count}", ms, limit, "layer, socket")
+                yield batch_row(f"{verb.preset}, {kind}", count, ms, limit, "layer, socket")
+
+
+def time_experts(setup: Setup) -> Iterator[Row]:
+    """The three forms of the call, and the merged one from Python too."""
+    with daemon(setup, "olmoe-1b-7b", {}) as port, Client(f"127.0.0.1:{port}") as client:
+        wire = Wire(port)
+        for count in 1, 37, 350, 1400:
+            inputs = [
+                (x, random_routing(OLMOE, count, i)) for i, x in enumerate(batches(port, count))
+            ]
+            for form, verb, arrays in EXPERTS_FORMS:
+                requests = [
+                    safetensors_request("F32", x, verb, **{name: routing[name] for name in arrays})
+                    for x, routing in inputs
+                ]
+                ms, limit = time_requests(wire, requests, setup.seconds)
+                yield batch_row(f"olmoe-1b-7b, {form}", count, ms, limit, "layer, socket")
+            ms = time_calls(lambda n, a: client.experts(n, a[0], **a[1]), inputs, setup.seconds)
+            yield batch_row("olmoe-1b-7b, from Python", count, ms, limit, "layer, socket")
 
 
 def printf_of(text: bytes) -> Callable[[], bytes]:
@@ -143,7 +170,8 @@ def time_report(path: str, setup: Setup) -> Iterator[Row]:
         text, is_json = bytes(wire.body), path != "/metrics"
         peer = partial(orjson.dumps, orjson.loads(text)) if is_json else printf_of(text)
         bound = "socket, orjson" if is_json else "socket, printf"
-        yield Row(f"{layers} x 256 experts", ms, limit + milliseconds(peer, setup.seconds), bound)
+        limit += milliseconds(peer, setup.seconds)
+        yield Row(f"{layers} x 256 experts", ms, limit, bound, size=layers)
 
 
 CASES = [
@@ -153,6 +181,7 @@ CASES = [
         for name, forms in FORMS.items()
     ),
     *(Case(f"HTTP: {verb.name}, Python client", partial(time_client, verb)) for verb in VERBS),
+    Case("HTTP: experts", time_experts),
     *(
         Case(f"HTTP: {path}", partial(time_report, path))
         for path in ("/metrics", "/v1/stats", "/v1/model")

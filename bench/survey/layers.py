@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 from peers.engines import output_of
 from peers.workload import Shape
 
-from .case import Case, Row, Setup
-from .files import STORAGES
+from .case import Case, Row, Setup, batch_row
+from .files import GGUF_TYPES, STORAGES
 
 TOKENS = 1, 5, 37, 700
 ROUNDS = 3
@@ -31,11 +31,29 @@ FAMILIES = {
     "qwen1.5-moe-a2.7b": "gated shared expert",
     "qwen3-next-80b-a3b": "512 experts",
 }
+# Blocks that have no preset. They have the widths of a released model, and fewer experts.
+CONFIGS: dict[str, dict[str, object]] = {
+    "routing by token id": {
+        "model_type": "deepseek_v4",
+        "hidden_size": 4096,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 24,
+    },
+    "router with a norm": {
+        "model_type": "gemma4",
+        "hidden_size": 2816,
+        "moe_intermediate_size": 704,
+        "enable_moe_block": True,
+        "num_experts": 64,
+        "top_k_experts": 8,
+    },
+}
 ACTIVATIONS = "swiglu", "geglu", "geglu_tanh", "reglu", "glu", "bilinear", "gelu", "relu"
 # One storage type for each format in memory.
 FORMATS = [
     *("f32", "f16", "bf16", "fp8", "mxfp4", "int4", "int4 with zeros"),
-    *(f"gguf q{name}" for name in ("4_0", "4_1", "5_0", "5_1", "8_0", "4_k", "5_k", "6_k")),
+    *("mxfp8", "nvfp4", "int8", "gptq 4", "gptq reordered"),
+    *(f"gguf {name}" for name in GGUF_TYPES),
 ]
 LESSER_ISAS = "avx2", "avxvnni", "avx512"
 OLMOE = Shape(2048, 1024, 64, 8)
@@ -51,7 +69,7 @@ def time_layer(
     results = json.loads(output_of(setup.build / "moed", "bench", *arguments, *options))["results"]
     for i, size in enumerate(tokens):
         result = sorted(results[i :: len(tokens)], key=itemgetter("share"))[ROUNDS // 2]
-        yield Row(f"{label}, batch of {size}", result["ms"], result["limit_ms"], result["bound"])
+        yield batch_row(label, size, result["ms"], result["limit_ms"], result["bound"])
 
 
 def block(setup: Setup, shape: Shape, **keys: object) -> tuple[object, ...]:
@@ -63,6 +81,12 @@ def block(setup: Setup, shape: Shape, **keys: object) -> tuple[object, ...]:
 def family(preset: str, setup: Setup) -> Iterator[Row]:
     """In q4, where the work around the kernels weighs most."""
     return time_layer(setup, f"{preset} q4", f"preset:{preset}", "--weights", "q4")
+
+
+def configured(config: dict[str, object], setup: Setup) -> Iterator[Row]:
+    path = setup.scratch / "config.json"
+    path.write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    return time_layer(setup, f"{config['model_type']} q4", path, "--random-weights", "--weights=q4")
 
 
 def stored(storage: str, setup: Setup) -> Iterator[Row]:
@@ -102,6 +126,7 @@ def dense(setup: Setup) -> Iterator[Row]:
 
 CASES = [
     *(Case(f"Family: {trait}", partial(family, preset)) for preset, trait in FAMILIES.items()),
+    *(Case(f"Family: {trait}", partial(configured, keys)) for trait, keys in CONFIGS.items()),
     *(Case(f"Kernel: {storage}", partial(stored, storage)) for storage in FORMATS),
     *(Case(f"--isa {isa}", partial(capped, isa)) for isa in LESSER_ISAS),
     Case("Activations", activations),

@@ -16,6 +16,7 @@ from time import perf_counter
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 from peers.engines import output_of
 from peers.workload import Shape, write_gguf
 from safetensors import safe_open
@@ -65,16 +66,22 @@ def time_loading(setup: Setup, *model: str) -> float:
     raise SystemExit(line)
 
 
+def fresh_memory(size: int) -> NDArray[np.uint8]:
+    """Huge pages that have not been touched yet."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
 def time_copying(files: list[Path], memory_bytes: int) -> float:
     """Reads all of the files, and fills so much fresh memory: with their bytes while both last."""
     sizes = {file: file.stat().st_size for file in files}
     pieces = [(file, at) for file in files for at in range(0, sizes[file], PIECE)]
-    memory = mmap.mmap(-1, memory_bytes, mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = fresh_memory(memory_bytes)
     opened = {file: os.open(file, os.O_RDONLY) for file in files}
 
     def copy(thread: int) -> None:
-        left = np.array_split(np.frombuffer(memory, np.uint8), THREADS)[thread]
+        left = np.array_split(memory, THREADS)[thread]
         spare = bytearray(PIECE)
         for file, at in pieces[
             len(pieces) * thread // THREADS : len(pieces) * (thread + 1) // THREADS
@@ -117,7 +124,9 @@ def time_ggml_quantizing(library: Path, weights: str) -> float:
 
 
 def stored(storage: str, setup: Setup) -> Iterator[Row]:
-    yield load_row(setup, "64 small experts", STORAGES[storage](setup.scratch, LAYER))
+    for experts in LAYER.experts // 4, LAYER.experts:
+        model = STORAGES[storage](setup.scratch, LAYER._replace(experts=experts))
+        yield load_row(setup, f"{experts} small experts", model)._replace(size=experts)
     if storage == "bf16" or "transposed" in storage:
         yield load_row(setup, "3 wide experts", STORAGES[storage](setup.scratch, WIDE_LAYER))
 
@@ -160,7 +169,7 @@ def inspect_tensors(setup: Setup) -> Iterator[Row]:
             partial(time_call, output_of, setup.build / "moed", "inspect", folder),
             partial(time_call, read_headers, folder),
             "safetensors and json.loads",
-        )
+        )._replace(size=layers)
 
 
 def inspect_tokenizer(setup: Setup) -> Iterator[Row]:
