@@ -187,8 +187,10 @@ int main(int argc, char **argv)
     if (argc < 10)
         errx(2, "usage: calls OPERATION FILE TYPE EXPERTS ROWS COLS TOP_K SECONDS TOKENS...");
     s.operation = argv[1];
-    s.tensor = (struct moed_tensor){
-        .type = argv[3], .count = number(argv[4]), .rows = number(argv[5]), .cols = number(argv[6])};
+    s.tensor = (struct moed_tensor){.type = argv[3],
+                                    .count = number(argv[4]),
+                                    .rows = number(argv[5]),
+                                    .cols = number(argv[6])};
     s.top_k = (unsigned)number(argv[7]);
     s.seconds = strtod(argv[8], NULL);
     read_matrices(argv[2], &s.tensor);

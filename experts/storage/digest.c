@@ -4,6 +4,7 @@
 
 #include "base/per_cpu.h"
 #include "base/random.h"
+#include "experts/storage/cells.h"
 
 /* Written with vectors, because from plain loops gcc keeps the hashes in memory, or in scalars. */
 enum { VECTOR_WORDS = 8, PLANE_VECTORS = PANEL_ROWS / VECTOR_WORDS };
@@ -28,11 +29,23 @@ static ALWAYS_INLINE uint32_t mix(uint32_t hash)
     return hash ^ hash >> 15;
 }
 
+/* Adds two hashes of each row to its lane, mixed with each other and with the place. */
+static ALWAYS_INLINE void add_hashes(struct digest *restrict digest, uint64_t place,
+                                     const uint8_t *evens, const uint8_t *odds)
+{
+    const uint64_t seed = random_word(0, place);
+
+    EACH_ROW (r) {
+        const uint32_t high = mix(word_at(odds + 4 * r) ^ (uint32_t)(seed >> 32));
+        digest->lanes[r] +=
+            (uint64_t)high << 32 | mix(mix(word_at(evens + 4 * r) ^ (uint32_t)seed) ^ high);
+    }
+}
+
 /* Even and odd planes go into two hashes, so that one addition need not wait for another. */
 PER_CPU void digest_add(struct digest *digest, uint64_t place, const void *planes, size_t count)
 {
     const uint8_t *at = planes;
-    const uint64_t seed = random_word(0, place);
     word_vector even[PLANE_VECTORS] = {0}, odd[PLANE_VECTORS] = {0};
 
     for (; count >= 2; count -= 2, at += 2 * WORD_PLANE) {
@@ -41,14 +54,13 @@ PER_CPU void digest_add(struct digest *digest, uint64_t place, const void *plane
     }
     if (count)
         absorb(even, at);
+    add_hashes(digest, place, (const uint8_t *)even, (const uint8_t *)odd);
+}
 
-    plane evens, odds;
-    memcpy(evens, even, sizeof evens);
-    memcpy(odds, odd, sizeof odds);
-    EACH_ROW (r) {
-        const uint32_t high = mix(odds[r] ^ (uint32_t)(seed >> 32));
-        digest->lanes[r] += (uint64_t)high << 32 | mix(mix(evens[r] ^ (uint32_t)seed) ^ high);
-    }
+PER_CPU void digest_add_pair(struct digest *digest, uint64_t place, const void *first,
+                             const void *second)
+{
+    add_hashes(digest, place, first, second);
 }
 
 uint64_t digest_value(const struct digest *digest)

@@ -16,6 +16,9 @@ struct digest {
  * swapped planes are noticed. */
 void digest_add(struct digest *digest, uint64_t place, const void *planes, size_t count);
 
+/* The same for two planes that need not be adjacent, such as a step's scales and mins. */
+void digest_add_pair(struct digest *digest, uint64_t place, const void *first, const void *second);
+
 /* The checksum as one number. If a matrix is spread over several digests, the sum of their values
  * is the value that a single digest would have. */
 uint64_t digest_value(const struct digest *digest);

@@ -1,7 +1,5 @@
 #include "experts/storage/floats.h"
 
-#include <math.h>
-
 /* The value of a finite E4M3: a sign, 4 bits of exponent and 3 of fraction. */
 static ALWAYS_INLINE float e4m3_to_f32(uint32_t code)
 {
@@ -193,13 +191,4 @@ PER_CPU bool floats_finite(enum format_id format, plane const *planes, size_t co
     for (size_t r = 0; r < PANEL_ROWS; r++)
         carries |= lanes[r];
     return !(carries & sign);
-}
-
-PER_CPU bool floats_finite_scales(const struct step *step)
-{
-    uint32_t faults = 0;
-
-    for (size_t r = 0; r < PANEL_ROWS; r++)
-        faults |= !isfinite(step->scale[r] + step->min[r]);
-    return !faults;
 }

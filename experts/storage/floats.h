@@ -1,6 +1,8 @@
 /* floats.h - steps of weights, to and from f32. */
 #pragma once
 
+#include <math.h>
+
 #include "base/half.h"
 #include "experts/storage/step.h"
 
@@ -28,4 +30,11 @@ void floats_to_bf16(const struct step *floats, struct step *step);
 bool floats_finite(enum format_id format, plane const *planes, size_t count);
 
 /* Whether all the scales and mins of a step are finite. */
-bool floats_finite_scales(const struct step *step);
+static ALWAYS_INLINE bool floats_finite_scales(const struct step *step)
+{
+    uint32_t faults = 0;
+
+    for (size_t r = 0; r < PANEL_ROWS; r++)
+        faults |= !isfinite(step->scale[r] + step->min[r]);
+    return !faults;
+}

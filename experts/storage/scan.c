@@ -20,7 +20,7 @@ enum {
 };
 
 /* A scan's state, at the front of its room. A chunk's values follow it, then the chunk's scales,
- * and then the order of the columns, if the matrix has groups. */
+ * and then what reordering needs, if the matrix has groups. */
 struct scanner {
     struct step step, floats;
     plane run[RUN_PLANES];
@@ -29,6 +29,8 @@ struct scanner {
     unsigned group;
     struct scales scales;
     struct digest digest;
+    int32_t *order; /* of a reordered matrix: the file's column for each column */
+    plane *panel;   /* of a reordered matrix: all the words of the panel that is being visited */
     struct error *err;
 };
 
@@ -89,9 +91,16 @@ static size_t chunk_room(const struct stored *stored)
            scales_room(stored, scan_panels(stored) * PANEL_ROWS, chunk_cols(stored));
 }
 
+/* The words in a row of a reordered matrix, or 0 for any other matrix. */
+static size_t panel_words(const struct stored *stored)
+{
+    return stored->reordered ? words_area(stored, (struct area){.cols = stored->cols}).cols : 0;
+}
+
 size_t scan_room(const struct stored *stored)
 {
-    return sizeof(struct scanner) + chunk_room(stored) + 2 * stored_order_room(stored);
+    return sizeof(struct scanner) + chunk_room(stored) + 2 * stored_order_room(stored) +
+           round_up(panel_words(stored), TRANSPOSED_WORDS) * sizeof(plane);
 }
 
 /* Steps -------------------------------------------------------------------------------------- */
@@ -107,7 +116,7 @@ static enum status check(bool finite, const struct view *view, struct error *err
                 view->path, view->name);
 }
 
-enum content { CONTENT_VALUES, CONTENT_SCALES, CONTENT_ZERO_POINTS, CONTENT_SUBSCALES };
+enum content { CONTENT_VALUES, CONTENT_SCALES, CONTENT_SUBSCALES };
 
 /* A number that identifies some planes in the digest: what they hold, and their first weight's row
  * and column. */
@@ -123,11 +132,8 @@ static enum status fill_scales(struct scanner *sc, size_t top, size_t col, struc
     const struct stored *stored = sc->scan.stored;
 
     scales_fill(&sc->scales, top, col, step);
-    if (col % stored->block_cols == 0) { /* true once for each scale, in any scan */
-        digest_add(&sc->digest, place_of(CONTENT_SCALES, top, col), step->scale, 1);
-        if (stored->zeros.name)
-            digest_add(&sc->digest, place_of(CONTENT_ZERO_POINTS, top, col), step->min, 1);
-    }
+    if (col % stored->block_cols == 0) /* true once for each scale, in any scan */
+        digest_add_pair(&sc->digest, place_of(CONTENT_SCALES, top, col), step->scale, step->min);
     return check(floats_finite_scales(step), &stored->scales, sc->err);
 }
 
@@ -142,8 +148,10 @@ static enum status fill_nvfp4(struct scanner *sc, size_t top, size_t col, struct
                     "%s: tensor %s holds a scale that is NaN or negative; the file is damaged, so "
                     "download or convert it again",
                     view->path, view->name);
-    digest_add(&sc->digest, place_of(CONTENT_SCALES, top, col), step->scale, 1);
-    digest_add(&sc->digest, place_of(CONTENT_SUBSCALES, top, col), step->subscales, 2);
+    if (col == 0)
+        digest_add_pair(&sc->digest, place_of(CONTENT_SCALES, top, col), step->scale, step->min);
+    digest_add_pair(&sc->digest, place_of(CONTENT_SUBSCALES, top, col), step->subscales[0],
+                    step->subscales[1]);
     return OK;
 }
 
@@ -209,18 +217,32 @@ static void trim(plane *run, size_t words, size_t rows, size_t bytes)
     }
 }
 
-/* Transposes a run into planes, zeroes its padding, checks that it is finite, adds it to the
- * digest, and decodes and visits its steps. */
+/* Makes so many planes of a panel's rows, whichever way the file holds them. */
+static void make_planes(const struct scanner *sc, struct cells cells, size_t words, plane *planes)
+{
+    const struct stored *stored = sc->scan.stored;
+
+    if (stored->packing == PACKING_OUTPUTS)
+        words_transpose_nibbles(&cells, words, planes);
+    else if (stored->values.cell_stride)
+        cells_gather(&cells, stored->packing ? 4 : sc->type->block_bytes, words, planes);
+    else
+        cells_transpose(&cells, words, planes);
+}
+
+/* Makes planes of a run, zeroes its padding, checks that it is finite, adds it to the digest, and
+ * decodes and visits its steps. */
 static enum status visit_run(struct scanner *sc, struct area run, struct cells cells)
 {
-    const struct view *view = &sc->scan.stored->values;
+    const struct stored *stored = sc->scan.stored;
+    const struct view *view = &stored->values;
     const size_t words = divide_up(storage_bytes(view->type, round_up(run.cols, STEP)), 4);
 
     assert(words <= MOST_RUN_BYTES / 4);
-    if (view->cell_stride)
-        cells_gather(&cells, sc->type->block_bytes, words, sc->run);
+    if (stored->reordered)
+        words_reorder(stored, sc->panel, sc->order + run.left, run.cols, sc->run);
     else
-        cells_transpose(&cells, words, sc->run);
+        make_planes(sc, cells, words, sc->run);
     trim(sc->run, words, run.rows, storage_bytes(view->type, run.cols));
     TRY(check(floats_finite(sc->type->format, sc->run, words), view, sc->err));
     digest_add(&sc->digest, place_of(CONTENT_VALUES, run.top, run.left), sc->run, words);
@@ -232,39 +254,27 @@ static enum status visit_run(struct scanner *sc, struct area run, struct cells c
     return OK;
 }
 
+/* The cells of a chunk from its row r and its column c on. */
+static struct cells cells_at(const struct scanner *sc, struct cells cells, size_t r, size_t c)
+{
+    if (!sc->scan.stored->packing)
+        return cells_from(cells, r, c / sc->type->block_values);
+    const struct area words = words_area(sc->scan.stored, (struct area){.top = r, .left = c});
+    return cells_from(cells, words.top, words.left);
+}
+
 /* Visits every run of a chunk that has been read. */
-static enum status visit_chunk(struct scanner *sc, struct area chunk, struct cells cells)
+static PER_CPU enum status visit_chunk(struct scanner *sc, struct area chunk, struct cells cells)
 {
     const size_t run_cols = MAX_GROUP / (sc->type->block_values == 1 ? sc->type->block_bytes : 1);
 
     for (size_t r = 0; r < chunk.rows; r += PANEL_ROWS) {
+        if (sc->scan.stored->reordered)
+            make_planes(sc, cells_at(sc, cells, r, 0), panel_words(sc->scan.stored), sc->panel);
         for (size_t c = 0; c < chunk.cols; c += run_cols) {
             struct area run = {chunk.top + r, min_size(PANEL_ROWS, chunk.rows - r), chunk.left + c,
                                min_size(run_cols, chunk.cols - c)};
-            TRY(visit_run(sc, run, cells_from(cells, r, c / sc->type->block_values)));
-        }
-    }
-    return OK;
-}
-
-/* Decodes every step of a chunk of words that has been read, adds its codes to the digest, and
- * visits it. order is NULL, or else the file's column for each column of a reordered matrix. */
-static enum status visit_words(struct scanner *sc, struct area chunk, struct cells words,
-                               const int32_t *order)
-{
-    int32_t cols[STEP];
-
-    for (size_t r = 0; r < chunk.rows; r += PANEL_ROWS) {
-        for (size_t c = 0; c < chunk.cols; c += STEP) {
-            size_t count = min_size(STEP, chunk.cols - c);
-
-            for (size_t i = 0; i < count; i++)
-                cols[i] = order ? order[c + i] : (int32_t)(c + i);
-            words_decode(sc->scan.stored, words, r, min_size(PANEL_ROWS, chunk.rows - r), cols,
-                         count, &sc->step);
-            digest_add(&sc->digest, place_of(CONTENT_VALUES, chunk.top + r, chunk.left + c),
-                       sc->step.words, QUADS);
-            TRY(visit_step(sc, chunk.top + r, chunk.left + c));
+            TRY(visit_run(sc, run, cells_at(sc, cells, r, c)));
         }
     }
     return OK;
@@ -296,7 +306,6 @@ enum status scan_steps(const struct stored_scan *scan, void *room, struct error 
     struct scanner *sc = room;
     uint8_t *values = (uint8_t *)(sc + 1), *scales = values + values_room(stored);
     uint8_t *order_room = values + chunk_room(stored);
-    int32_t *order = (void *)(order_room + stored_order_room(stored));
     struct area area = {.top = scan->first_panel * PANEL_ROWS};
     struct cells cells;
 
@@ -304,12 +313,14 @@ enum status scan_steps(const struct stored_scan *scan, void *room, struct error 
     sc->type = &storage_types[stored->values.type];
     sc->group = stored_shape(stored).group;
     sc->digest = (struct digest){0};
+    sc->order = (void *)(order_room + stored_order_room(stored));
+    sc->panel = (void *)(order_room + 2 * stored_order_room(stored));
     sc->err = err;
     area.rows = min_size(scan->panels * PANEL_ROWS, stored->rows - area.top);
     if (stored->deviation != 0)
         return visit_drawn(sc, area);
     if (stored->groups.name)
-        TRY(stored_order(stored, order, order_room, err));
+        TRY(stored_order(stored, sc->order, order_room, err));
     for (; area.left < stored->cols; area.left += area.cols) {
         area.cols = min_size(chunk_cols(stored), stored->cols - area.left);
         struct area in_view = area;
@@ -317,8 +328,7 @@ enum status scan_steps(const struct stored_scan *scan, void *room, struct error 
         TRY(view_read(&view, in_view, values, &cells, &scan->notes->met_zeros, err));
         if (stored->scales.name)
             TRY(scales_read(&sc->scales, stored, area, scales, &scan->notes->met_zeros, err));
-        TRY(stored->packing ? visit_words(sc, area, cells, stored->reordered ? order : NULL)
-                            : visit_chunk(sc, area, cells));
+        TRY(visit_chunk(sc, area, cells));
     }
     scan->notes->checksum += digest_value(&sc->digest);
     return OK;

@@ -22,49 +22,57 @@ struct area words_area(const struct stored *stored, struct area area)
     return (struct area){area.top, area.rows, area.left / per_word, divide_up(area.cols, per_word)};
 }
 
-/* Sets codes[r] to the 4-bit or 8-bit code in row r and column col of a panel, whose first row is
- * the first of words. */
-static ALWAYS_INLINE void read_column(enum packing packing, unsigned bits, struct cells words,
-                                      size_t col, plane codes)
+/* Each word has one column of 8 rows, and goes to a vector that has those rows in its lanes. A lane
+ * shifts its own nibble to the top, above the columns that came before. */
+PER_CPU void words_transpose_nibbles(const struct cells *words, size_t count, plane *planes)
 {
-    const uint32_t per_word = WORD_BITS / bits, mask = (1U << bits) - 1;
+    typedef uint32_t eight_rows __attribute__((vector_size(4 * NIBBLES_IN_WORD)));
+    const eight_rows to_top = 28 - 4 * (eight_rows){0, 4, 1, 5, 2, 6, 3, 7};
+    struct cells columns = *words;
 
-    if (packing == PACKING_OUTPUTS) {
-        for (size_t w = 0; w < PANEL_ROWS / NIBBLES_IN_WORD; w++) {
-            uint32_t word = word_at(cells_from(words, w, col).first);
-            for (uint32_t r = 0; r < NIBBLES_IN_WORD; r++)
-                codes[w * NIBBLES_IN_WORD + r] =
-                    word >> 4 * stored_place_in_word(packing, per_word, r) & 15;
+    for (size_t w = 0; w < count; w++, columns = cells_from(columns, 0, NIBBLES_IN_WORD)) {
+        EACH (r, PANEL_ROWS / NIBBLES_IN_WORD) {
+            eight_rows codes = {0};
+            EACH (c, NIBBLES_IN_WORD)
+                codes =
+                    codes >> 4 | (word_at(cells_from(columns, r, c).first) << to_top & 0xf0000000);
+            memcpy(&planes[w][r * NIBBLES_IN_WORD], &codes, sizeof codes);
         }
-        return;
-    }
-    const uint32_t shift = ((uint32_t)col & (per_word - 1)) * bits;
-    words = cells_from(words, 0, (uint32_t)col / per_word);
-    if (words.row_pitch == sizeof(uint32_t)) { /* a constant pitch lets the compiler load vectors */
-        EACH_ROW (r)
-            codes[r] = word_at(words.first + r * sizeof(uint32_t)) >> shift & mask;
-    } else {
-        EACH_ROW (r)
-            codes[r] = word_at(cells_from(words, r, 0).first) >> shift & mask;
     }
 }
 
-PER_CPU void words_decode(const struct stored *stored, struct cells words, size_t top, size_t rows,
-                          const int32_t *cols, size_t count, struct step *step)
+/* words_reorder, for a constant width of codes. A last word that is not full repeats its last code.
+ */
+static ALWAYS_INLINE void pick_codes(unsigned bits, plane const *restrict panel,
+                                     const int32_t *order, size_t cols, plane *restrict planes)
 {
-    const unsigned bits = stored_code_bits(stored);
-    plane codes;
+    const uint32_t per_word = WORD_BITS / bits, top = WORD_BITS - bits;
 
-    words = cells_from(words, words_area(stored, (struct area){.top = top}).top, 0);
-    memset(step->words, 0, QUADS * sizeof(plane));
-    for (size_t c = 0; c < count; c++) {
-        if (bits == 4)
-            read_column(stored->packing, 4, words, (size_t)cols[c], codes);
-        else
-            read_column(PACKING_INPUTS, 8, words, (size_t)cols[c], codes);
-        EACH_ROW (r)
-            step->words[c / 4][r] |= ((uint32_t)r < (uint32_t)rows ? codes[r] : 0) << c % 4 * 8;
+    for (size_t w = 0; w * per_word < cols; w++) {
+        const uint32_t *words[NIBBLES_IN_WORD];
+        uint32_t to_top[NIBBLES_IN_WORD];
+
+        EACH (c, per_word) {
+            const uint32_t col = (uint32_t)order[min_size(w * per_word + c, cols - 1)];
+            words[c] = panel[col / per_word];
+            to_top[c] = top - col % per_word * bits;
+        }
+        EACH_ROW (r) {
+            uint32_t codes = 0;
+            EACH (c, per_word)
+                codes = codes >> bits | (words[c][r] << to_top[c] & UINT32_MAX << top);
+            planes[w][r] = codes;
+        }
     }
+}
+
+PER_CPU void words_reorder(const struct stored *stored, plane const *panel, const int32_t *order,
+                           size_t cols, plane *planes)
+{
+    if (stored_code_bits(stored) == 4)
+        pick_codes(4, panel, order, cols, planes);
+    else
+        pick_codes(8, panel, order, cols, planes);
 }
 
 size_t stored_order_room(const struct stored *stored)

@@ -1,5 +1,5 @@
-/* words.h - decodes integer codes that share 32-bit words, as GPTQ and AWQ store them, with their
- * columns in any order. */
+/* words.h - integer codes that share 32-bit words, as GPTQ and AWQ store them, with their columns
+ * in any order. These functions rearrange them into planes that the types' decoders can read. */
 #pragma once
 
 #include "experts/storage/stored.h"
@@ -10,10 +10,13 @@ struct view words_view(const struct stored *stored);
 /* The words that hold an area of the matrix. The area begins at a word. */
 struct area words_area(const struct stored *stored, struct area area);
 
-/* Sets a step's codes from the words of an area that has been read. The step's rows are `rows` of
- * the area's, from top on, and its columns are the count that cols lists. Any other code is 0. */
-void words_decode(const struct stored *stored, struct cells words, size_t top, size_t rows,
-                  const int32_t *cols, size_t count, struct step *step);
+/* Makes count planes of a panel whose words have PACKING_OUTPUTS. Each word of a plane gets 8
+ * consecutive columns of its row, as with PACKING_INPUTS. */
+void words_transpose_nibbles(const struct cells *words, size_t count, plane *planes);
+
+/* Makes planes of the cols columns that order lists, from the planes of a whole panel's words. */
+void words_reorder(const struct stored *stored, plane const *panel, const int32_t *order,
+                   size_t cols, plane *planes);
 
 /* The scratch memory that stored_order needs; a multiple of CACHE_LINE. */
 size_t stored_order_room(const struct stored *stored);
