@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "base/text.h"
+#include "experts/checkpoint/family.h"
 #include "experts/checkpoint/gguf_content.h"
 #include "experts/checkpoint/model_config.h"
 #include "tests/support/test.h"
@@ -245,12 +246,27 @@ static void layers_have_experts_where_vllm_and_llama_cpp_put_them(void **state)
     expect_schedule("exaone_moe", "'first_last_k_dense_replace': 3", "---E");
 }
 
+/* The engine would give that gate the router's normalized input. */
+static void no_family_has_both_a_router_norm_and_a_shared_gate(UNUSED void **state)
+{
+    const struct family *const tables[] = {config_families, gguf_families};
+
+    for (size_t t = 0; t < COUNT_OF(tables); t++) {
+        for (const struct family *f = tables[t]; f->types; f++) {
+            const unsigned traits = f->traits | f->flag_traits;
+            if (traits & TRAIT_BESIDE_DENSE && traits & TRAIT_SHARED_GATE)
+                fail_msg("%s has both", f->types);
+        }
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_key_that_is_not_applied_is_refused_by_name),
         cmocka_unit_test(a_key_that_restates_the_family_loads),
         cmocka_unit_test(modelopt_is_judged_by_its_algorithm),
+        cmocka_unit_test(no_family_has_both_a_router_norm_and_a_shared_gate),
         cmocka_unit_test(gguf_keys_are_guarded_too),
         cmocka_unit_test(a_gguf_that_is_no_model_is_called_what_it_is),
         cmocka_unit_test(layers_have_experts_where_vllm_and_llama_cpp_put_them),

@@ -9,21 +9,6 @@
     "model_type d_model d_hidden multiple_of activation beta bias layers experts top_k score " \
     "normalize scale d_shared"
 
-const char *moed_activation_name(enum moed_function function, bool gated)
-{
-    static const char *const names[MOED_FUNCTION_COUNT][2] = {
-        [MOED_SWISH] = {"swish", "swiglu"},
-        [MOED_GELU] = {"gelu", "geglu"},
-        [MOED_GELU_TANH] = {"gelu_tanh", "geglu_tanh"},
-        [MOED_RELU] = {"relu", "reglu"},
-        [MOED_RELU_SQUARED] = {"relu2", "reglu2"},
-        [MOED_SIGMOID] = {"sigmoid", "glu"},
-        [MOED_IDENTITY] = {"linear", "bilinear"},
-    };
-
-    return (unsigned)function < MOED_FUNCTION_COUNT ? names[function][gated] : NULL;
-}
-
 /* Refuses any key that is not among KEYS. People type these files, and a misspelt key must not
  * silently leave the default in force. */
 static void refuse_unknown_keys(struct reader *r)

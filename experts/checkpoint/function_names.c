@@ -30,6 +30,21 @@ bool activation_by_name(const char *name, struct moed_activation *activation)
     return false;
 }
 
+const char *moed_activation_name(enum moed_function function, bool gated)
+{
+    static const char *const names[MOED_FUNCTION_COUNT][2] = {
+        [MOED_SWISH] = {"swish", "swiglu"},
+        [MOED_GELU] = {"gelu", "geglu"},
+        [MOED_GELU_TANH] = {"gelu_tanh", "geglu_tanh"},
+        [MOED_RELU] = {"relu", "reglu"},
+        [MOED_RELU_SQUARED] = {"relu2", "reglu2"},
+        [MOED_SIGMOID] = {"sigmoid", "glu"},
+        [MOED_IDENTITY] = {"linear", "bilinear"},
+    };
+
+    return (unsigned)function < MOED_FUNCTION_COUNT ? names[function][gated] : NULL;
+}
+
 bool score_by_name(const char *name, enum score *score)
 {
     /* dots.llm1 was published with DeepSeek-V3's topk_method as its scoring_func. */

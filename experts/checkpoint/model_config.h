@@ -44,7 +44,8 @@ enum trait {
     TRAIT_AVERAGES_SHARED = 1 << 19,          /* the sum of routed and shared experts is halved */
 
     /* Gemma 4's block. It stands beside a dense one, which is not served, and its router has a norm
-     * and an input of its own. */
+     * and an input of its own. A shared expert's gate would read that input too, so no family may
+     * have TRAIT_SHARED_GATE with this. */
     TRAIT_BESIDE_DENSE = 1 << 20,
 };
 
