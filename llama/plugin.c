@@ -217,7 +217,6 @@ int ggml_backend_score(void);
  * reported on stderr, and the registry is still returned: see settings_are_valid. */
 ggml_backend_reg_t ggml_backend_init(void);
 
-/* ggml calls this first, and goes on without the plugin if it returns 0. */
 int ggml_backend_score(void)
 {
     struct error err;

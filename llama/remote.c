@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/decimal.h"
 #include "llama/connection.h"
 #include "llama/settings.h"
 #include "llama/staging.h"
@@ -27,6 +28,8 @@ struct description {
 struct remote {
     struct connection connection;
     struct staging body;
+    unsigned
+        conversion; /* the daemon's --weights, as an enum moed_weights, when it was last asked */
     struct description layers[MOED_MAX_LAYERS];
 };
 
@@ -58,10 +61,29 @@ static uint64_t read_fingerprint(const json_t *projection, const char *key)
     return digits ? strtoull(digits, NULL, 16) : 0;
 }
 
-/* Parses the client's last reply into the layer's top_k, limits and fingerprints. Returns false if
- * top_k, a limit or the projections are missing. */
-static bool read_description(const struct http_client *client, struct description *layer)
+/* Says so on stderr if the daemon has a --weights that it did not have before. The fingerprints are
+ * those of its file, so they do not show that it has converted the weights. */
+static void note_conversion(struct remote *remote, const json_t *reply)
 {
+    const char *name = json_string_value(json_object_get(reply, "weights"));
+
+    for (unsigned w = 0; name && w < MOED_WEIGHTS_COUNT; w++) {
+        if (w == remote->conversion || strcmp(name, moed_weights_names[w]) != 0)
+            continue;
+        remote->conversion = w;
+        if (w != MOED_WEIGHTS_STORED)
+            fprintf(stderr,
+                    "moed: the daemon at MOED_URL has --weights %s, so the results are those of "
+                    "the converted experts\n",
+                    name);
+    }
+}
+
+/* Parses the daemon's last reply into the layer's top_k, limits and fingerprints. Returns false if
+ * top_k, a limit or the projections are missing. */
+static bool read_description(struct remote *remote, struct description *layer)
+{
+    const struct http_client *client = &remote->connection.client;
     json_t *reply = json_loadb(client->reply, client->reply_bytes, 0, NULL), *projections;
     bool whole = json_unpack(reply, "{sI sI sI sI so}", "top_k", &layer->top_k,
                              "max_request_tokens", &layer->max_tokens, "max_body_bytes",
@@ -76,6 +98,7 @@ static bool read_description(const struct http_client *client, struct descriptio
             .scale = read_fingerprint(projection, "scale"),
         };
     }
+    note_conversion(remote, reply);
     json_decref(reply);
     return whole;
 }
@@ -113,7 +136,7 @@ static enum status describe(struct remote *remote, unsigned index, struct error 
     snprintf(path, sizeof path, "/v1/layers/%u", index);
     TRY(client_prepare(&remote->connection.client, path, NULL, NULL, 0, err));
     TRY(transfer(remote, index, 1, err));
-    if (!read_description(&remote->connection.client, layer) ||
+    if (!read_description(remote, layer) ||
         curl_easy_header(curl, "ETag", 0, CURLH_HEADER, -1, &etag) != CURLHE_OK)
         return fail(err, ERR_INVALID, "MOED_URL is not a daemon of moed's that serves /experts");
     return make_headers(layer, etag->value, err);
@@ -210,20 +233,30 @@ static enum status write_body(struct remote *remote, const struct job_piece *pie
     return safetensors_writer.write(arrays, count, NULL, remote->body.bytes, bytes, err);
 }
 
+/* Writes a number for a query. printf would follow the host program's locale, and may write a
+ * comma. */
+static const char *print_number(char text[static DECIMAL_ROOM], float value)
+{
+    *decimal_print(text, value) = '\0';
+    return text;
+}
+
 /* Writes the path of a job's request, /v1/layers/{n}/experts, with a query that names the single
  * projection, or else the activation and its parameters. */
 static void write_path(const struct remote_job *job, char *path, size_t room)
 {
     const struct moed_activation *a = job->span.activation;
+    char beta[DECIMAL_ROOM], limit[DECIMAL_ROOM], offset[DECIMAL_ROOM];
 
     if (job->span.operation == MOED_PROJECT)
         snprintf(path, room, "/v1/layers/%u/experts?projection=%s", job->layer,
                  moed_projection_names[job->span.projection]);
     else
-        snprintf(
-            path, room, "/v1/layers/%u/experts?activation=%s&beta=%.9f&limit=%.9f&up_offset=%.9f",
-            job->layer, moed_activation_name(a->function, job->fingerprints[MOED_GATE].matrix != 0),
-            a->beta, a->limit, a->up_offset);
+        snprintf(path, room, "/v1/layers/%u/experts?activation=%s&beta=%s&limit=%s&up_offset=%s",
+                 job->layer,
+                 moed_activation_name(a->function, job->fingerprints[MOED_GATE].matrix != 0),
+                 print_number(beta, a->beta), print_number(limit, a->limit),
+                 print_number(offset, a->up_offset));
 }
 
 /* A safetensors_visit that copies the reply's "outputs" into the piece's rows of y, and marks the

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "base/text.h"
 #include "ggml-impl.h"
 #include "llama/block_weights.h"
 #include "llama/buffer.h"
@@ -331,6 +332,7 @@ static enum status connect_to_daemon(struct runner *runner, struct error *err)
         return OK;
     if (check.status != ERR_BUSY)
         return check.status;
+    make_printable(err->message);
     fprintf(stderr, "moed: %s; requests will wait for it\n", err->message);
     return OK;
 }

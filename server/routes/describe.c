@@ -34,10 +34,12 @@ static json_t *describe_projection(struct moed_fingerprints fingerprints)
 
 /* A layer's description in JSON: its sizes, router input, format, fingerprints and ETag, and the
  * limits on a request to it. */
-static json_t *describe_layer(const struct moed_layer_info *layer, const struct limits *limits)
+static json_t *describe_layer(const struct moed_layer_info *layer, const struct service *service)
 {
+    const struct limits *limits = &service->limits;
+
     // clang-format off
-    return json_pack("{si si si si si si si si ss? sI sb ss? ss ss ss sI sI sI s{so so so}}",
+    return json_pack("{si si si si si si si si ss? sI sb ss? ss ss ss ss sI sI sI s{so so so}}",
         "index", layer->index,
         "experts", layer->experts,
         "top_k", layer->top_k,
@@ -51,6 +53,7 @@ static json_t *describe_layer(const struct moed_layer_info *layer, const struct 
         "gated", layer->gated,
         "experts_only", layer->experts_only,
         "format", layer->format,
+        "weights", moed_weights_names[service->options->engine.weights],
         "fingerprint", layer->fingerprint,
         "etag", etag_of(layer).text,
         "max_body_bytes", (json_int_t)limits->body_bytes,
@@ -66,19 +69,20 @@ static json_t *describe_layer(const struct moed_layer_info *layer, const struct 
 /* Replies with the description of the path's layer, and its ETag header. */
 enum status handle_layer(struct call *call, struct error *err)
 {
-    json_t *description = describe_layer(call->layer, &call->service->limits);
+    json_t *description = describe_layer(call->layer, call->service);
 
     TRY(reply_json(&call->reply, call->service->budget, description, err));
     reply_header(&call->reply, "ETag", "%s", etag_of(call->layer).text);
     return OK;
 }
 
-static json_t *describe_layers(const struct moed_model_info *model, const struct limits *limits)
+static json_t *describe_layers(const struct service *service)
 {
+    const struct moed_model_info *model = service->model;
     json_t *list = json_array();
 
     for (size_t i = 0; i < model->layer_count; i++)
-        list = json_with(list, describe_layer(&model->layers[i], limits));
+        list = json_with(list, describe_layer(&model->layers[i], service));
     return list;
 }
 
@@ -122,7 +126,7 @@ enum status describe_model(struct service *service, struct error *err)
         "kernels", list_kernels(model),
         "version", MOED_VERSION,
         "servable_layers", list_servable(model),
-        "layers", describe_layers(model, &service->limits));
+        "layers", describe_layers(service));
     // clang-format on
     char *text = json_dumps(description, JSON_COMPACT);
     bool printed = text && asprintf(&service->description, "%s\n", text) > 0;

@@ -19,7 +19,7 @@ def test_the_daemon_runs_the_experts(model, in_process):
     with serving(MOED, model) as port:
         result = logits(model, MOED_URL=f"http://127.0.0.1:{port}/")
         stats = json.loads(call(port, "/v1/stats").body)
-    assert result.error(in_process) == 0
+    assert result.error(in_process) == 0 and "--weights" not in result.log
     assert "6 expert tensors, which run at MOED_URL, and 11 dense ones, in at most 2." in result.log
     assert [sum(layer["expert_tokens"]) for layer in stats["layers"]] == [TOKENS * TOP_K] * LAYERS
 
@@ -51,6 +51,12 @@ def test_https(model, in_process, tmp_path):
         assert logits(model, MOED_URL=url, MOED_CA_FILE=certificate).error(in_process) == 0
         untrusted = logits(model, MOED_URL=url)
     assert untrusted.status != 0 and "certificate" in untrusted.log
+
+
+def test_says_that_the_daemon_has_converted_its_weights(model, in_process):
+    with serving(MOED, model, "--weights", "q8") as port:
+        result = logits(model, MOED_URL=f"127.0.0.1:{port}")
+    assert result.error(in_process) > 0 and result.log.count("has --weights q8") == 1
 
 
 def test_refuses_other_weights(model, other_model):
