@@ -178,6 +178,16 @@ def test_the_wheel_carries_every_library_that_a_bare_system_lacks(wheel, name):
     assert "libc" in outside and outside <= {"libc", "libm", "libresolv", "libz", "libgcc_s"}
 
 
+def test_the_wheel_has_the_licence_of_every_library_that_it_carries(wheel):
+    [libraries] = wheel.glob("lib/*/site-packages/moed.libs")
+    [licences] = libraries.parent.glob("moed-*.dist-info/licenses")
+    rows = [line.split() for line in (licences / "LIBRARIES").read_text().splitlines()]
+    packages = {row[0]: row[1] for row in rows if row and ".so" in row[0]}
+    assert set(packages) == {library.name for library in libraries.iterdir()}
+    assert all((licences / package / "copyright").stat().st_size for package in packages.values())
+    assert "GNU LESSER GENERAL PUBLIC" in (licences / "common-licenses/LGPL-2.1").read_text()
+
+
 def test_the_wheel_serves_and_thins_a_model_by_its_hub_name(wheel, tmp_path, monkeypatch):
     repository, commit = tmp_path / "hub/models--acme--tiny", "0" * 40
     shutil.copytree("tests/fixtures/mixtral-sharded", repository / "snapshots" / commit)
