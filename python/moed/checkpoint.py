@@ -5,8 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 SAMPLE_BYTES = 256
 
@@ -27,41 +30,73 @@ UPS = ("up_proj", "w3")
 DOWNS = ("down_proj", "w2", "output_linear", "w2_weight")
 SHARED = ("shared_experts.", "shared_expert.", "shared_mlp.")
 
+FNV_START, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
+
 
 @dataclass
-class Extent:
-    """A range of bytes in a weights file."""
+class Tensor:
+    """A tensor, and where its bytes lie."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    path: Path
+    offset: int
+    size: int
+
+
+class Sample(NamedTuple):
+    """The start of a matrix, as a fingerprint takes it."""
 
     path: Path
     offset: int
     size: int
-    name: str = ""  # in the file's header, if the extent is a whole tensor
-
-    def sample(self) -> bytes:
-        """The extent's first 256 bytes, or all if it has fewer."""
-        with self.path.open("rb", buffering=0) as file:
-            file.seek(self.offset)
-            return file.read(min(self.size, SAMPLE_BYTES))
 
 
-def fnv1a(data: bytes) -> str:
-    value = 0xCBF29CE484222325
-    for byte in data:
-        value = (value ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
-    return f"{value:016x}"
+def sample_of(tensor: Tensor, at: int = 0, stack: int = 1, fused: bool = False) -> Sample:
+    """Of the matrix at this place in a stack. Of a fused one, only the gate's half counts."""
+    share = tensor.size // stack
+    return Sample(tensor.path, tensor.offset + at * share, min(share >> fused, SAMPLE_BYTES))
 
 
-def sample_expert(block: dict[str, Extent], prefix: str, at: int = 0, stack: int = 1) -> bytes:
-    """The first bytes of each matrix of the expert whose tensors' names begin with prefix. If each
-    tensor holds a stack of experts, at says which of them. Empty if the block has no such
-    expert."""
-    samples = b""
-    for name in (*GATES, *UPS, *DOWNS):
-        if tensor := block.get(prefix + name):
-            share = tensor.size // stack
-            size = share // 2 if name in FUSED else share
-            samples += Extent(tensor.path, tensor.offset + at * share, size).sample()
-    return samples
+def sample_expert(
+    block: dict[str, Tensor], prefix: str, at: int = 0, stack: int = 1
+) -> list[Sample]:
+    """A sample of each matrix of the expert whose tensors' names begin with prefix. If each tensor
+    holds a stack of experts, at says which of them. Empty if the block has no such expert."""
+    return [
+        sample_of(tensor, at, stack, name in FUSED)
+        for name in (*GATES, *UPS, *DOWNS)
+        if (tensor := block.get(prefix + name))
+    ]
+
+
+def read_samples(samples: list[Sample]) -> bytearray:
+    data = bytearray()
+    for path, group in groupby(samples, lambda sample: sample.path):
+        with path.open("rb", buffering=0) as file:
+            for _, offset, size in group:
+                file.seek(offset)
+                data += file.read(size)
+    return data
+
+
+def fnv1a(data: bytes | bytearray) -> str:
+    """The 64-bit hash h = (h ^ byte) * FNV_PRIME, without a loop over the bytes.
+
+    Each bit of h's low byte depends only on the same and lower bits before it, so eight running
+    XORs give that byte at every position. h ^ byte is then h plus a known difference, and the hash
+    is a polynomial in FNV_PRIME of those differences.
+    """
+    values = np.frombuffer(data, np.uint8)
+    low = np.zeros(len(values), np.uint8)  # of h, before each byte
+    for bit in 1, 2, 4, 8, 16, 32, 64, 128:
+        flips = (((low ^ values) & bit - 1) * np.uint8(FNV_PRIME & 0xFF) ^ values) & bit
+        low |= np.bitwise_xor.accumulate(flips) ^ flips ^ FNV_START & bit
+    differences = (low ^ values).astype(np.uint64) - low
+    powers = np.full(len(values), FNV_PRIME, np.uint64).cumprod()
+    start = FNV_START * pow(FNV_PRIME, len(values), 1 << 64)
+    return f"{(start + int(differences[::-1] @ powers)) % (1 << 64):016x}"
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -79,25 +114,35 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 class Checkpoint:
-    """Where each layer's feed-forward tensors lie in a model's safetensors files."""
+    """Where the tensors lie in a model's safetensors files, and which make each layer's
+    feed-forward block. Raises ValueError if a file is cut short."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._blocks: dict[tuple[int, str], dict[str, Extent]] = defaultdict(dict)
+        self.tensors: dict[str, Tensor] = {}
+        self._blocks: dict[tuple[int, str], dict[str, Tensor]] = defaultdict(dict)
         self._quantized: set[tuple[int, str] | None] = set()  # blocks; None for all outside them
         for path in files:
             self._add_file(path)
 
     def _add_file(self, path: Path) -> None:
         header, data = read_header(path)
-        for name, tensor in header.items():
-            start, end = tensor["data_offsets"]
+        room = path.stat().st_size - data
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            if not 0 <= start <= end <= room:
+                raise ValueError(f"{path} ends before its tensor {name}; is the download complete?")
+            tensor = Tensor(name, entry["dtype"], entry["shape"], path, data + start, end - start)
+            self.tensors[name], block = tensor, None
             if match := IN_BLOCK.fullmatch(name):
-                layer = int(match[1])
-                self._blocks[layer, match[2] or ""][match[3]] = Extent(
-                    path, data + start, end - start, name
-                )
-            if tensor["dtype"] not in ("F64", "F32", "F16", "BF16", "I64", "BOOL"):
-                self._quantized.add((layer, match[2] or "") if match else None)
+                block = int(match[1]), match[2] or ""
+                self._blocks[block][match[3]] = tensor
+            if tensor.dtype not in ("F64", "F32", "F16", "BF16", "I64", "BOOL"):
+                self._quantized.add(block)
+
+    @property
+    def layers(self) -> set[int]:
+        """The indexes of the layers that have a block."""
+        return {layer for layer, _ in self._blocks}
 
     def is_quantized_outside(self, layers: Collection[int]) -> bool:
         """Whether any tensor is quantized, other than in the blocks of these layers."""
@@ -108,7 +153,7 @@ class Checkpoint:
         }
         return not self._quantized.issubset(remote)
 
-    def blocks(self, layer: int) -> tuple[dict[str, Extent], dict[str, Extent]]:
+    def blocks(self, layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The tensors of a layer's block, and those of a shared expert beside the block."""
         if own := self._blocks.get((layer, "")):
             return own, {}
@@ -127,6 +172,6 @@ class Checkpoint:
         ]
         if not all(routed):
             return None
-        router = [block[name].sample() for name in ROUTERS if name in block]
+        router = [sample_of(block[name]) for name in ROUTERS if name in block]
         shared = [sample_expert(block, prefix) for prefix in SHARED] + [sample_expert(sibling, "")]
-        return fnv1a(b"".join(router + routed + shared))
+        return fnv1a(read_samples([*chain(router, *routed, *shared)]))

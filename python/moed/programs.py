@@ -36,10 +36,7 @@ def run(name: str) -> None:
             f"{name}: {reason}\nmoed.Client still works. For this command, mend that and run pip "
             "again with --force-reinstall --no-cache-dir, or install a wheel from `make wheel`."
         )
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores these, and exec would keep that
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these, and exec would keep that
         signal.signal(number, signal.SIG_DFL)
     os.execv(program, [name, *sys.argv[1:]])
 

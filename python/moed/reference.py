@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from .checkpoint import DOWNS, FUSED, GATES, ROUTERS, UPS, Extent
+from .checkpoint import DOWNS, FUSED, GATES, ROUTERS, UPS, Tensor
 from .client import Routing
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -54,7 +54,7 @@ def source_of(module_class: type) -> str:
     return inspect.getsource(module_class)
 
 
-def read(tensor: Extent, *index: int) -> torch.Tensor:
+def read(tensor: Tensor, *index: int) -> torch.Tensor:
     """A stored tensor, or its slice at index, as float32. Raises Unreadable if it is quantized."""
     with safe_open(tensor.path, "pt") as file:
         values = file.get_slice(tensor.name)[index or ...]
@@ -75,7 +75,7 @@ class Reference:
     source is the code of the block's modules, and settings are the config's keys that it reads.
     """
 
-    def __init__(self, block: Any, stored: dict[str, Extent]) -> None:
+    def __init__(self, block: Any, stored: dict[str, Tensor]) -> None:
         classes: set[type] = {type(module) for module in block.modules()}
         self.source = "".join(map(source_of, classes))
         self.settings = set(re.findall(r'config(?:\.|, ")([a-z]\w*)', self.source))
@@ -147,7 +147,7 @@ class Reference:
         ones = torch.ones(len(tokens), 1)
         return self._experts(tokens, 0 * ones.long(), ones)
 
-    def _find(self, names: Any, prefix: str = "") -> Extent:
+    def _find(self, names: Any, prefix: str = "") -> Tensor:
         """The first stored tensor that has one of these names after prefix."""
         for name in names:
             if tensor := self._stored.get(prefix + name):

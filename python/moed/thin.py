@@ -13,47 +13,19 @@ import re
 import shutil
 import signal
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from . import manifest
-from .checkpoint import DOWNS, GATES, IN_BLOCK, UPS, Checkpoint, read_header
+from .checkpoint import DOWNS, GATES, UPS, Checkpoint, Tensor
 from .files import Files
 
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 1 << 20  # small enough to stay in the cache between reading and writing
 ADAPTER_WEIGHTS = "adapter_model."
 CHAT_TEMPLATES = "additional_chat_templates"  # the one subfolder that transformers reads
 WEIGHTS_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx)\b.*")
 ONE_EXPERT = re.compile(r"experts\.(\d+)\.")
-
-
-@dataclass
-class Tensor:
-    """A tensor, and where its bytes lie."""
-
-    dtype: str
-    shape: list[int]
-    path: Path
-    offset: int
-    size: int
-
-    def first_of_stack(self) -> "Tensor":
-        return replace(self, shape=[1, *self.shape[1:]], size=self.size // self.shape[0])
-
-
-def list_tensors(paths: list[Path]) -> dict[str, Tensor]:
-    """Every tensor in these safetensors files. Raises ValueError if a file is cut short."""
-    tensors = {}
-    for path in paths:
-        header, data = read_header(path)
-        room = path.stat().st_size - data
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            if not 0 <= start <= end <= room:
-                raise ValueError(f"{path} ends before its tensor {name}; is the download complete?")
-            tensors[name] = Tensor(entry["dtype"], entry["shape"], path, data + start, end - start)
-    return tensors
 
 
 def count_experts(block: dict[str, Tensor]) -> int:
@@ -65,12 +37,11 @@ def count_experts(block: dict[str, Tensor]) -> int:
     return next((down.shape[0] for down in downs if len(down.shape) > 2), 1)
 
 
-def find_blocks(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> dict[int, manifest.Block]:
+def find_blocks(checkpoint: Checkpoint) -> dict[int, manifest.Block]:
     """The blocks that a daemon would serve: those with experts or, in a dense model, all."""
     blocks = {}
-    for layer in {int(match[1]) for match in map(IN_BLOCK.fullmatch, tensors) if match}:
-        block = {key: tensors[t.name] for key, t in checkpoint.blocks(layer)[0].items()}
-        experts = count_experts(block)
+    for layer in checkpoint.layers:
+        experts = count_experts(checkpoint.blocks(layer)[0])
         if fingerprint := checkpoint.fingerprint(layer, experts):
             blocks[layer] = manifest.Block(experts, fingerprint)
     return {layer: block for layer, block in blocks.items() if block.experts > 1} or blocks
@@ -81,35 +52,35 @@ def is_routed_expert(key: str) -> bool:
     return key.startswith(("experts.", *GATES, *UPS, *DOWNS))
 
 
-def leave_out(
-    tensors: dict[str, Tensor], checkpoint: Checkpoint, blocks: dict[int, manifest.Block]
-) -> dict[str, Tensor]:
+def leave_out(checkpoint: Checkpoint, blocks: dict[int, manifest.Block]) -> dict[str, Tensor]:
     """The tensors without the experts of these blocks, except for expert 0 of the first."""
-    kept = dict(tensors)
+    kept, first = dict(checkpoint.tensors), min(blocks)
     for layer, entry in blocks.items():
         block, shared = checkpoint.blocks(layer)
-        for extent in shared.values():
-            del kept[extent.name]
-        for key, extent in block.items():
+        for tensor in shared.values():
+            del kept[tensor.name]
+        for key, tensor in block.items():
             if not is_routed_expert(key) and not key.startswith("shared_"):
                 continue
-            tensor = kept.pop(extent.name)
-            if layer != min(blocks) or not is_routed_expert(key):
+            del kept[tensor.name]
+            if layer != first or not is_routed_expert(key):
                 continue
             if entry.experts == 1 or key.startswith("experts.0."):
-                kept[extent.name] = tensor
+                kept[tensor.name] = tensor
             elif not ONE_EXPERT.match(key) and tensor.shape[:1] == [entry.experts]:
-                kept[extent.name] = tensor.first_of_stack()
+                shape, size = [1, *tensor.shape[1:]], tensor.size // entry.experts
+                kept[tensor.name] = replace(tensor, shape=shape, size=size)
     return kept
 
 
-def copy_bytes(tensor: Tensor, out: BinaryIO) -> None:
+def copy_bytes(tensor: Tensor, out: BinaryIO, piece: memoryview) -> None:
     with tensor.path.open("rb") as file:
         file.seek(tensor.offset)
-        for done in range(0, tensor.size, PIECE_BYTES):
-            wanted = min(PIECE_BYTES, tensor.size - done)
-            if out.write(file.read(wanted)) != wanted:
+        for done in range(0, tensor.size, len(piece)):
+            wanted = piece[: tensor.size - done]
+            if file.readinto(wanted) != len(wanted):
                 raise ValueError(f"{tensor.path} was cut short while it was being read")
+            out.write(wanted)
 
 
 def write_weights(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -123,10 +94,11 @@ def write_weights(path: Path, tensors: dict[str, Tensor]) -> None:
         header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    piece = memoryview(bytearray(PIECE_BYTES))
     with path.open("wb") as out:
         out.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            copy_bytes(tensors[name], out)
+            copy_bytes(tensors[name], out, piece)
 
 
 def copy_other_files(source: Path, folder: Path) -> None:
@@ -164,12 +136,11 @@ def write_thin(model: str, target: Path) -> str:
         raise ValueError(f"{model} is thin already")
     config = read_config(files.folder)
     named = config.pop("transformers_weights", None)
-    paths = files.weight_files(named)
-    tensors, checkpoint = list_tensors(paths), Checkpoint(paths)
-    blocks = find_blocks(checkpoint, tensors)
+    checkpoint = Checkpoint(files.weight_files(named))
+    blocks = find_blocks(checkpoint)
     if not blocks:
         raise ValueError(f"{model} has no feed-forward blocks that from_pretrained can run in moed")
-    kept = leave_out(tensors, checkpoint, blocks)
+    kept = leave_out(checkpoint, blocks)
 
     target = target.resolve()
     unfinished = target.with_name(f".{target.name}.{os.getpid()}.unfinished")
@@ -184,7 +155,7 @@ def write_thin(model: str, target: Path) -> str:
         unfinished.replace(target)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
-    ours, all_ = (sum(tensor.size for tensor in group.values()) for group in (kept, tensors))
+    ours, all_ = (sum(t.size for t in group.values()) for group in (kept, checkpoint.tensors))
     return (
         f"Wrote {target}: {ours / 1e6:,.1f} of {all_ / 1e6:,.1f} MB of weights. "
         f"A daemon must serve the blocks of {len(blocks)} layer(s)."
