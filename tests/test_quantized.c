@@ -5,8 +5,11 @@
 #include <string.h>
 
 #include "experts/moed.h"
+#include "experts/storage/scan.h"
 #include "tests/support/bodies.h"
+#include "tests/support/memory.h"
 #include "tests/support/scratch.h"
+#include "tests/support/synthetic.h"
 #include "tests/support/test.h"
 
 #define QWEN    "model.layers.0.mlp.experts.1.up_proj."
@@ -118,12 +121,109 @@ static void a_projection_follows_each_experts_own_order_and_format(UNUSED void *
     }
 }
 
+/* The fixtures' rows are shorter than one of a scan's runs. These take three, the last in part. */
+enum { LONG_ROWS = 40, LONG_COLS = 584, LONG_GROUP = 64 };
+
+struct long_matrix {
+    uint8_t codes[LONG_ROWS][LONG_COLS]; /* in the order in which they are to be loaded */
+    uint32_t words[LONG_ROWS * LONG_COLS / 4];
+    int32_t groups[LONG_COLS];
+    float scales[LONG_ROWS][LONG_COLS / LONG_GROUP + 1];
+    unsigned bits;
+    size_t compared;
+};
+
+/* Sets the code in the file's row r and column c, as GPTQ or AWQ lays it out. */
+static void put_code(struct long_matrix *m, enum packing packing, size_t r, size_t c, uint32_t code)
+{
+    static const unsigned awq_places[] = {0, 4, 1, 5, 2, 6, 3, 7};
+    const size_t per_word = 32 / m->bits;
+
+    if (packing == PACKING_OUTPUTS)
+        m->words[c * LONG_ROWS / 8 + r / 8] |= code << 4 * awq_places[r % 8];
+    else
+        m->words[c / per_word * LONG_ROWS + r] |= code << c % per_word * m->bits;
+}
+
+/* Draws codes with scales of 1. If reordered is set, the file has their groups shuffled. */
+static void draw_long_matrix(struct long_matrix *m, enum packing packing, bool reordered)
+{
+    size_t filled[COUNT_OF(*m->scales)] = {0};
+
+    for (unsigned c = 0; c < LONG_COLS; c++) {
+        const unsigned other = reordered ? random_below(c + 1) : c;
+        m->groups[c] = m->groups[other];
+        m->groups[other] = (int32_t)(c / LONG_GROUP);
+    }
+    for (size_t c = 0; c < LONG_COLS; c++) {
+        const size_t group = (size_t)m->groups[c], loaded = group * LONG_GROUP + filled[group]++;
+        for (size_t r = 0; r < LONG_ROWS; r++) {
+            m->codes[r][loaded] = (uint8_t)random_below(1U << m->bits);
+            m->scales[r][group] = 1;
+            put_code(m, packing, r, c, m->codes[r][loaded]);
+        }
+    }
+}
+
+static enum status compare_step(void *context, size_t top, size_t left, const struct step *step,
+                                UNUSED struct error *err)
+{
+    struct long_matrix *m = context;
+
+    for (size_t r = top; r < min_size(top + PANEL_ROWS, LONG_ROWS); r++)
+        for (size_t c = left; c < min_size(left + STEP, LONG_COLS); c++, m->compared++)
+            assert_int_equal((int)step->floats[c - left][r - top],
+                             m->codes[r][c] - (1 << (m->bits - 1)));
+    return OK;
+}
+
+static void check_long_matrix(enum packing packing, unsigned bits, bool reordered)
+{
+    struct long_matrix m = {.bits = bits};
+    const size_t line_bytes = packing == PACKING_OUTPUTS ? LONG_ROWS / 2 : 4 * LONG_ROWS;
+    const struct stored stored = {
+        .rows = LONG_ROWS,
+        .cols = LONG_COLS,
+        .values = {.name = "qweight",
+                   .type = bits == 4 ? STORAGE_INT4 : STORAGE_UINT8,
+                   .row_stride = 4,
+                   .cell_stride = line_bytes,
+                   .memory = (uint8_t *)m.words},
+        .packing = packing,
+        .scales = {.name = "scales", .row_stride = sizeof *m.scales, .memory = (uint8_t *)m.scales},
+        .block_rows = 1,
+        .block_cols = LONG_GROUP,
+        .groups = {.name = "g_idx", .type = STORAGE_I32, .memory = (uint8_t *)m.groups},
+        .reordered = reordered,
+    };
+    const struct stored_scan scan = {
+        &stored, 0, 2, true, compare_step, &m, &(struct scan_notes){0}};
+    const size_t floats = scan_room(&stored) / sizeof(float);
+    float *room = guarded_alloc(floats);
+    struct error err;
+
+    draw_long_matrix(&m, packing, reordered);
+    assert_ok(scan_steps(&scan, room, &err));
+    assert_int_equal(m.compared, LONG_ROWS * LONG_COLS);
+    guarded_free(room, floats);
+}
+
+static void long_rows_of_words_keep_every_code_in_its_place(UNUSED void **state)
+{
+    check_long_matrix(PACKING_OUTPUTS, 4, false);
+    for (unsigned bits = 4; bits <= 8; bits += 4) {
+        check_long_matrix(PACKING_INPUTS, bits, false);
+        check_long_matrix(PACKING_INPUTS, bits, true);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(damage_is_refused_by_the_tensors_name),
         cmocka_unit_test(an_order_that_the_config_denies_is_refused),
         cmocka_unit_test(a_projection_follows_each_experts_own_order_and_format),
+        cmocka_unit_test(long_rows_of_words_keep_every_code_in_its_place),
     };
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }
