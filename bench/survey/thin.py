@@ -17,7 +17,7 @@ from .loading import race, time_call
 SHAPE = Shape(2048, 8, 128, 8)
 ATTENTION = {"q": (4096, 2048), "k": (512, 2048), "v": (512, 2048), "o": (2048, 4096)}
 
-COPY = "import os, shutil, sys; os.fsync(os.open(shutil.copyfile(*sys.argv[1:]), os.O_WRONLY))"
+COPY = "import numpy, os, shutil, sys; os.fsync(os.open(shutil.copy(*sys.argv[1:]), os.O_WRONLY))"
 
 
 def write_model(folder: Path, layers: int) -> Path:
@@ -45,7 +45,7 @@ def thinning(setup: Setup) -> Iterator[Row]:
             f"{layers} layers of Qwen3-30B-A3B",
             partial(time_thinning, write_model(setup.scratch, layers), thin),
             partial(time_copying, thin),
-            "starting Python, and copying",
+            "importing NumPy, and copying",
         )._replace(size=layers)
 
 
