@@ -20,7 +20,7 @@ enum { FEWEST_RUNS = 3, MOST_RUNS = 1000, MOST_COPIES = 256 };
 /* The calls take turns among copies of the weights that fill this much, and so miss the caches. */
 enum { COLD_BYTES = 256 << 20 };
 
-struct subject {
+struct timed {
     const char *operation;
     struct moed_tensor tensor;
     unsigned top_k;
@@ -94,7 +94,7 @@ static struct moed_layer *create_layer(struct moed_tensor up)
 }
 
 /* Packs the copies of the matrices or of the layer, whichever the operation needs. */
-static void prepare(struct subject *s)
+static void prepare(struct timed *s)
 {
     const bool layers = strstr(s->operation, "merged");
     const size_t bytes = s->tensor.count * s->tensor.stride * (layers ? 3 : 1);
@@ -109,20 +109,20 @@ static void prepare(struct subject *s)
 }
 
 /* Gives each of the span's tokens top_k different random experts. */
-static void draw_experts(const struct subject *s, size_t run, const struct moed_span *span)
+static void draw_experts(const struct timed *s, size_t run, const struct moed_span *span)
 {
     for (size_t token = 0; token < span->tokens; token++) {
         int32_t *chosen = span->experts + token * s->top_k;
         size_t wanted = s->top_k;
 
-        for (size_t e = 0; wanted; e++)
+        for (size_t e = 0; e < s->tensor.count; e++)
             if (random_word(run << 32 | token, e) % (s->tensor.count - e) < wanted)
                 chosen[--wanted] = (int32_t)e;
     }
 }
 
 /* Makes one call, on the copy whose turn it is, and returns its seconds. */
-static double time_call(const struct subject *s, size_t run, struct moed_span *span)
+static double time_call(const struct timed *s, size_t run, struct moed_span *span)
 {
     struct moed_matrices *packed = NULL;
 
@@ -147,7 +147,7 @@ static int ascending(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static void print_median(const struct subject *s, size_t tokens)
+static void print_median(const struct timed *s, size_t tokens)
 {
     const size_t pairs = tokens * s->top_k, inputs = tokens * s->tensor.cols;
     float *x = allocate(inputs, sizeof *x), *weights = allocate(pairs, sizeof *weights);
@@ -182,7 +182,7 @@ static void print_median(const struct subject *s, size_t tokens)
 
 int main(int argc, char **argv)
 {
-    static struct subject s;
+    static struct timed s;
 
     if (argc < 10)
         errx(2, "usage: calls OPERATION FILE TYPE EXPERTS ROWS COLS TOP_K SECONDS TOKENS...");
