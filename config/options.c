@@ -24,8 +24,13 @@ static const struct option rows[] = {
      "stored, or convert: f32, bf16, bf16-plain, q8 or q4", CHOICE(engine.weights, moed_weights_names)},
     {"random-weights", "", ALL, NULL,
      "seeded random weights in the shape of any config.json", SWITCH(engine.random_weights)},
-    {"threads", "N", ALL, NULL,
+    {"threads", "N", SERVE | INSPECT, NULL,
      "compute threads (default: the cores that moed may use, less 1 in 16)", NUMBER(threads, 1, MOED_MAX_THREADS)},
+    {"threads", "LIST", BENCH, NULL,
+     "compute threads; several counts, such as 1,2,4, show the scaling",
+     NUMBERS(thread_counts, 1, MOED_MAX_THREADS)},
+    {"no-numa", "", SERVE | BENCH, NULL,
+     "do not share each matrix among the NUMA nodes", SWITCH(engine.no_numa)},
     {"isa", "NAME", ALL, "auto",
      "cap on the instruction set: portable, avx2, avx512, neon, ...", TEXT(engine.isa)},
     {"max-batch-tokens", "N", SERVE | INSPECT, NULL,
@@ -63,7 +68,8 @@ static const struct option rows[] = {
     {"drain-seconds", "S", SERVE, "8",
      "time that queued work may take after SIGTERM", NUMBER(drain_seconds, 0, DAY)},
 
-    {"tokens", "LIST", BENCH, "1,8,64,512", "batch sizes to time", TEXT(tokens)},
+    {"tokens", "LIST", BENCH, "1,8,64,512",
+     "batch sizes to time", NUMBERS(tokens, 1, MOED_MAX_BATCH_TOKENS)},
     {"seconds", "S", BENCH, "1", "time to spend on each", REAL(seconds, 0, DAY)},
     {"same-experts", "", BENCH, NULL, "send a batch's tokens to the same experts", SWITCH(same_experts)},
     {"nodes", "N", INSPECT, NULL, "share the layers among N machines", NUMBER(nodes, 1, 1 << 16)},
@@ -121,6 +127,8 @@ enum status options_parse(enum command command, char *const *arguments, char *co
     if (options->name && !is_name(options->name))
         return fail(err, ERR_USAGE, "--name takes one line of UTF-8, of at most %d bytes",
                     MAX_NAME_BYTES);
+    if (options->thread_counts.count)
+        options->threads = options->thread_counts.largest;
     if (!options->threads)
         options->threads = default_threads();
     return OK;

@@ -10,6 +10,7 @@
 #include <stdio.h>
 
 #include "base/error.h"
+#include "config/numbers.h"
 #include "experts/moed.h"
 
 /* Bits, so that a row can name several. */
@@ -35,7 +36,8 @@ struct options {
     unsigned log_format; /* an enum log_format */
     bool log_requests;
 
-    const char *tokens; /* batch sizes, such as "1,64" */
+    struct numbers tokens;        /* batch sizes */
+    struct numbers thread_counts; /* empty if not given; threads is the largest */
     double seconds;
     bool same_experts;
     bool json;

@@ -20,6 +20,7 @@ enum source { FROM_DEFAULT, FROM_FILE, FROM_ENVIRONMENT, FROM_FLAG };
 struct settings {
     const struct option *rows;
     size_t count;
+    unsigned command;
     const char *text[MAX_OPTIONS + 1]; /* [count] stands for any row that the table lacks */
     enum source source[MAX_OPTIONS + 1];
 };
@@ -34,17 +35,19 @@ static void offer(struct settings *settings, size_t row, const char *text, enum 
 }
 
 /* The row of the option whose name is the first length characters of name, or settings->count if
- * there is none. Case does not matter, and '_' is the same as '-'. */
+ * there is none. The command's own row wins. Case does not matter, and '_' is the same as '-'. */
 static size_t find(const struct settings *settings, const char *name, size_t length)
 {
     char plain[MAX_NAME] = "";
-    size_t row = 0;
+    size_t found = settings->count;
 
     for (size_t i = 0; length < MAX_NAME && i < length; i++)
         plain[i] = (char)(name[i] == '_' ? '-' : tolower((unsigned char)name[i]));
-    while (row < settings->count && strcmp(settings->rows[row].name, plain) != 0)
-        row++;
-    return row;
+    for (size_t row = 0; row < settings->count; row++)
+        if (strcmp(settings->rows[row].name, plain) == 0 &&
+            (found == settings->count || settings->rows[row].commands & settings->command))
+            found = row;
+    return found;
 }
 
 /* Like find, for a whole string. */
@@ -56,8 +59,7 @@ static size_t row_of(const struct settings *settings, const char *name)
 /* Records the flags, given as "--name value", "--name=value" or a bare switch. The one argument
  * that is not a flag goes to the table's first row. Refuses a second such argument, a flag that the
  * command lacks, and a missing value. */
-static enum status read_flags(unsigned command, char *const *arguments, struct settings *settings,
-                              struct error *err)
+static enum status read_flags(char *const *arguments, struct settings *settings, struct error *err)
 {
     for (const char *flag; (flag = *arguments++);) {
         if (flag[0] != '-') {
@@ -71,7 +73,7 @@ static enum status read_flags(unsigned command, char *const *arguments, struct s
         size_t length = strcspn(flag, "=");
         size_t row = flag[1] == '-' ? find(settings, flag + 2, length - 2) : settings->count;
         if (row == settings->count || !settings->rows[row].help ||
-            !(settings->rows[row].commands & command))
+            !(settings->rows[row].commands & settings->command))
             return fail(err, ERR_USAGE, "unknown option %.*s; --help lists them", (int)length,
                         flag);
 
@@ -170,6 +172,23 @@ static bool is_number_for(const struct option *option, const char *text, double 
            *number <= option->most;
 }
 
+/* Parses text into an empty list, and returns whether it is whole numbers within the option's
+ * range, with commas between them. */
+static bool is_list_for(const struct option *option, const char *text, struct numbers *list)
+{
+    for (char *end;; text = end + 1) {
+        const double number = strtod(text, &end);
+
+        if (end == text || number < option->least || number > option->most ||
+            number != floor(number) || list->count == MAX_NUMBERS)
+            return false;
+        list->values[list->count++] = (unsigned)number;
+        list->largest = (unsigned)fmax(list->largest, number);
+        if (*end != ',')
+            return !end[strspn(end, " \r\n")];
+    }
+}
+
 /* Parses text as the option's type, checks its range or choices, and stores it in member. Empty
  * text gives a text option its default. On failure, err says only what the option takes, such as
  * "true or false". */
@@ -191,6 +210,10 @@ static enum status convert(const struct option *option, const char *text, void *
             return fail(err, ERR_USAGE, "a whole number from %u to %u", option->least,
                         option->most);
         *(unsigned *)member = (unsigned)number;
+    } else if (option->type == TYPE_NUMBERS) {
+        if (!is_list_for(option, text, memset(member, 0, sizeof(struct numbers))))
+            return fail(err, ERR_USAGE, "up to %d whole numbers from %u to %u, with commas between",
+                        MAX_NUMBERS, option->least, option->most);
     } else if (option->type == TYPE_REAL) {
         if (!is_number_for(option, text, member))
             return fail(err, ERR_USAGE, "a number from %u to %u", option->least, option->most);
@@ -237,10 +260,10 @@ enum status settings_parse(const struct option_table *table, unsigned command,
                            char *const *arguments, char *const *environment, void *values,
                            json_t **file, struct error *err)
 {
-    struct settings settings = {.rows = table->rows, .count = table->count};
+    struct settings settings = {.rows = table->rows, .count = table->count, .command = command};
 
     assert(table->count <= MAX_OPTIONS);
-    TRY(read_flags(command, arguments, &settings, err));
+    TRY(read_flags(arguments, &settings, err));
     read_environment(environment, &settings);
     const char *config = settings.text[row_of(&settings, "config")];
     if (config && *config)

@@ -9,31 +9,33 @@
 #include <stdio.h>
 
 #include "base/error.h"
+#include "config/numbers.h"
 
 enum { MAX_OPTIONS = 64 };
 
-enum type { TYPE_SWITCH, TYPE_NUMBER, TYPE_REAL, TYPE_TEXT, TYPE_CHOICE };
+enum type { TYPE_SWITCH, TYPE_NUMBER, TYPE_NUMBERS, TYPE_REAL, TYPE_TEXT, TYPE_CHOICE };
 
 struct option {
-    const char *name;
+    const char *name;        /* two rows may have the same, if they are for different commands */
     const char *placeholder; /* stands for the value in --help */
     unsigned commands;
     const char *fallback; /* the default, as a user would type it */
     const char *help;     /* without one, the option is not a flag */
 
     enum type type;
-    size_t offset; /* of a bool, an unsigned, a double or a string */
+    size_t offset; /* of a bool, an unsigned, a struct numbers, a double or a string */
     unsigned least, most;
     const char *const *choices; /* [most + 1] */
 };
 
 /* A table's row ends with one of these. The table's file must define AT(member) as the offset of a
  * member in its own struct. */
-#define SWITCH(member)              TYPE_SWITCH, AT(member), 0, 0, NULL
-#define NUMBER(member, least, most) TYPE_NUMBER, AT(member), least, most, NULL
-#define REAL(member, least, most)   TYPE_REAL, AT(member), least, most, NULL
-#define TEXT(member)                TYPE_TEXT, AT(member), 0, 0, NULL
-#define CHOICE(member, names)       TYPE_CHOICE, AT(member), 0, COUNT_OF(names) - 1, names
+#define SWITCH(member)               TYPE_SWITCH, AT(member), 0, 0, NULL
+#define NUMBER(member, least, most)  TYPE_NUMBER, AT(member), least, most, NULL
+#define NUMBERS(member, least, most) TYPE_NUMBERS, AT(member), least, most, NULL
+#define REAL(member, least, most)    TYPE_REAL, AT(member), least, most, NULL
+#define TEXT(member)                 TYPE_TEXT, AT(member), 0, 0, NULL
+#define CHOICE(member, names)        TYPE_CHOICE, AT(member), 0, COUNT_OF(names) - 1, names
 
 /* Two options that are mutually exclusive. The option name is dropped if the option other comes
  * from a source of higher precedence, such as a flag against a variable. */

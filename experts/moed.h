@@ -70,6 +70,15 @@ void moed_pin_threads(unsigned threads);
  * and OMP_PROC_BIND pins the main thread from the start, so call this before creating threads. */
 void moed_unpin_thread(void);
 
+/* Where weights lie. If the threads that load them span several NUMA nodes, each node gets a share
+ * of every matrix's rows, in proportion to its threads. So load with as many threads as will run.
+ * There is one copy of the weights, and no result changes. A memory policy, such as numactl's
+ * --membind or --interleave, is followed instead. */
+struct moed_numa {
+    unsigned nodes; /* that share the weights, or 1 if they are not shared */
+    int refusal;    /* 0, or the errno with which the kernel refused to put shares on their nodes */
+};
+
 /* Activations -------------------------------------------------------------------------------- */
 
 enum moed_function {
@@ -135,6 +144,7 @@ struct moed_options {
     bool random_weights; /* draws seeded weights in the shapes that the config gives */
     enum moed_weights weights;
     const char *isa; /* the best instruction set to use, such as "avx2"; by default the CPU's */
+    bool no_numa;    /* leaves it to the kernel which NUMA node holds a weight */
 };
 
 /* An expert's three matrices. */
@@ -197,6 +207,8 @@ struct moed_model_info {
     size_t layer_count;
     const unsigned *servable; /* the indexes of all the layers that could have been chosen */
     size_t servable_count;
+
+    struct moed_numa numa; /* moed_load sets it */
 };
 
 /* Makes a model, for moed_close to free. It reads and checks the checkpoint's headers, but none of
@@ -259,8 +271,15 @@ struct moed_packing {
     unsigned threads; /* as for moed_load */
 
     /* Where to put the packed weights: moed_packed_bytes, aligned to 64, which must outlast the
-     * matrices. If it is NULL, the matrices own their memory. */
+     * matrices. If it is NULL, the matrices own their memory. Pages that have been written before
+     * stay on their NUMA nodes. */
     void *memory;
+
+    bool no_numa; /* as in moed_options */
+
+    /* Each matrix holds a gate's rows and then an up's, as moed_layer_create allows. Every NUMA
+     * node then gets rows of both. It changes only speed. */
+    bool gate_and_up;
 };
 
 /* The most memory that packing a tensor takes, or 0 if moed cannot pack its type or shape. The
@@ -271,6 +290,9 @@ size_t moed_packed_bytes(const struct moed_tensor *tensor, const char *isa);
  * Nothing points into the tensor afterwards. packing may be NULL. */
 int moed_pack(const struct moed_tensor *tensor, const struct moed_packing *packing,
               struct moed_matrices **matrices, char *error);
+
+/* Where the matrices lie. */
+struct moed_numa moed_matrices_numa(const struct moed_matrices *matrices);
 
 /* Frees the matrices, but not any memory that the caller gave in moed_packing. */
 void moed_matrices_destroy(struct moed_matrices *matrices);

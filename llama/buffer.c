@@ -41,7 +41,10 @@ static void take_fingerprints(struct weight *weight, struct moed_tensor source, 
 static bool take_weight(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data)
 {
     const struct moed_tensor source = as_moed_tensor(tensor, data);
-    const struct moed_packing packing = {.isa = plugin_settings.isa, .memory = tensor->data};
+    const struct moed_packing packing = {.isa = plugin_settings.isa,
+                                         .memory = tensor->data,
+                                         .no_numa = plugin_settings.no_numa,
+                                         .gate_and_up = expert_role_of(source.name).count == 2};
     const enum destination destination = intake_destination(&source);
     struct weight *weight = destination == TO_GGML ? NULL : calloc(1, sizeof *weight);
     char error[MOED_ERROR_BYTES];
@@ -55,7 +58,7 @@ static bool take_weight(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor
         free(weight);
         return false;
     }
-    intake_loaded(&source);
+    intake_loaded(&source, weight->matrices);
     tensor->extra = weight;
     weight->buffer = buffer;
     weight->may_begin_block = strstr(tensor->name, "ffn_up") ||

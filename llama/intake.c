@@ -109,6 +109,7 @@ static struct offer {
     char name[64], type[16];
     size_t bytes; /* in this process, once it is packed */
     enum verdict verdict;
+    struct moed_numa numa;
 } * offers;
 
 static pthread_mutex_t offers_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -167,10 +168,12 @@ bool intake_accept(const struct moed_tensor *tensor)
     return accepted;
 }
 
-void intake_loaded(const struct moed_tensor *tensor)
+void intake_loaded(const struct moed_tensor *tensor, const struct moed_matrices *matrices)
 {
     pthread_mutex_lock(&offers_lock);
-    note_offer(tensor, LOADED);
+    struct offer *offer = note_offer(tensor, LOADED);
+    if (offer && matrices)
+        offer->numa = moed_matrices_numa(matrices);
     pthread_mutex_unlock(&offers_lock);
 }
 
@@ -180,6 +183,7 @@ struct intake_totals {
     size_t tensors[VERDICT_COUNT];
     size_t expert_tensors, bytes; /* of the loaded tensors */
     bool at_daemon;               /* whether the expert tensors are */
+    struct moed_numa numa;        /* the first refusal, if there is one */
     char unknown_types[256];      /* each has a space before it */
 };
 
@@ -195,19 +199,26 @@ static void count_offer(struct intake_totals *totals, const struct offer *offer)
         totals->bytes += offer->bytes;
         totals->at_daemon |= offer->bytes == 0;
     }
+    if (offer->numa.nodes && !totals->numa.refusal)
+        totals->numa = offer->numa;
     if (offer->verdict == UNKNOWN_TYPE && !is_among(offer->type, types))
         snprintf(types + strlen(types), sizeof totals->unknown_types - strlen(types), " %s",
                  offer->type);
 }
 
-/* Prints one line on stderr: how many tensors the plugin took, in how much memory, and how many it
- * left to ggml for their types or for lack of memory. */
+/* Prints one line on stderr: how many tensors the plugin took, in how much memory and where, and
+ * how many it left to ggml for their types or for lack of memory. */
 static void print_totals(const struct intake_totals *totals)
 {
     flockfile(stderr);
     fprintf(stderr, "moed: took %zu expert tensors%s and %zu dense ones, in at most %s",
             totals->expert_tensors, totals->at_daemon ? ", which run at MOED_URL," : "",
             totals->tensors[LOADED] - totals->expert_tensors, size_text(totals->bytes).text);
+    if (totals->numa.refusal)
+        fprintf(stderr, "; cannot place them on %u NUMA nodes: %s", totals->numa.nodes,
+                strerror(totals->numa.refusal));
+    else if (totals->numa.nodes > 1)
+        fprintf(stderr, ", shared among %u NUMA nodes", totals->numa.nodes);
     if (totals->tensors[UNKNOWN_TYPE])
         fprintf(stderr, "; left %zu to ggml for their types:%s", totals->tensors[UNKNOWN_TYPE],
                 totals->unknown_types);

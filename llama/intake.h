@@ -33,8 +33,8 @@ enum destination intake_destination(const struct moed_tensor *tensor);
  * to ggml. */
 bool intake_accept(const struct moed_tensor *tensor);
 
-/* Notes that a tensor has reached its destination. */
-void intake_loaded(const struct moed_tensor *tensor);
+/* Notes that a tensor has reached its destination. matrices is NULL if that is the daemon. */
+void intake_loaded(const struct moed_tensor *tensor, const struct moed_matrices *matrices);
 
 /* Notes that the model whose experts went to the daemon has been freed, so that the next model's
  * may go there. */

@@ -117,7 +117,8 @@ static enum status pack_and_multiply(struct runner *runner, const struct ggml_te
                                      const struct moed_span *span, struct error *err)
 {
     const struct moed_tensor source = as_moed_tensor(tensor, tensor->data);
-    const struct moed_packing packing = {plugin_settings.isa, .threads = (unsigned)runner->threads};
+    const struct moed_packing packing = {plugin_settings.isa, .threads = (unsigned)runner->threads,
+                                         .no_numa = true};
     struct moed_matrices *matrices;
 
     TRY(engine_status(moed_pack(&source, &packing, &matrices, err->message)));

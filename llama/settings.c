@@ -48,15 +48,17 @@ static enum status check_isa(const char *isa, struct error *err)
 enum status plugin_settings_read(struct error *err)
 {
     static struct api_key key;
-    long dense = 1, max_mib = 0, wait_seconds = 30;
+    long dense = 1, no_numa = 0, max_mib = 0, wait_seconds = 30;
 
     TRY(read_number("MOED_DENSE", 0, 1, &dense, err));
+    TRY(read_number("MOED_NO_NUMA", 0, 1, &no_numa, err));
     TRY(read_number("MOED_MAX_MIB", 1, 1L << 30, &max_mib, err));
     TRY(read_number("MOED_WAIT", 1, 86400, &wait_seconds, err));
     TRY(api_key_read(&key, variable("MOED_API_KEY"), variable("MOED_API_KEY_FILE"), err));
     plugin_settings = (struct plugin_settings){
         .dense = dense,
         .max_bytes = (size_t)max_mib << 20,
+        .no_numa = no_numa,
         .isa = variable("MOED_ISA"),
         .daemon = {.url = variable("MOED_URL"),
                    .ca_file = variable("MOED_CA_FILE"),

@@ -8,6 +8,7 @@
 struct plugin_settings {
     bool dense;       /* whether to take the dense matrices too; MOED_DENSE=0 turns this off */
     size_t max_bytes; /* MOED_MAX_MIB: the most memory for a model's weights, or 0 */
+    bool no_numa;     /* MOED_NO_NUMA=1: the kernel chooses which NUMA node holds a weight */
     const char *isa;  /* MOED_ISA, or NULL */
 
     struct endpoint daemon; /* its url is MOED_URL, or NULL to run the experts in this process */

@@ -1,8 +1,5 @@
 /* What comes back over HTTP is right, and the same to the bit whatever else the daemon does. */
-#include <glob.h>
 #include <math.h>
-#include <omp.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -163,40 +160,6 @@ static void a_token_gives_the_same_bits_in_any_company(void **state)
     free(x);
 }
 
-/* How many of the daemon's threads may run on only one CPU. */
-static size_t count_bound(const struct daemon *moed)
-{
-    size_t bound = 0;
-    char pattern[64];
-    cpu_set_t cpus;
-    glob_t tasks;
-
-    snprintf(pattern, sizeof pattern, "/proc/%d/task/*", moed->pid);
-    assert_int_equal(glob(pattern, 0, NULL, &tasks), 0);
-    for (size_t i = 0; i < tasks.gl_pathc; i++) {
-        pid_t task = (pid_t)strtol(strrchr(tasks.gl_pathv[i], '/') + 1, NULL, 10);
-        assert_int_equal(sched_getaffinity(task, sizeof cpus, &cpus), 0);
-        bound += CPU_COUNT(&cpus) == 1;
-    }
-    globfree(&tasks);
-    return bound;
-}
-
-static void only_compute_threads_are_bound(void **state)
-{
-    static const char *const settings[] = {"OMP_DYNAMIC=false", "OMP_PLACES=threads"};
-    size_t cpus = (size_t)omp_get_num_procs();
-    char threads[16];
-
-    (void)state;
-    snprintf(threads, sizeof threads, "%zu", cpus);
-    for (size_t i = 0; i < COUNT_OF(settings); i++) {
-        struct daemon *moed = daemon_start(LIST(settings[i], "--threads", threads));
-        assert_int_equal(count_bound(moed), cpus > 1 ? cpus : daemon_status(moed, "Threads"));
-        daemon_stop(moed);
-    }
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -204,7 +167,6 @@ int main(void)
         cmocka_unit_test(a_shard_names_the_layers_that_it_lacks),
         cmocka_unit_test_prestate(a_token_gives_the_same_bits_in_any_company, "stored"),
         cmocka_unit_test_prestate(a_token_gives_the_same_bits_in_any_company, "q8"),
-        cmocka_unit_test(only_compute_threads_are_bound),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

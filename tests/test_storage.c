@@ -179,7 +179,8 @@ static void check_columns(const struct storage_type *type, const char *isa)
 
     for (size_t c = 0; c < cols; c++)
         x[c * cols + c] = 1;
-    assert_ok(moed_pack(&tensor, &(struct moed_packing){isa, 1, NULL}, &matrices, err.message));
+    assert_ok(
+        moed_pack(&tensor, &(struct moed_packing){isa, .threads = 1}, &matrices, err.message));
     assert_ok(moed_workspace_create(NULL, 1, 0, &workspace, err.message));
     assert_ok(moed_multiply(workspace, &(struct moed_product){matrices, cols, .x = x, .y = y},
                             err.message));

@@ -28,6 +28,7 @@ struct moed_matrices {
     struct layer layer;
     uint8_t *own_block; /* NULL if the caller gave the memory */
     size_t block_bytes;
+    struct sharing sharing;
     struct expert experts[];
 };
 

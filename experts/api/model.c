@@ -103,6 +103,7 @@ static enum status open_model(const struct moed_options *options, struct moed_mo
     TRY(isa_choose(options->isa, &isa, err));
     TRY(checkpoint_open(&asked, &m->checkpoint, err));
     TRY(model_plan(m->checkpoint, options->weights, isa, &m->model, err));
+    m->model->no_numa = options->no_numa;
 
     const struct checkpoint *c = m->checkpoint;
     m->handles = calloc(c->layer_count, sizeof *m->handles);
@@ -218,6 +219,7 @@ int moed_load(struct moed_model *model, unsigned threads, moed_progress *progres
         TRY(checkpoint_check_unchanged(model->checkpoint, err));
     TRY(status);
 
+    model->info.numa = model->model->sharing.numa;
     for (size_t i = 0; i < model->info.layer_count; i++) {
         for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++)
             model->layers[i].projections[p] = model->model->layers[i].projections[p];

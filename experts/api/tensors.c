@@ -111,6 +111,7 @@ static enum status pack(const struct moed_tensor *tensor, struct moed_packing pa
         sources[n] = nth_matrix(tensor, sources[0], n);
         m->experts[n].up.matrix = model_matrix_shape(sources, MOED_WEIGHTS_STORED, isa);
         layout_add_matrix(&layout, &sources[n], &m->experts[n].up.matrix);
+        placements[n].has_halves = packing.gate_and_up && tensor->rows % (2 * PANEL_ROWS) == 0;
     }
 
     m->block_bytes = layout_block_bytes(&layout);
@@ -122,6 +123,8 @@ static enum status pack(const struct moed_tensor *tensor, struct moed_packing pa
                               .experts = m->experts};
     m->handle = (struct moed_layer){&m->layer, layer_demands(&m->layer, 1, isa), .ready = true,
                                     .from_memory = true};
+    TRY(share_block(&layout, packing.memory, packing.no_numa ? 1 : packing.threads, &m->sharing,
+                    err));
     return loader_fill(&layout, packing.memory, packing.threads, NULL, NULL, err);
 }
 
@@ -154,20 +157,33 @@ int moed_pack(const struct moed_tensor *tensor, const struct moed_packing *packi
     return status;
 }
 
+struct moed_numa moed_matrices_numa(const struct moed_matrices *matrices)
+{
+    return matrices->sharing.numa;
+}
+
 void moed_matrices_destroy(struct moed_matrices *matrices)
 {
-    if (matrices)
-        pages_free(matrices->own_block, matrices->block_bytes);
+    if (!matrices)
+        return;
+    pages_free(matrices->own_block, matrices->block_bytes);
+    free(matrices->sharing.shares);
     free(matrices);
 }
 
 /* Layers ------------------------------------------------------------------------------------- */
 
-/* One allocation: this, then the experts, and then the copies of their biases and scales. */
+/* One allocation: this, then the experts, and then their copies. */
 struct made_layer {
     struct moed_layer handle; /* first, so that each pointer is the other */
     struct layer layer;
     struct expert experts[];
+};
+
+/* Where the next projection's copies go. */
+struct copies {
+    struct share *shares;
+    float *floats; /* biases and scales */
 };
 
 /* The rows of some matrices that one projection takes. */
@@ -229,22 +245,28 @@ static size_t floats_copied(const struct moed_linear *linear, struct rows rows)
     return (linear->biases ? round_up(rows.count, PANEL_ROWS) : 0) + (linear->scales != NULL);
 }
 
-/* One expert's projection. It borrows the matrix's rows, and puts its scale and bias in copies. */
-static struct projection projection_of(const struct moed_linear *linear, struct rows rows,
-                                       size_t expert, float *copies)
+/* The entries that one expert's own list of a projection's shares may take. */
+static size_t shares_copied(const struct moed_linear *linear)
 {
-    struct projection projection = {.matrix = linear->matrices->experts[expert].up.matrix};
+    return linear->matrices ? first_matrix(linear)->share_count : 0;
+}
+
+/* One expert's projection. It borrows the matrix's rows, and puts its list of shares, its scale and
+ * its bias in copies. */
+static struct projection projection_of(const struct moed_linear *linear, struct rows rows,
+                                       size_t expert, struct copies copies)
+{
+    const struct matrix *whole = &linear->matrices->experts[expert].up.matrix;
+    struct projection projection = {
+        .matrix = matrix_slice(whole, rows.first / PANEL_ROWS, rows.count, copies.shares)};
 
     if (linear->scales) {
-        *copies = linear->scales[expert];
-        projection.scale = copies++;
+        *copies.floats = linear->scales[expert];
+        projection.scale = copies.floats++;
     }
     if (linear->biases)
-        projection.bias =
-            memcpy(copies, linear->biases + expert * projection.matrix.rows + rows.first,
-                   rows.count * sizeof *copies);
-    projection.matrix.panels += rows.first / PANEL_ROWS * projection.matrix.panel_bytes;
-    projection.matrix.rows = rows.count;
+        projection.bias = memcpy(copies.floats, linear->biases + expert * whole->rows + rows.first,
+                                 rows.count * sizeof(float));
     return projection;
 }
 
@@ -255,23 +277,28 @@ int moed_layer_create(const struct moed_linear projections[MOED_PROJECTION_COUNT
     TRY(check_shapes(projections, as_error(error)));
     const struct moed_matrices *down = projections[MOED_DOWN].matrices;
     const unsigned count = down->layer.rule.experts;
-    size_t floats = 0;
+    size_t shares = 0, floats = 0;
 
-    for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++)
+    for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++) {
+        shares += shares_copied(&projections[p]);
         floats += floats_copied(&projections[p], rows_of(projections, p));
+    }
     struct made_layer *made =
-        calloc(1, sizeof *made + count * (sizeof *made->experts + floats * sizeof(float)));
+        calloc(1, sizeof *made + count * (sizeof *made->experts + shares * sizeof(struct share) +
+                                          floats * sizeof(float)));
     if (!made)
         return fail(as_error(error), ERR_MEMORY, "out of memory");
 
-    float *copies = (float *)(made->experts + count);
+    struct copies copies = {.shares = (void *)(made->experts + count)};
+    copies.floats = (void *)(copies.shares + count * shares);
     for (size_t e = 0; e < count; e++) {
         struct projection *to[] = {&made->experts[e].gate, &made->experts[e].up,
                                    &made->experts[e].down};
         for (enum moed_projection p = 0; p < MOED_PROJECTION_COUNT; p++) {
             if (projections[p].matrices)
                 *to[p] = projection_of(&projections[p], rows_of(projections, p), e, copies);
-            copies += floats_copied(&projections[p], rows_of(projections, p));
+            copies.shares += shares_copied(&projections[p]);
+            copies.floats += floats_copied(&projections[p], rows_of(projections, p));
         }
     }
     made->layer = (struct layer){.d_model = down->experts->up.matrix.rows,

@@ -84,3 +84,8 @@ static inline size_t matrix_step_offset(const struct matrix *m, size_t steps)
 
     return groups * format_header_bytes(f) + steps * format_step_bytes(f);
 }
+
+/* A matrix that borrows some rows of another, from the start of a panel on. It keeps its list of
+ * shares in `shares`, which has room for m->share_count. */
+struct matrix matrix_slice(const struct matrix *m, size_t first_panel, size_t rows,
+                           struct share *shares);

@@ -3,7 +3,8 @@
  *     | placement | placement | ... | placement | spills of 12-bit bf16, mostly unused |
  *     '---------------- bytes ------------------'
  *
- * The block holds no pointers, so it may lie at any address that is aligned to CACHE_LINE.
+ * The block holds no pointers, so it may lie at any address that is aligned to CACHE_LINE. On
+ * several NUMA nodes the same bytes lie in another order, which sharing.h draws.
  */
 #pragma once
 
@@ -12,11 +13,13 @@
 /* The place in the block of one matrix, one vector or one table of indexes. */
 struct placement {
     const struct stored *from;
-    struct matrix *matrix; /* the loader points its panels into the block; NULL for a vector */
-    const float **vector;  /* the loader points this into the block instead */
+    struct matrix *matrix; /* share_block points its panels into the block; NULL for a vector */
+    const float **vector;  /* share_block points this into the block instead */
     const int32_t **table; /* or this */
     unsigned experts;      /* a table's entries are below this; 0 if it is a matrix's order */
-    size_t offset;         /* from the block's start */
+    size_t offset;         /* the bytes of all earlier placements */
+    bool has_halves;       /* the matrix holds a gate and an up, each of whole panels */
+    void *place;           /* share_block sets it, unless it divides the placement into shares */
 
     /* For a routed expert's matrix, the placement of the same matrix in the layer's first expert.
      * For anything else, this placement itself. The leader gathers all the experts' findings. */

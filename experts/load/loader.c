@@ -1,4 +1,4 @@
-/* The block of memory is cut into stretches of equal size, and one task fills the panels that begin
+/* The layout is cut into stretches of equal size, and one task fills the panels that begin
  * in one stretch. So tasks are even whatever the matrices' sizes, and two threads rarely write to
  * the same huge page. */
 #include "experts/load/loader.h"
@@ -21,7 +21,6 @@ enum {
 
 struct load {
     const struct layout *layout;
-    uint8_t *block;
     struct spill_area spills;
     load_progress *progress;
     void *context;
@@ -72,7 +71,7 @@ static enum status report(struct load *load, size_t more_bytes, struct error *er
 static enum status load_vector(struct load *load, struct placement *p, void *scratch,
                                struct error *err)
 {
-    TRY(transcode_vector(p->from, (void *)(load->block + p->offset), &p->notes, scratch, err));
+    TRY(transcode_vector(p->from, p->place, &p->notes, scratch, err));
     return report(load, round_up(p->from->cols, STEP) * sizeof(float), err);
 }
 
@@ -84,7 +83,7 @@ static enum status load_table(struct load *load, struct placement *p, void *scra
 {
     const struct stored *from = p->from;
     const size_t count = (from->reordered ? 1 : from->rows) * from->cols;
-    int32_t *table = (void *)(load->block + p->offset);
+    int32_t *table = p->place;
 
     if (from->reordered)
         TRY(stored_order(from, table, scratch, err));
@@ -98,8 +97,8 @@ static enum status load_table(struct load *load, struct placement *p, void *scra
     return report(load, round_up(count * sizeof *table, CACHE_LINE), err);
 }
 
-/* How many of a matrix's panels belong to tasks before this offset in the block. Panels are read in
- * groups of scan_panels, and a group belongs to the stretch in which it begins. */
+/* How many of a matrix's panels belong to tasks before this offset in the layout. Panels are read
+ * in groups of scan_panels, and a group belongs to the stretch in which it begins. */
 static size_t panels_before(const struct placement *p, size_t offset)
 {
     size_t bytes = max_size(offset, p->offset) - p->offset;
@@ -133,7 +132,7 @@ static enum status load_panels(struct load *load, struct placement *p, size_t fi
     return OK;
 }
 
-/* The placement that holds this offset of the block, by binary search. */
+/* The placement that holds this offset of the layout, by binary search. */
 static struct placement *placement_at(const struct layout *layout, size_t offset)
 {
     size_t low = 0, high = layout->count;
@@ -145,7 +144,8 @@ static struct placement *placement_at(const struct layout *layout, size_t offset
     return &layout->placements[low];
 }
 
-/* Loads the vectors, the tables and the groups of panels that begin in one stretch of the block. */
+/* Loads the vectors, the tables and the groups of panels that begin in one stretch of the layout.
+ */
 static enum status load_stretch(struct load *load, size_t stretch, struct error *err)
 {
     const struct layout *layout = load->layout;
@@ -182,22 +182,6 @@ static void run_task(struct load *load, size_t task)
 
 /* The load ----------------------------------------------------------------------------------- */
 
-/* Points each matrix, vector and table of the layout at its place in the block. */
-static void point_into_block(const struct layout *layout, uint8_t *block)
-{
-    for (const struct placement *p = layout->placements; p < layout->placements + layout->count;
-         p++) {
-        void *place = block + p->offset;
-
-        if (p->matrix)
-            p->matrix->panels = place;
-        else if (p->table)
-            *p->table = place;
-        else
-            *p->vector = place;
-    }
-}
-
 /* Fails if quantizing found a projection too small for its scales in all of a layer's experts.
  * Training leaves single rows and whole experts near zero, and those may round away. But if a
  * projection is tiny in every expert, the model was scaled that way on purpose, and rounding it to
@@ -216,7 +200,6 @@ enum status loader_fill(const struct layout *layout, uint8_t *block, unsigned th
 {
     struct load load = {
         .layout = layout,
-        .block = block,
         .spills.start = block + layout->bytes,
         .progress = progress,
         .context = context,
@@ -226,7 +209,6 @@ enum status loader_fill(const struct layout *layout, uint8_t *block, unsigned th
     };
 
     size_load(&load);
-    point_into_block(layout, block);
     size_t team_bytes = threads * load.scratch_bytes;
     load.scratch = pages_alloc(team_bytes);
     if (!load.scratch)

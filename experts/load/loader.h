@@ -7,10 +7,9 @@
  * loader_fill. Returning false ends the load with ERR_CANCELLED. */
 typedef bool load_progress(void *context, size_t bytes_done);
 
-/* Loads every placement into block on this many threads, fills in its notes, and points the
- * layout's matrices, vectors and tables at their places. block has layout_block_bytes, and is
- * aligned to CACHE_LINE. progress may be NULL. Fails if quantizing would round a whole projection
- * to zero. If several tensors are damaged, the message names the first in the layout, however the
- * threads ran. */
+/* Loads every placement into block on this many threads, and fills in its notes. share_block
+ * must have pointed the layout into the block. progress may be NULL. Fails if quantizing would
+ * round a whole projection to zero. If several tensors are damaged, the message names the first in
+ * the layout, however the threads ran. */
 MUST_CHECK enum status loader_fill(const struct layout *layout, uint8_t *block, unsigned threads,
                                    load_progress *progress, void *context, struct error *err);

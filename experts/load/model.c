@@ -213,6 +213,8 @@ enum status model_load(struct model *model, unsigned threads, load_progress *pro
     if (!model->block)
         return fail(err, ERR_MEMORY, "cannot allocate %zu bytes for the weights",
                     model->layout.bytes);
+    TRY(share_block(&model->layout, model->block, model->no_numa ? 1 : threads, &model->sharing,
+                    err));
     TRY(loader_fill(&model->layout, model->block, threads, progress, context, err));
     TRY(refuse_gaps(model->checkpoint, &model->layout, err));
 #pragma omp parallel for num_threads(threads)
@@ -229,6 +231,7 @@ void model_destroy(struct model *model)
     for (size_t i = 0; i < model->layer_count; i++)
         free(model->layers[i].experts);
     free(model->layers);
+    free(model->sharing.shares);
     free(model->layout.placements);
     free(model->first_placements);
     free(model);

@@ -4,6 +4,7 @@
 
 #include "experts/checkpoint/checkpoint.h"
 #include "experts/load/loader.h"
+#include "experts/load/sharing.h"
 #include "experts/run/layer.h"
 
 struct model {
@@ -14,6 +15,8 @@ struct model {
     struct layout layout;
     size_t *first_placements; /* [layer_count + 1]: each layer's first index in the layout */
     uint8_t *block;           /* NULL until the weights are loaded */
+    bool no_numa;             /* as in moed_options; it may be set until the load */
+    struct sharing sharing;
 };
 
 /* The format and shape that a stored matrix gets in memory, under this --weights choice and
@@ -27,8 +30,9 @@ struct matrix model_matrix_shape(const struct stored *stored, enum moed_weights 
 MUST_CHECK enum status model_plan(const struct checkpoint *checkpoint, enum moed_weights weights,
                                   const struct isa *isa, struct model **model, struct error *err);
 
-/* Allocates the weights' memory, fills it with loader_fill, refuses gaps in the files, and sets the
- * layers' fingerprints and ETags. After a failure the model can only be destroyed. */
+/* Allocates the weights' memory, shares it among the threads' NUMA nodes, fills it with
+ * loader_fill, refuses gaps in the files, and sets the layers' fingerprints and ETags. After a
+ * failure the model can only be destroyed. */
 MUST_CHECK enum status model_load(struct model *model, unsigned threads, load_progress *progress,
                                   void *context, struct error *err);
 

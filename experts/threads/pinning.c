@@ -39,16 +39,21 @@ static void pin_to_first_place(void)
     hwloc_bitmap_free(place);
 }
 
-void pin_team(unsigned threads)
+bool pinning_is_openmps(void)
 {
     /* OpenMP reports "false" for an unset OMP_PROC_BIND too, so only the variable can tell. */
     const char *asked = getenv("OMP_PROC_BIND");
 
+    return places_are_used() || (asked && *asked);
+}
+
+void pin_team(unsigned threads)
+{
     if (!topology_get()->counts[SCOPE_CPU])
         return;
     if (places_are_used()) {
         pin_to_first_place();
-    } else if (!asked || !*asked) {
+    } else if (!pinning_is_openmps()) {
 #pragma omp parallel num_threads(threads)
         pin_near(topology_seat(threads, (unsigned)omp_get_thread_num()), pinning_scope(threads));
     }

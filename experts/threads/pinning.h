@@ -16,8 +16,10 @@
 /* The scope within which each thread of such a team is held. */
 enum scope pinning_scope(unsigned threads);
 
-/* Pins the calling thread's OpenMP team of this size. If OMP_PROC_BIND or OMP_PLACES is set, it
- * decides instead. */
+/* Whether the user has set OMP_PROC_BIND or OMP_PLACES, which then decides instead. */
+bool pinning_is_openmps(void);
+
+/* Pins the calling thread's OpenMP team of this size. */
 void pin_team(unsigned threads);
 
 /* Lets the calling thread run on all the CPUs that the process may use. */

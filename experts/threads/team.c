@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/pages.h"
 #include "base/subnormals.h"
+#include "experts/threads/seating.h"
 
 /* How long a thread waits in each way, in seconds. An idle helper spins, which covers the gap
  * between two phases. Then it yields, which covers the gap between a client's layers, and then it
@@ -39,6 +40,7 @@ struct team {
     atomic_uint called;  /* the threads that the current job has */
     atomic_bool yields;  /* as the current phase says, until team_hurry */
     atomic_bool dismissed;
+    unsigned leaders_seat; /* in the seating; a thread's number is its seat counted from there */
     struct phase phases[LEVELS];
 
     /* Only the leader uses these. */
@@ -53,6 +55,7 @@ struct team {
     /* Only the pages of the threads that exist are ever touched. */
     struct lots lots[LEVELS];
     struct helper helpers[MOED_MAX_THREADS];
+    struct seating seating;
 };
 
 struct team *team_create(unsigned threads)
@@ -115,12 +118,17 @@ void team_wake(struct team *team)
     wake_children(team, 0);
 }
 
-/* The lot at which a thread starts a phase, or LEFT_OUT. */
+/* The lot at which a thread starts a phase, or LEFT_OUT. The lots lie in the order of the NUMA
+ * nodes, and the leader, whose rank is 0, may be on any node. */
 static unsigned home_lot(const struct team *team, unsigned thread, struct notice notice)
 {
     const unsigned called = team->called;
+    const unsigned rank =
+        rank_among(rank_among(thread, team->present, called), called, notice.lots);
 
-    return rank_among(rank_among(thread, team->present, called), called, notice.lots);
+    if (rank == LEFT_OUT)
+        return LEFT_OUT;
+    return (rank + team->leaders_seat * notice.lots / team->threads) % notice.lots;
 }
 
 /* Working ------------------------------------------------------------------------------------ */
@@ -205,6 +213,17 @@ static void serve(struct seat seat)
     }
 }
 
+/* The number of a thread that has just entered the region. If OpenMP has given the team fewer
+ * threads than it asked for, the seats do not apply. */
+static unsigned take_number(struct team *team)
+{
+    const unsigned thread = (unsigned)omp_get_thread_num(), threads = team->threads;
+
+    if (thread == 0 || omp_get_num_threads() != (int)threads)
+        return thread;
+    return (seating_take(&team->seating, thread) + threads - team->leaders_seat) % threads;
+}
+
 void team_hold(struct team *team, team_job *body, void *context)
 {
     if (team->present) {
@@ -212,9 +231,11 @@ void team_hold(struct team *team, team_job *body, void *context)
         return;
     }
     team->dismissed = false;
+    seating_open(&team->seating, team->threads);
+    team->leaders_seat = seating_take(&team->seating, 0);
 #pragma omp parallel num_threads(team->threads)
     {
-        const struct seat seat = {team, (unsigned)omp_get_thread_num()};
+        const struct seat seat = {team, take_number(team)};
 
         if (seat.number == 0) {
             team->present = (unsigned)omp_get_num_threads();
@@ -300,7 +321,7 @@ void team_run(struct team *team, const struct phase *phase)
     team->notice = notice;
     team_wake(team);
 
-    take_claims(leader, notice, 0);
+    take_claims(leader, notice, team->leaders_seat * count / team->threads);
     await_helpers(leader, notice, phase->pauses);
 }
 

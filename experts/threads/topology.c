@@ -2,6 +2,7 @@
 
 #include <omp.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -108,6 +109,7 @@ static void list_cpus(struct topology *t, hwloc_const_cpuset_t allowed)
             cpu->tier = TIER_SIBLING;
         else if (is_efficiency_core(t->hwloc, cpu->within[SCOPE_CPU]))
             cpu->tier = TIER_SLOW;
+        t->numbered[cpu->within[SCOPE_CPU]->os_index] = cpu;
         cpu->rank = t->tiers[cpu->tier]++;
         for (enum scope scope = 0; scope < SCOPE_COUNT; scope++)
             t->counts[scope] += cpu == t->cpus || !cpus_share(cpu - 1, cpu, scope);
@@ -138,9 +140,13 @@ static void discover(void)
     hwloc_cpuset_t allowed = hwloc_bitmap_alloc();
 
     if (allowed && load_hwloc(&machine.hwloc) && find_allowed(machine.hwloc, allowed)) {
-        machine.cpus = calloc((size_t)hwloc_get_nbobjs_by_type(machine.hwloc, HWLOC_OBJ_PU),
-                              sizeof *machine.cpus);
-        if (machine.cpus)
+        const size_t numbers =
+            (size_t)hwloc_bitmap_last(hwloc_topology_get_topology_cpuset(machine.hwloc)) + 1;
+
+        machine.cpus = calloc(numbers, sizeof *machine.cpus);
+        machine.numbered = calloc(numbers, sizeof(struct cpu *));
+        machine.numbers = machine.cpus && machine.numbered ? numbers : 0;
+        if (machine.numbers)
             list_cpus(&machine, allowed);
     }
     hwloc_bitmap_free(allowed);
@@ -152,6 +158,14 @@ const struct topology *topology_get(void)
 
     pthread_once(&once, discover);
     return &machine;
+}
+
+const struct cpu *topology_current_cpu(void)
+{
+    const struct topology *t = topology_get();
+    const size_t number = (size_t)sched_getcpu();
+
+    return number < t->numbers ? t->numbered[number] : NULL;
 }
 
 /* Seats -------------------------------------------------------------------------------------- */

@@ -36,11 +36,18 @@ struct topology {
     struct cpu *cpus;             /* in the machine's order */
     unsigned counts[SCOPE_COUNT]; /* of CPUs, cores and so on; all 0 if hwloc failed */
     unsigned tiers[TIER_COUNT];   /* the CPUs in each */
+
+    /* [numbers]: by the kernel's number for a CPU; NULL for one that the process may not use. */
+    const struct cpu **numbered;
+    size_t numbers;
 };
 
 /* The CPUs that the process could use at the first call, which asks hwloc. The result is constant,
  * and lasts as long as the process. */
 const struct topology *topology_get(void);
+
+/* The CPU on which the calling thread runs just now, or NULL if that is none of the topology's. */
+const struct cpu *topology_current_cpu(void);
 
 /* Whether two CPUs are alike in this scope and in every wider one. */
 static inline bool cpus_share(const struct cpu *a, const struct cpu *b, enum scope scope)
@@ -72,3 +79,16 @@ struct spread {
 /* A team that has fewer threads than the machine has nodes belongs nowhere in particular. Its
  * spread has a single node, which is NULL. */
 struct spread topology_spread(unsigned threads);
+
+static inline unsigned spread_threads(const struct spread *spread)
+{
+    return spread->first_seats[spread->node_count];
+}
+
+/* Divides count things among the nodes in proportion to their seats, and returns a node's first.
+ * The node after the last starts at count. */
+static inline size_t spread_start(const struct spread *spread, unsigned node, size_t count)
+{
+    return (count * spread->first_seats[node] + spread_threads(spread) / 2) /
+           spread_threads(spread);
+}

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -91,6 +92,18 @@ static bool on_load_progress(void *context, size_t bytes)
     return !d->service.draining;
 }
 
+/* Says how many NUMA nodes share the weights, if several do, or else that the kernel refused. */
+static void log_numa(struct moed_numa numa)
+{
+    if (numa.refusal)
+        log_line(LOG_WARNING,
+                 "cannot place the weights on %u NUMA nodes (%s), so the kernel chooses where they "
+                 "lie. A container needs the capability SYS_NICE; --no-numa stops this warning",
+                 numa.nodes, strerror(numa.refusal));
+    else if (numa.nodes > 1)
+        log_line(LOG_INFO, "each matrix is shared among %u NUMA nodes", numa.nodes);
+}
+
 /* Loads the weights, logging the progress. Then makes the workspace and the reply to /v1/model, and
  * marks the service as ready. */
 static enum status load(struct serving *d, struct error *err)
@@ -106,6 +119,7 @@ static enum status load(struct serving *d, struct error *err)
         log_line(LOG_WARNING, "%s", service->model->layers->experts_only);
     d->load_started = d->last_progress = clock_now();
     TRY(moed_load(service->engine, options->threads, on_load_progress, d, err->message));
+    log_numa(service->model->numa);
     TRY(moed_workspace_create(service->engine, options->threads, service->limits.batch_tokens,
                               &d->workspace, err->message));
     TRY(describe_model(service, err));

@@ -47,7 +47,8 @@ struct moed_matrices *pack_tensor(const struct moed_tensor *tensor, const char *
 {
     struct moed_matrices *matrices = NULL;
 
-    assert_works(moed_pack(tensor, &(struct moed_packing){isa, 2, memory}, &matrices, error));
+    assert_works(
+        moed_pack(tensor, &(struct moed_packing){isa, 2, .memory = memory}, &matrices, error));
     return matrices;
 }
 
