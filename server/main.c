@@ -94,7 +94,10 @@ static enum status run(char *const *arguments, struct options *options, struct e
     if (entry->needs_model && !options->engine.model)
         return fail(err, ERR_USAGE, "%s needs a MODEL, such as preset:mixtral-8x7b", entry->name);
     raise_file_limit();
-    return entry->run(options, err);
+    TRY(entry->run(options, err));
+    return fflush(stdout) == 0 && !ferror(stdout)
+               ? OK
+               : fail(err, ERR_SYSTEM, "cannot write the report");
 }
 
 /* Runs the command, and logs its error if it fails. Exits with 0, with 2 for wrong usage, or with 1

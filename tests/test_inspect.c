@@ -1,9 +1,12 @@
 /* `moed inspect`, against published figures. */
+#include <fcntl.h>
 #include <jansson.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "experts/kernels/isa.h"
+#include "tests/support/daemon.h"
 #include "tests/support/scratch.h"
 #include "tests/support/test.h"
 
@@ -121,10 +124,22 @@ static void what_an_experts_only_file_does_not_say_is_unknown(void **state)
     expect(output, "\"active\": null");
 }
 
+static void a_report_that_cannot_be_written_is_a_failure(void **state)
+{
+    int full = open("/dev/full", O_WRONLY | O_CLOEXEC);
+    struct daemon *moed = daemon_spawn_into(full, LIST("inspect", "preset:demo"));
+
+    (void)state;
+    assert_int_equal(daemon_wait(moed), 1);
+    daemon_stop(moed);
+    close(full);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gated_blocks_match_the_plain_one_in_size),
+        cmocka_unit_test(a_report_that_cannot_be_written_is_a_failure),
         cmocka_unit_test(the_text_gives_the_routing_rule),
         cmocka_unit_test(the_json_gives_mixtrals_size),
         cmocka_unit_test(packed_bf16_is_given_room_to_spill),

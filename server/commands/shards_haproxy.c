@@ -91,5 +91,5 @@ enum status cluster_print_haproxy(const char *hosts, const struct cluster *clust
     if (!hosts)
         puts("\nresolvers dns\n    parse-resolv-conf\n    accepted_payload_size 8192\n"
              "    hold obsolete 2s");
-    return fflush(stdout) == 0 ? OK : fail(err, ERR_SYSTEM, "cannot write the configuration");
+    return OK;
 }
