@@ -1,8 +1,8 @@
 /* safetensors_write.c - named arrays as a safetensors file: a 64-bit length, that many bytes of
  * JSON, and the data. */
 #include <stdint.h>
-#include <stdio.h>
 
+#include "base/decimal.h"
 #include "wire/writer.h"
 
 enum {
@@ -20,6 +20,18 @@ static size_t file_room(const struct named_array *arrays, size_t count)
     return bytes;
 }
 
+/* Prints an array's member of the JSON, and returns its end. Every reply passes through here, and
+ * sprintf would take several times as long. */
+static char *print_entry(char *out, const struct named_array *array, size_t offset)
+{
+    out = stpcpy(stpcpy(out, "\""), array->name);
+    out = stpcpy(stpcpy(out, "\":{\"dtype\":\""), dtypes[array->dtype].name);
+    out = stpcpy(stpcpy(out, "\",\"shape\":["), shape_text(&array->shape).text);
+    out = decimal_print_count(stpcpy(out, "],\"data_offsets\":["), offset);
+    out = decimal_print_count(stpcpy(out, ","), offset + array_bytes(array));
+    return stpcpy(out, "]}");
+}
+
 /* Writes the length and the JSON, which lists the arrays last first and is padded with spaces to a
  * multiple of 8 bytes. Returns where the data begins. */
 static char *write_header(const struct named_array *arrays, size_t count, char *start)
@@ -27,12 +39,8 @@ static char *write_header(const struct named_array *arrays, size_t count, char *
     char *header = start + sizeof(uint64_t), *out = header;
     size_t offset = 0;
 
-    for (size_t i = count; i-- > 0; offset += array_bytes(&arrays[i])) {
-        const struct named_array *array = &arrays[i];
-        out += sprintf(out, "%c\"%s\":{\"dtype\":\"%s\",\"shape\":[%s],\"data_offsets\":[%zu,%zu]}",
-                       out == header ? '{' : ',', array->name, dtypes[array->dtype].name,
-                       shape_text(&array->shape).text, offset, offset + array_bytes(array));
-    }
+    for (size_t i = count; i-- > 0; offset += array_bytes(&arrays[i]))
+        out = print_entry(stpcpy(out, out == header ? "{" : ","), &arrays[i], offset);
     *out++ = '}';
     while ((out - header) % ALIGNMENT)
         *out++ = ' ';

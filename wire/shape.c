@@ -3,6 +3,8 @@
 #include <stdint.h>
 #include <stdio.h>
 
+#include "base/decimal.h"
+
 size_t shape_product(const struct shape *shape, size_t dimensions)
 {
     size_t product = 1;
@@ -28,7 +30,8 @@ struct shape_text shape_text(const struct shape *shape)
     char *at = out.text;
 
     for (size_t i = 0; i < shape->rank; i++)
-        at += sprintf(at, "%s%zu", i ? ", " : "", shape->lengths[i]);
+        at = decimal_print_count(stpcpy(at, i ? ", " : ""), shape->lengths[i]);
+    *at = '\0';
     return out;
 }
 

@@ -25,6 +25,18 @@ static inline bool same_shape(struct shape a, struct shape b)
     return a.rank == b.rank && memcmp(a.lengths, b.lengths, a.rank * sizeof *a.lengths) == 0;
 }
 
+/* These two need a rank of at least 1. */
+static inline size_t last_length(const struct shape *shape)
+{
+    return shape->lengths[shape->rank - 1];
+}
+
+static inline struct shape with_last_length(struct shape shape, size_t length)
+{
+    shape.lengths[shape.rank - 1] = length;
+    return shape;
+}
+
 /* How many nested lists begin at the nth value, and so end just before it. No length may be 0. */
 size_t shape_lists_at(const struct shape *shape, size_t nth);
 
