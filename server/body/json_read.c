@@ -12,6 +12,7 @@
 #include "base/decimal.h"
 #include "base/per_cpu.h"
 #include "server/body/json_read.h"
+#include "server/body/validate.h"
 
 enum { MIN_PIECE_BYTES = 64 << 10 };
 

@@ -9,7 +9,7 @@ static enum status decode(const char *body, size_t size, struct request *request
 {
     struct array_view *tokens;
 
-    if (request->operation == MOED_EXPERTS || request->operation == MOED_PROJECT)
+    if (is_experts_call(request))
         return fail(err, ERR_INVALID,
                     "a .npy body holds only the tokens, and this call needs experts too; send JSON "
                     "or safetensors, with Accept: " NPY_TYPE " for a .npy reply");

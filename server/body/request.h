@@ -1,4 +1,5 @@
-/* request.h - what every body format decodes into, and the one place where it is validated. */
+/* request.h - what every body format decodes into. validate.h checks it, and prepare.h makes it
+ * ready to run. */
 #pragma once
 
 #include <jansson.h>
@@ -59,28 +60,26 @@ static inline size_t request_width(const struct request *request)
     return is_hidden ? request->layer->d_hidden : request->layer->expert_d_model;
 }
 
-/* Fails if the request needs a router or an activation that moed does not know for its layer. */
-MUST_CHECK enum status request_check_operation(const struct request *request, struct error *err);
+/* Whether the request is for the experts that it names alone, with no router or shared expert. */
+static inline bool is_experts_call(const struct request *request)
+{
+    return request->operation == MOED_EXPERTS || request->operation == MOED_PROJECT;
+}
+
+/* Whether the reply has an output for each expert of a token, in place of their weighted sum. */
+static inline bool is_unmerged(const struct request *request)
+{
+    return is_experts_call(request) && !request->inputs[INPUT_WEIGHTS].data;
+}
 
 /* Points *input to the input of that name, for the body format to fill in. Fails if the name is
  * unknown, or if that input has been filled in already. */
 MUST_CHECK enum status request_input(struct request *request, const char *name,
                                      struct array_view **input, struct error *err);
 
-/* Call this before allocating an input of that many values. It fails with ERR_TOO_LARGE if no
- * request may have so many. For tokens and router_tokens, it also fails with ERR_BUSY if the queue
- * has no room for them now. */
-MUST_CHECK enum status request_check_size(const struct request *request,
-                                          const struct array_view *input, size_t values,
-                                          struct error *err);
-
 /* Makes the input an f32 array of count values that the request owns, for the caller to fill. */
 MUST_CHECK enum status request_hold_input(struct request *request, struct array_view *input,
                                           size_t count, float **values, struct error *err);
-
-/* Validates the inputs, and makes the span to run and the results that it will fill. Nothing points
- * into the body afterwards. Too much work is ERR_TOO_LARGE, and a full queue is ERR_BUSY. */
-MUST_CHECK enum status request_prepare(struct request *request, struct error *err);
 
 /* Frees the request's buffers and notes. It may be called more than once. */
 void request_release(struct request *request);

@@ -31,5 +31,7 @@ enum status admit_call(struct call *call, struct error *err)
         if (call->layer)
             TRY(call_refuse_as(call, HTTP_PRECONDITION_FAILED, etag_check_if_match(call, err)));
     }
+    call->request.layer = call->layer;
+    call->request.budget = service->budget;
     return upload_begin(call, err);
 }

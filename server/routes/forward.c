@@ -1,12 +1,10 @@
 #include "server/routes/forward.h"
 
 #include <errno.h>
-#include <stdlib.h>
-#include <string.h>
-#include <strings.h>
+#include <math.h>
 
-#include "base/text.h"
-#include "server/routes/routes.h"
+#include "server/body/prepare.h"
+#include "server/body/validate.h"
 
 /* A body up to this size takes less time to decode or encode than handing it to a worker does. */
 enum { SMALL_BODY = 128 << 10 };
@@ -17,10 +15,13 @@ enum { SMALL_BODY = 128 << 10 };
 static enum status encode(struct call *call, struct error *err)
 {
     struct reply *reply = &call->reply;
+    /* In whole microseconds, which print several times as fast as floats. */
+    long queue = lround(fmax(call->job.queue_seconds, 0) * 1e6);
+    long compute = lround(call->job.compute_seconds * 1e6);
 
     TRY(body_encode(call->format_out, &call->request, reply, err));
-    reply_header(reply, "Server-Timing", "queue;dur=%.3f, compute;dur=%.3f",
-                 call->job.queue_seconds * 1e3, call->job.compute_seconds * 1e3);
+    reply_header(reply, "Server-Timing", "queue;dur=%ld.%03ld, compute;dur=%ld.%03ld", queue / 1000,
+                 queue % 1000, compute / 1000, compute % 1000);
     return OK;
 }
 
@@ -113,8 +114,6 @@ enum status forward(struct call *call, struct error *err)
     service->active_calls++;
     TRY(service_check_ready(service, err));
 
-    request->layer = call->layer;
-    request->budget = service->budget;
     request->batcher = service->batcher;
     request->workers = service->workers;
     request->max_tokens = service->limits.request_tokens;
@@ -132,77 +131,4 @@ enum status forward(struct call *call, struct error *err)
     else
         workers_submit(service->workers, &call->task);
     return OK;
-}
-
-/* The routes under /v1. */
-
-/* Makes the text of ?top_k the request's top_k input. A .npy body has no other place for it. */
-static enum status read_top_k(struct request *request, const char *text, struct error *err)
-{
-    struct array_view *input;
-    char *end;
-    float top_k = strtof(text, &end), *held;
-
-    if (end == text || *end)
-        return fail(err, ERR_INVALID, "?top_k takes a number, not \"%.40s\"", text);
-    TRY(request_input(request, "top_k", &input, err));
-    TRY(request_hold_input(request, input, 1, &held, err));
-    *held = top_k;
-    return OK;
-}
-
-/* Makes the text of ?exclude, such as "3,17", the request's exclude input. */
-static enum status read_exclude(struct request *request, const char *text, struct error *err)
-{
-    struct array_view *input;
-    float *held;
-
-    TRY(request_input(request, "exclude", &input, err));
-    input->shape = (struct shape){1, {0}};
-    TRY(request_hold_input(request, input, strlen(text) / 2 + 1, &held, err));
-    for (const char *at = text; *at;) {
-        size_t digits = strspn(at, "0123456789");
-        if (!digits || (at[digits] && (at[digits] != ',' || !at[digits + 1])))
-            return fail(err, ERR_INVALID, "?exclude takes a list such as 3,17, not \"%.40s\"",
-                        text);
-        held[input->shape.lengths[0]++] = (float)strtoul(at, NULL, 10);
-        at += digits + (at[digits] == ',');
-    }
-    return OK;
-}
-
-/* Sets what ?exclude and ?logits ask of the router in call->request. */
-static enum status read_router_query(struct call *call, struct error *err)
-{
-    const char *exclude = call_query(call, "exclude"), *logits = call_query(call, "logits");
-
-    if (logits && !is_among(logits, "true false True False 1 0"))
-        return fail(err, ERR_INVALID, "?logits takes true or false, not \"%.40s\"", logits);
-    call->request.wants_logits = logits && is_among(logits, "true True 1");
-    return exclude ? read_exclude(&call->request, exclude, err) : OK;
-}
-
-enum status forward_read_query(struct call *call, struct error *err)
-{
-    const char *dtype = call_query(call, "dtype"), *top_k = call_query(call, "top_k");
-
-    if (dtype && strcasecmp(dtype, "f32") != 0)
-        return fail(err, ERR_INVALID, "?dtype takes f32, not \"%.40s\"", dtype);
-    call->request.f32_outputs = dtype;
-    call->request.budget = call->service->budget;
-    return top_k ? read_top_k(&call->request, top_k, err) : OK;
-}
-
-/* Answers /forward and /route, and the rest of /experts. Reads the query, chooses the body's and
- * the reply's formats from the body and the headers, and sends the call on with forward. */
-enum status handle_forward(struct call *call, struct error *err)
-{
-    TRY(forward_read_query(call, err));
-    TRY(read_router_query(call, err));
-    call->format_in =
-        body_format_of(call_header(call, "Content-Type"), call->body.bytes, call->body_size);
-    bool needs_routing = call->request.operation == MOED_ROUTE || call->request.wants_logits;
-    call->format_out =
-        body_format_accepted(call_header(call, "Accept"), call->format_in, needs_routing);
-    return forward(call, err);
 }

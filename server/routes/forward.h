@@ -17,7 +17,3 @@
  * set the operation, f32_outputs, notes and inputs of call->request. The route's path must name a
  * layer. */
 MUST_CHECK enum status forward(struct call *call, struct error *err);
-
-/* Sets what ?dtype, which takes only f32, and ?top_k ask for in call->request, and gives the
- * request its budget. */
-MUST_CHECK enum status forward_read_query(struct call *call, struct error *err);

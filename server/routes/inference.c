@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/version.h"
 #include "server/routes/forward.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 /* Checks the header that gives the length of the body's JSON, and notes it for the decoder. */
@@ -27,7 +28,7 @@ enum status handle_infer(struct call *call, struct error *err)
 {
     const char *json_length = call_header(call, JSON_LENGTH_HEADER);
 
-    TRY(forward_read_query(call, err));
+    TRY(query_read_common(call, err));
     if (json_length)
         TRY(note_json_length(call, json_length, err));
     call->format_in = call->format_out = &inference_format;

@@ -10,7 +10,7 @@ extern const struct route routes[];
  * loaded. */
 MUST_CHECK enum status describe_model(struct service *service, struct error *err);
 
-/* forward.c and experts.c */
+/* layers.c */
 handler handle_forward, handle_experts;
 
 /* describe.c */

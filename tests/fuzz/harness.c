@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "server/body/prepare.h"
+
 enum { WIDTH = 2, HIDDEN = 3, EXPERTS = 4, MAX_TOKENS = 40, MAX_UNMERGED_PAIRS = 60 };
 
 static struct moed_layer_info layer = {

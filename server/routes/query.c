@@ -1,10 +1,65 @@
-/* experts.c - the query of /v1/layers/{n}/experts, which runs the experts that the client names.
- * From there on, the request takes the same path as one to /forward. */
+#include "server/routes/query.h"
+
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
+#include <strings.h>
 
-#include "server/routes/routes.h"
+#include "base/text.h"
+
+/* Makes the text of ?top_k the request's top_k input. A .npy body has no other place for it. */
+static enum status read_top_k(struct request *request, const char *text, struct error *err)
+{
+    struct array_view *input;
+    char *end;
+    float top_k = strtof(text, &end), *held;
+
+    if (end == text || *end)
+        return fail(err, ERR_INVALID, "?top_k takes a number, not \"%.40s\"", text);
+    TRY(request_input(request, "top_k", &input, err));
+    TRY(request_hold_input(request, input, 1, &held, err));
+    *held = top_k;
+    return OK;
+}
+
+/* Makes the text of ?exclude, such as "3,17", the request's exclude input. */
+static enum status read_exclude(struct request *request, const char *text, struct error *err)
+{
+    struct array_view *input;
+    float *held;
+
+    TRY(request_input(request, "exclude", &input, err));
+    input->shape = (struct shape){1, {0}};
+    TRY(request_hold_input(request, input, strlen(text) / 2 + 1, &held, err));
+    for (const char *at = text; *at;) {
+        size_t digits = strspn(at, "0123456789");
+        if (!digits || (at[digits] && (at[digits] != ',' || !at[digits + 1])))
+            return fail(err, ERR_INVALID, "?exclude takes a list such as 3,17, not \"%.40s\"",
+                        text);
+        held[input->shape.lengths[0]++] = (float)strtoul(at, NULL, 10);
+        at += digits + (at[digits] == ',');
+    }
+    return OK;
+}
+
+enum status query_read_router(struct call *call, struct error *err)
+{
+    const char *exclude = call_query(call, "exclude"), *logits = call_query(call, "logits");
+
+    if (logits && !is_among(logits, "true false True False 1 0"))
+        return fail(err, ERR_INVALID, "?logits takes true or false, not \"%.40s\"", logits);
+    call->request.wants_logits = logits && is_among(logits, "true True 1");
+    return exclude ? read_exclude(&call->request, exclude, err) : OK;
+}
+
+enum status query_read_common(struct call *call, struct error *err)
+{
+    const char *dtype = call_query(call, "dtype"), *top_k = call_query(call, "top_k");
+
+    if (dtype && strcasecmp(dtype, "f32") != 0)
+        return fail(err, ERR_INVALID, "?dtype takes f32, not \"%.40s\"", dtype);
+    call->request.f32_outputs = dtype;
+    return top_k ? read_top_k(&call->request, top_k, err) : OK;
+}
 
 /* Makes the request one for the single projection of that name: gate, up or down. It refuses any
  * other name, and gate if the layer's experts are not gated. */
@@ -76,18 +131,14 @@ static enum status read_activation(struct call *call, struct error *err)
     return OK;
 }
 
-/* Reads ?projection or ?activation, which exclude each other, and then leaves the call to
- * handle_forward, to run only the experts that its body names. */
-enum status handle_experts(struct call *call, struct error *err)
+enum status query_read_experts(struct call *call, struct error *err)
 {
     const char *projection = call_query(call, "projection");
 
-    call->request.layer = call->layer;
     call->request.operation = MOED_EXPERTS;
     if (projection && call_query(call, "activation"))
         return fail(err, ERR_INVALID, "?projection is one matrix, so it takes no ?activation");
     if (projection)
         TRY(read_projection(&call->request, projection, err));
-    TRY(read_activation(call, err));
-    return handle_forward(call, err);
+    return read_activation(call, err);
 }
