@@ -5,6 +5,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "tests/support/test.h"
@@ -117,6 +119,43 @@ static void a_token_waits_about_one_slice(void **state)
     assert_true(longest <= 1.75 * slice);
 }
 
+/* The mean over a second of requests, in which the watchdog checks its deadlines twice. */
+static double mean_time(int fd, struct body body)
+{
+    double total = 0, runs = 0;
+
+    for (; total < 1000; runs++)
+        total += time_request(fd, body);
+    return total / runs;
+}
+
+static void idle_connections_cost_nothing(void **state)
+{
+    static int idle[4000];
+    struct daemon *moed = daemon_start(LIST(MODEL, "--max-connections", "4096"));
+    struct body token = make_body(SAFETENSORS, 1, 0, 1);
+    int fd = wire_connect(moed);
+    struct rlimit files;
+
+    (void)state;
+    getrlimit(RLIMIT_NOFILE, &files);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}), 0);
+    double alone = mean_time(fd, token);
+    for (size_t i = 0; i < COUNT_OF(idle); i++) {
+        idle[i] = wire_connect(moed);
+        assert_true(wire_send_text(idle[i], "GET /healthz HTTP/1.1\r\nHost: moed\r\n\r\n"));
+        assert_answer(wire_read(idle[i]), 200, "ok");
+    }
+    double beside = mean_time(fd, token);
+    for (size_t i = 0; i < COUNT_OF(idle); i++)
+        close(idle[i]);
+    daemon_stop(moed);
+    free(token.bytes);
+    printf("a token takes %.2f ms; beside %zu idle connections, %.2f ms\n", alone, COUNT_OF(idle),
+           beside);
+    assert_true(beside <= 1.2 * alone);
+}
+
 /* At the second scale it is the products that are subnormal. */
 static void subnormals_are_no_slower(void **state)
 {
@@ -137,6 +176,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(time_and_memory_are_linear),
         cmocka_unit_test(a_token_waits_about_one_slice),
+        cmocka_unit_test(idle_connections_cost_nothing),
         cmocka_unit_test(subnormals_are_no_slower),
     };
 
