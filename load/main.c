@@ -14,24 +14,40 @@
 
 enum { EXIT_USAGE = 2 };
 
-/* Runs one test, and prints its report as JSON or text. Then fails if any request failed
- * or all were refused. The text is left out if there were failures but no answer or timeout. */
+/* Prints a run's report as JSON or text, with a comparison unless earlier is NULL. The text is left
+ * out if there were failures but no answer or timeout. */
+static enum status report(const struct traffic *traffic, const struct tally *tally,
+                          const struct earlier_report *earlier, struct error *err)
+{
+    if (traffic->target->options->json)
+        return print_run_json(tally, earlier, err);
+    if (tally->failed && !tally->answered && !tally->timed_out)
+        return OK;
+    print_heading(traffic);
+    print_run(tally);
+    if (earlier && tally->answered)
+        print_comparison(earlier, tally);
+    return OK;
+}
+
+/* Runs one test, and reports it. Then fails if any request failed or all were refused. */
 static enum status test_once(struct traffic *traffic, struct error *err)
 {
     const struct load_options *options = traffic->target->options;
-    struct tally tally;
+    struct earlier_report earlier = {0};
+    struct tally tally = {0};
 
-    enum status status = has_streams(options) ? run_streams(traffic, options->streams, &tally, err)
-                                              : run_arrivals(traffic, options->rate, &tally, err);
-    if (status == OK && options->json)
-        status = print_run_json(&tally, err);
-    else if (status == OK && (tally.answered || tally.timed_out || !tally.failed)) {
-        print_heading(traffic);
-        print_run(&tally);
-    }
+    enum status status =
+        options->compare ? earlier_read(options->compare, traffic->target, &earlier, err) : OK;
+    if (status == OK)
+        status = has_streams(options) ? run_streams(traffic, options->streams, &tally, err)
+                                      : run_arrivals(traffic, options->rate, &tally, err);
+    if (status == OK)
+        status = report(traffic, &tally, options->compare ? &earlier : NULL, err);
     if (status == OK)
         status = tally_judge(&tally, err);
     tally_release(&tally);
+    earlier_release(&earlier);
     return status;
 }
 
@@ -104,7 +120,8 @@ static enum status run(char *const *arguments, struct error *err)
     }
     if (mentions(arguments, "--help") || mentions(arguments, "-h")) {
         puts("Usage: moed-load URL [OPTION]...\n\nLoad-tests a running moed, and reports its "
-             "throughput, its latency and each expert's load.\n");
+             "throughput, its latency and each expert's load.\nTo find how many users it holds: "
+             "moed-load URL --streams 256 --think-ms 0.5 --sweep\n");
         load_options_describe(stdout);
         return OK;
     }

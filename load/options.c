@@ -59,6 +59,8 @@ static const struct option rows[] = {
     {"first-token-ms", "MS", LOAD, NULL,
      "a sweep's target for p99 of the time to the first token",
      REAL(first_token_ms, 0, 1000 * DAY)},
+    {"compare", "FILE", LOAD, NULL,
+     "show how speed and routing differ from an earlier --json report", TEXT(compare)},
     {"json", "", LOAD, NULL, "report as JSON", SWITCH(json)},
 
     /* --help leaves this flag out, because any user can read a process's command line. */
@@ -110,6 +112,7 @@ static enum status check(const struct load_options *o, struct error *err)
 
         {o->sweep && o->rate > 0, "--sweep chooses the rates itself; leave out --rate"},
         {o->sweep && streams && !o->streams, "--sweep needs --streams, as the most to try"},
+        {o->sweep && o->compare, "--compare is for one run, not a --sweep"},
         {!o->sweep && o->p99_ms > 0, "--p99-ms is the target of a --sweep"},
         {o->first_token_ms > 0 && !(o->sweep && o->prompt_tokens),
          "--first-token-ms is a target of a --sweep with --prompt-tokens"},

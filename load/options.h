@@ -43,6 +43,7 @@ struct load_options {
     double p99_ms;         /* a sweep's target for a request, or for the time between tokens */
     double first_token_ms; /* its target for the time to the first token; may be infinite */
 
+    const char *compare; /* the file of an earlier report, or NULL */
     bool json;
 };
 

@@ -29,7 +29,7 @@ static size_t print_balances(const struct tally *tally)
     printf("       1  1.25     2       1  1.25     2\n");
     for (size_t i = 0; i < target->layer_count; i++) {
         const struct target_layer *layer = &target->layers[i];
-        struct balance b = tally_balance(tally, i);
+        struct balance b = balance_of(&tally->layers[i]);
         if (!b.assignments)
             continue;
         printf("%5u %8u %9.2f %7.1f%% %5u %5.2f", layer->index, b.hottest, b.imbalance,
@@ -78,7 +78,7 @@ static void print_chart(const struct tally *tally, size_t place)
 {
     const struct target_layer *layer = &tally->target->layers[place];
     const uint64_t *load = tally->layers[place].expert_tokens;
-    uint64_t most = load[tally_balance(tally, place).hottest];
+    uint64_t most = load[balance_of(&tally->layers[place]).hottest];
     size_t width = min_size(8, max_size(1, CHART_COLUMNS / layer->experts));
     size_t rows = layer->experts > CHART_COLUMNS ? CHART_ROWS / 2 : CHART_ROWS;
 

@@ -10,12 +10,12 @@ static json_t *number(double value)
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-/* A new JSON object for target->layers[place]: each expert's tokens, the figures of tally_balance,
+/* A new JSON object for target->layers[place]: each expert's tokens, the figures of balance_of,
  * and the share that each capacity factor would drop. */
 static json_t *describe_layer(const struct tally *tally, size_t place)
 {
     const struct target_layer *layer = &tally->target->layers[place];
-    struct balance b = tally_balance(tally, place);
+    struct balance b = balance_of(&tally->layers[place]);
     json_t *load = json_array(), *dropped = json_array();
 
     for (unsigned e = 0; e < layer->experts; e++)
@@ -25,9 +25,10 @@ static json_t *describe_layer(const struct tally *tally, size_t place)
                                                "over_run", number(b.dropped_in_run[f]),
                                                "in_requests", number(b.dropped_in_requests[f])));
     // clang-format off
-    return json_pack("{si so so so si so so}",
+    return json_pack("{si so so so so si so so}",
                      "index", (int)layer->index,
                      "expert_tokens", load,
+                     "hottest", b.assignments ? json_integer(b.hottest) : json_null(),
                      "imbalance", number(b.imbalance),
                      "entropy_bits", number(b.entropy_bits),
                      "idle_experts", (int)b.idle,
@@ -109,7 +110,7 @@ static json_t *describe_streams(const struct tally *t)
 {
     const struct load_options *options = t->target->options;
     const struct generation *g = &t->generation;
-    double generated = tally_generation_rate(t, g->tokens);
+    double generated = tally_generated_per_second(t);
 
     // clang-format off
     return json_pack("{si sb sf si si si si sf so so so so so so so so so so}",
@@ -167,9 +168,45 @@ static enum status print(json_t *report, struct error *err)
     return written ? OK : fail(err, ERR_SYSTEM, "cannot write the report: %m");
 }
 
-enum status print_run_json(const struct tally *tally, struct error *err)
+static json_t *describe_share_change(struct share_change change)
 {
-    return print(describe_run(tally), err);
+    return json_pack("{si sf sf}", "expert", (int)change.expert, "earlier", change.earlier, "now",
+                     change.now);
+}
+
+/* A new JSON object whose one member, "comparison", has the headlines of both runs, and the shift
+ * in each layer's routing. */
+static json_t *describe_comparison(const struct earlier_report *earlier, const struct tally *tally)
+{
+    json_t *comparison = json_object(), *layers = json_array();
+
+    // clang-format off
+    for (enum headline h = 0; h < HEADLINE_COUNT; h++)
+        comparison = merged(comparison, json_pack("{s{so so}}", headline_names[h].key,
+                                                  "earlier", number(earlier->headlines[h]),
+                                                  "now", number(tally_headline(tally, h))));
+    for (size_t i = 0; i < tally->target->layer_count; i++) {
+        struct routing_shift shift;
+        if (!routing_shift(earlier, tally, i, &shift))
+            continue;
+        layers = json_with(layers, json_pack("{si sf s{si si} so so}",
+                                             "index", (int)tally->target->layers[i].index,
+                                             "moved", shift.moved,
+                                             "hottest",
+                                                 "earlier", (int)shift.hottest_earlier,
+                                                 "now", (int)shift.hottest_now,
+                                             "gained_most", describe_share_change(shift.gained_most),
+                                             "lost_most", describe_share_change(shift.lost_most)));
+    }
+    // clang-format on
+    return json_pack("{so}", "comparison", merged(comparison, json_pack("{so}", "layers", layers)));
+}
+
+enum status print_run_json(const struct tally *tally, const struct earlier_report *earlier,
+                           struct error *err)
+{
+    json_t *report = describe_run(tally);
+    return print(earlier ? merged(report, describe_comparison(earlier, tally)) : report, err);
 }
 
 /* A new JSON object with a sweep's target and its answer. */
@@ -187,7 +224,7 @@ static json_t *describe_verdict(const struct load_sweep *sweep)
                          "best_streams",
                              sweep->abandoned ? json_null() : json_integer(best ? best->streams : 0),
                          "best_generated_tokens_per_second",
-                             number(best ? tally_generation_rate(best, best->generation.tokens) : NAN));
+                             number(best ? tally_generated_per_second(best) : NAN));
     return json_pack("{sf so so so}",
                      "p99_ms", options->p99_ms,
                      "best_rate", number(rate),

@@ -81,7 +81,7 @@ static void print_generation(const struct tally *t)
 {
     const struct load_options *options = t->target->options;
     const struct generation *g = &t->generation;
-    double generated = tally_generation_rate(t, g->tokens);
+    double generated = tally_generated_per_second(t);
 
     if (t->streams)
         printf("generated       %s tokens/s in all, %s for each user, %s for the slowest\n",
@@ -190,7 +190,7 @@ void print_sweep_step(const struct tally *t)
     const struct latency_histogram *times = t->streams ? t->generation.between_tokens : t->waits;
     bool is_lower_bound = !t->streams && tally_is_lower_bound(t);
     double p99 = histogram_percentile(times, 99);
-    double generated = tally_generation_rate(t, t->generation.tokens);
+    double generated = tally_generated_per_second(t);
 
     if (t->streams)
         printf("%7u %10s %10s", t->streams, figure(generated).text,
@@ -222,7 +222,7 @@ static void print_most_users(const struct load_options *options, const struct ta
         printf(": none\n");
         return;
     }
-    double generated = tally_generation_rate(best, best->generation.tokens);
+    double generated = tally_generated_per_second(best);
     printf(": %s%u\nthey generate %s tokens/s in all, and %s each\n",
            best->streams == options->streams ? "at least " : "", best->streams,
            figure(generated).text, figure(generated / best->streams).text);

@@ -2,12 +2,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
-
-#include "experts/moed.h"
-#include "load/zipf.h"
-
-const double capacity_factors[CAPACITY_FACTORS] = {1, 1.25, 2};
 
 /* A wait is a stall if it is this long, and also this many times the median latency. Anything less
  * is the ordinary spread of latencies, which needs no correction. */
@@ -26,10 +20,10 @@ enum status tally_start(struct tally *tally, const struct target *target, struct
     tally->generation.prefill = &histograms[4];
 
     tally->layers = calloc(target->layer_count, sizeof *tally->layers);
+    if (!tally->layers)
+        return fail(err, ERR_MEMORY, "out of memory");
     for (size_t i = 0; i < target->layer_count; i++)
-        if (!tally->layers ||
-            !(tally->layers[i].expert_tokens = calloc(target->layers[i].experts, sizeof(uint64_t))))
-            return fail(err, ERR_MEMORY, "no memory for the experts' counts");
+        TRY(expert_load_start(&tally->layers[i], &target->layers[i], err));
     return OK;
 }
 
@@ -40,35 +34,6 @@ void tally_release(struct tally *tally)
     free(tally->layers);
     free(tally->answers); /* and with it the other histograms */
     free(tally->long_waits);
-}
-
-/* How many of the assignments in load[experts] are over the cap that a capacity factor sets. */
-static uint64_t dropped(const uint64_t *load, unsigned experts, uint64_t assignments, double factor)
-{
-    uint64_t capacity = (uint64_t)ceil(factor * (double)assignments / experts), excess = 0;
-
-    for (unsigned e = 0; e < experts; e++)
-        excess += load[e] > capacity ? load[e] - capacity : 0;
-    return excess;
-}
-
-/* Adds an answered request's tokens to the counts of its layer's experts, and adds up what each
- * capacity factor would drop if the request were one batch. */
-static void add_routing(struct tally *tally, const struct answered_request *answer)
-{
-    const struct target_layer *layer = &tally->target->layers[answer->layer];
-    struct layer_tally *sums = &tally->layers[answer->layer];
-    size_t assignments = answer->tokens * layer->top_k;
-    uint64_t load[MOED_MAX_EXPERTS];
-
-    memset(load, 0, layer->experts * sizeof *load);
-    for (size_t i = 0; i < assignments; i++) {
-        load[answer->experts[i]]++;
-        sums->expert_tokens[answer->experts[i]]++;
-    }
-    for (size_t f = 0; f < CAPACITY_FACTORS; f++)
-        sums->dropped_in_requests[f] +=
-            dropped(load, layer->experts, assignments, capacity_factors[f]);
 }
 
 /* Adds the wait of a request that was sent to tally->waits. In a flat-out run, a wait of STALL_MS
@@ -100,7 +65,7 @@ enum status tally_answer(struct tally *tally, const struct answered_request *ans
     tally->queue_ms += answer->queue_ms;
     tally->compute_ms += answer->compute_ms;
     histogram_add(tally->answers, answer->wait.ms);
-    add_routing(tally, answer);
+    expert_load_add(&tally->layers[answer->layer], answer->experts, answer->tokens);
     return add_wait(tally, answer->wait, err);
 }
 
@@ -157,29 +122,4 @@ enum status tally_judge(const struct tally *tally, struct error *err)
     if (tally->refused && !tally->answered)
         return fail(err, ERR_BUSY, "all %zu requests were refused with 503", tally->refused);
     return OK;
-}
-
-struct balance tally_balance(const struct tally *tally, size_t layer)
-{
-    const struct layer_tally *sums = &tally->layers[layer];
-    const uint64_t *load = sums->expert_tokens;
-    unsigned experts = tally->target->layers[layer].experts;
-    struct balance b = {0};
-
-    for (unsigned e = 0; e < experts; e++) {
-        b.assignments += load[e];
-        b.idle += load[e] == 0;
-        b.hottest = load[e] > load[b.hottest] ? e : b.hottest;
-    }
-    double total = b.assignments ? (double)b.assignments : NAN;
-    for (unsigned e = 0; e < experts; e++)
-        b.entropy_bits += (double)load[e] / total * log2(total / fmax((double)load[e], 1));
-    b.imbalance = (double)load[b.hottest] * experts / total;
-    b.skew = b.assignments ? zipf_fit(load, experts, tally->target->layers[layer].top_k) : NAN;
-    for (size_t f = 0; f < CAPACITY_FACTORS; f++) {
-        b.dropped_in_run[f] =
-            (double)dropped(load, experts, b.assignments, capacity_factors[f]) / total;
-        b.dropped_in_requests[f] = (double)sums->dropped_in_requests[f] / total;
-    }
-    return b;
 }

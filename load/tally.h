@@ -13,18 +13,8 @@
 
 #include <stdint.h>
 
+#include "load/balance.h"
 #include "load/histogram.h"
-#include "load/target.h"
-
-/* With a capacity factor f, an expert accepts f times an even share of the tokens, rounded up, and
- * drops the rest. moed drops nothing; the report says what a system with such a cap would lose. */
-enum { CAPACITY_FACTORS = 3 };
-extern const double capacity_factors[CAPACITY_FACTORS];
-
-struct layer_tally {
-    uint64_t *expert_tokens;                        /* [experts] */
-    uint64_t dropped_in_requests[CAPACITY_FACTORS]; /* if each request were one batch */
-};
 
 /* Both times are in milliseconds. */
 struct request_wait {
@@ -84,7 +74,7 @@ struct tally {
 
     double requests_per_batch; /* by the daemon's own count; NaN if that is unknown */
     struct generation generation;
-    struct layer_tally *layers; /* one for each of target->layers */
+    struct expert_load *layers; /* one for each of target->layers */
 };
 
 /* Sets up an empty tally and allocates its histograms and its experts'
@@ -146,20 +136,8 @@ static inline double tally_generation_rate(const struct tally *tally, double tok
     return tokens / tally->sending_seconds;
 }
 
-/* How evenly one layer's tokens fell on its experts. An assignment is one token sent to one expert.
- * If the layer had no assignments, the ratios are NaN. */
-struct balance {
-    uint64_t assignments;
-    unsigned hottest; /* the expert with the most tokens */
-    unsigned idle;    /* how many experts had none */
-    double imbalance; /* the hottest expert's tokens over the mean */
-    double entropy_bits;
-    double skew; /* the exponent of the Zipf law that fits best */
-
-    /* For each capacity factor, the share of the assignments that would be dropped. */
-    double dropped_in_run[CAPACITY_FACTORS];      /* if the whole run were one batch */
-    double dropped_in_requests[CAPACITY_FACTORS]; /* if each request were one batch */
-};
-
-/* Works out the balance of target->layers[layer] from its experts' counts. */
-struct balance tally_balance(const struct tally *tally, size_t layer);
+/* The tokens that all the streams generated in a second. */
+static inline double tally_generated_per_second(const struct tally *tally)
+{
+    return tally_generation_rate(tally, tally->generation.tokens);
+}
