@@ -22,7 +22,7 @@ PERF_ANALYZER := $(VENV)/perf_analyzer
 $(PERF_ANALYZER)/bin/perf_analyzer: | $(VENV)/bin/uv
 	$(PIP_INSTALL) --no-deps --target $(PERF_ANALYZER) tritonclient==2.51.0 nvidia-cuda-runtime-cu12
 
-test-clients: $(BUILD)/moed $(PERF_ANALYZER)/bin/perf_analyzer ## Test the Python package, Triton's and KServe's clients and /openapi.json
+test-clients: $(PROGRAMS) $(PERF_ANALYZER)/bin/perf_analyzer ## Test the Python package, Triton's and KServe's clients and /openapi.json
 	$(REQUIRE) libb64-0d openssl
 	$(PIP_INSTALL) --upgrade-package transformers --upgrade-package huggingface_hub \
 	    pytest torch transformers accelerate peft kserve 'tritonclient[http]' 'schemathesis==4.*'
