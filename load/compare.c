@@ -150,7 +150,7 @@ bool routing_shift(const struct earlier_report *earlier, const struct tally *tal
         total_before += (double)before[e];
         total_now += (double)now[e];
     }
-    if (total_before == 0 || total_now == 0)
+    if (!before || total_before == 0 || total_now == 0)
         return false;
 
     *shift = (struct routing_shift){.hottest_earlier = hottest_expert(before, experts),

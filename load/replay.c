@@ -103,7 +103,7 @@ static enum status count_rows(const struct array_view *view, size_t d_model, siz
         return fail(err, ERR_INVALID,
                     "its shape is (%s): tokens of %zu values, but the model takes %zu",
                     shape_text(shape).text, width, d_model);
-    *rows = shape_values(shape) / d_model;
+    *rows = shape->rank ? shape_product(shape, shape->rank - 1) : 0;
     return *rows ? OK : fail(err, ERR_INVALID, "it holds no tokens");
 }
 

@@ -146,8 +146,10 @@ static enum status send_due(struct crowd *crowd, struct error *err)
         TAILQ_REMOVE(&crowd->paused, walker, link);
         if (run->tally->cut_short || (walker->pass == PASS_PREFILL && now >= run->stop))
             continue;
-        generation->pauses++;
-        generation->paused_ms += 1000 * (now - walker->paused_at);
+        if (walker->paused_at > run->start) {
+            generation->pauses++;
+            generation->paused_ms += 1000 * (now - walker->paused_at);
+        }
         TRY(traffic_make(run->traffic, walker->call, &walker->connection->message, err));
         TRY(connection_post(&run->connections, walker->connection, run->traffic, walker->wakes_at,
                             err));

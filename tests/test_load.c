@@ -47,10 +47,12 @@ static void assert_counts_agree(struct daemon *daemon, const json_t *report)
 {
     json_t *stats = answer_json(daemon_get(daemon, "/v1/stats"));
     size_t layers = json_array_size(json_object_get(stats, "layers"));
+    const json_t *calls =
+        json_object_get(report, "streams") ? json_object_get(report, "layer_calls") : report;
 
-    assert_true(number(report, "tokens") > 0);
-    assert_int_equal(number(report, "tokens"), number(stats, "tokens"));
-    assert_int_equal(number(json_object_get(report, "requests"), "answered"),
+    assert_true(number(calls, "tokens") > 0);
+    assert_int_equal(number(calls, "tokens"), number(stats, "tokens"));
+    assert_int_equal(number(json_object_get(calls, "requests"), "answered"),
                      number(json_object_get(stats, "responses"), "200"));
     assert_int_equal(json_array_size(json_object_get(report, "layers")), layers);
     for (size_t i = 0; i < layers; i++) {
@@ -74,6 +76,49 @@ static void test_counts_agree_in_every_format(void **state)
         assert_counts_agree(daemon, report);
         assert_true(number(report, "mean_compute_ms") > 0);
         json_decref(report);
+        daemon_stop(daemon);
+    }
+}
+
+/* Runs moed-load with the options against a new daemon of the model, and checks its counts. */
+static json_t *counted_report(const char *const *model, const char *a, const char *b, const char *c)
+{
+    struct daemon *daemon = daemon_start(model);
+    json_t *report = report_of(LIST(daemon->url, "--duration", "0.1", "--json", a, b, c));
+
+    assert_counts_agree(daemon, report);
+    daemon_stop(daemon);
+    return report;
+}
+
+static void test_counts_agree_for_streams(void **state)
+{
+    static const char *const kinds[] = {"--in-step", "--prompt-tokens=7", "--prefills=1",
+                                        "--call=experts"};
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        json_auto_t *report = counted_report(
+            LIST(scratch_path(""), "--random-weights", "--layers", "1,3", ONE_THREAD),
+            "--streams=5", "--think-ms=0.25", kinds[i]);
+        assert_true(number(report, "generated_tokens_per_second") > 0);
+        assert_true(number(json_object_get(report, "between_tokens_ms"), "p50") >= 2 * 0.25);
+        assert_true(number(report, "requests_per_batch") >= 1);
+    }
+}
+
+static void test_routers_get_what_else_they_need(void **state)
+{
+    static const char *const models[] = {"tests/fixtures/deepseek_v4", "tests/fixtures/gemma4-moe"};
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(models); i++) {
+        const char *const *model = LIST(models[i], ONE_THREAD);
+        json_decref(counted_report(model, "--tokens=3", "--format=json", NULL));
+        json_decref(counted_report(model, "--streams=2", "--prompt-tokens=3", NULL));
+
+        struct daemon *daemon = daemon_start(model);
+        assert_ends(load_spawn(LIST(daemon->url, "--format=npy")), 2, "npy holds only tokens");
         daemon_stop(daemon);
     }
 }
@@ -179,6 +224,65 @@ static void test_a_bad_input_gets_one_line(void **state)
     daemon_stop(daemon);
 }
 
+static void test_states_must_fit_the_layers(void **state)
+{
+    struct daemon *daemon =
+        daemon_start(LIST(scratch_path(""), "--random-weights", "--layers", "1,3", ONE_THREAD));
+    const float x[3 * 32] = {0};
+    const struct piece one = {"layers.1.tokens", "F32", "[1,32]", x, 128};
+    const struct piece longer[] = {one, {"layers.3.tokens", "F32", "[2,32]", x, 256}};
+    const struct piece narrow[] = {one, {"layers.3.tokens", "F32", "[1,8]", x, 32}};
+    const struct piece both[] = {one, {"tokens", "F32", "[1,32]", x, 128}};
+
+    (void)state;
+    expect_refusal(daemon->url, npy_body("<f4", false, "(3, 1, 32)", x, sizeof x),
+                   "states of 3 layers, but the model has 4, with 2 under test");
+    expect_refusal(daemon->url, safetensors_body(&one, 1), "no \"layers.3.tokens\"");
+    expect_refusal(daemon->url, safetensors_body(longer, 2), "2 tokens, but layers.1.tokens has 1");
+    expect_refusal(daemon->url, safetensors_body(narrow, 2),
+                   "layers.3.tokens: its shape is (1, 8)");
+    expect_refusal(daemon->url, safetensors_body(both, 2), "keep one kind");
+    daemon_stop(daemon);
+}
+
+static void test_states_must_hold_what_the_router_reads(void **state)
+{
+    struct daemon *daemon = daemon_start(LIST("tests/fixtures/deepseek_v4", ONE_THREAD));
+    const size_t width = 20;
+    float *x = random_floats(1, width);
+    const int32_t ids[] = {1 << 30, 0};
+    const struct piece tokens = {"tokens", "F32", "[1,20]", x, width * sizeof *x};
+    const struct piece unknown[] = {tokens, {"token_ids", "I32", "[1]", ids, 4}};
+    const struct piece two[] = {tokens, {"token_ids", "I32", "[2]", ids, 8}};
+
+    (void)state;
+    expect_refusal(daemon->url, safetensors_body(&tokens, 1), "no \"token_ids\", which layer 0");
+    expect_refusal(daemon->url, safetensors_body(unknown, 2), "is 1073741824, but the vocabulary");
+    expect_refusal(daemon->url, safetensors_body(two, 2), "2 token_ids for 1 tokens");
+    free(x);
+    daemon_stop(daemon);
+}
+
+static void test_a_bad_earlier_report_gets_one_line(void **state)
+{
+    static const char *const cases[][2] = {
+        {"layer calls", "not a report"},
+        {"{\"steps\": []}", "the report of a sweep"},
+        {"{\"layers\": [{\"index\": 5, \"expert_tokens\": [1]}]}", "no tokens for any layer"},
+        {"{\"layers\": [{\"index\": 0, \"expert_tokens\": [1]}]}", "but the daemon's has 8"},
+        {"{\"layers\": [{\"index\": 0, \"expert_tokens\": [1,1,-1,1,1,1,1,1]}]}", "expert 2 of"},
+    };
+    struct daemon *daemon = daemon_start(LIST(ONE_THREAD));
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        scratch_write("earlier", cases[i][0], strlen(cases[i][0]));
+        assert_ends(load_spawn(LIST(daemon->url, "--compare", scratch_path("earlier"))), 1,
+                    cases[i][1]);
+    }
+    daemon_stop(daemon);
+}
+
 static void test_misuse_gets_one_line(void **state)
 {
     struct daemon *daemon = daemon_start(LIST(ONE_THREAD, "--max-body-mb", "1"));
@@ -192,6 +296,11 @@ static void test_misuse_gets_one_line(void **state)
     assert_ends(load_spawn(LIST(url, "--skew", "1", "--format", "npy")), 2, "npy holds only");
     assert_ends(load_spawn(LIST(url, "--sweep", "--rate", "5")), 2, "leave out --rate");
     assert_ends(load_spawn(LIST(url, "--tokens", "1000000")), 2, "takes at most");
+    assert_ends(load_spawn(LIST(url, "--streams=1", "--rate=5")), 2, "their own pace");
+    assert_ends(load_spawn(LIST(url, "--streams=1", "--tokens=5")), 2, "use --prompt-tokens");
+    assert_ends(load_spawn(LIST(url, "--think-ms=1")), 2, "the pause of --streams");
+    assert_ends(load_spawn(LIST(url, "--streams=1", "--prompt-tokens=1000000")), 2,
+                "--prompt-tokens is 1000000, but");
     assert_ends(load_spawn(LIST(url, "--layer", "5")), 1, "no layer 5");
     assert_ends(load_spawn(LIST(url, "--tokens", "20000", "--format", "json")), 1, "HTTP 413");
     daemon_stop(daemon);
@@ -255,6 +364,20 @@ static void test_reports_in_text(void **state)
                      "│██████ "));
     expect_text(LIST(url, "--layer", "2", "--sweep", "--duration", "0.05", "--p99-ms", "0.001"),
                 LIST("layer 2", "flat out", "no rate tried kept p99 within 0.001 ms"));
+    expect_text(LIST(url, "--streams=2", "--sweep", "--duration=0.05", "--p99-ms=60000"),
+                LIST("up to 2 streams", "within 60000 ms between tokens: at least 2"));
+
+    /* With this skew the first six experts take every token. */
+    char earlier[512] = "{\"layers\": [{\"index\": 3, \"expert_tokens\": [0, 1, 1, 1, 1, 1";
+    for (size_t e = 6, at = strlen(earlier); e < 100; e++)
+        at += (size_t)snprintf(earlier + at, sizeof earlier - at, e < 99 ? ", 0" : ", 5]}]}");
+    scratch_write("earlier", earlier, strlen(earlier));
+    expect_text(
+        LIST(url, BRIEFLY, "--streams=2", "--prompt-tokens=3", "--prefills=1", "--skew=16",
+             "--compare", scratch_path("earlier")),
+        LIST("for each user", "between tokens  p50", "first token     p50", "prefills  ",
+             "layer calls", "mean batch",
+             "    3  50.0%       99    0        0     0.0%  16.7%       99    50.0%   0.0%"));
     daemon_stop(daemon);
 }
 
@@ -314,9 +437,14 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_counts_agree_in_every_format),
+        cmocka_unit_test(test_counts_agree_for_streams),
+        cmocka_unit_test(test_routers_get_what_else_they_need),
         cmocka_unit_test(test_the_skew_asked_for_is_the_skew_sent),
         cmocka_unit_test(test_a_replayed_token_keeps_its_route),
         cmocka_unit_test(test_a_bad_input_gets_one_line),
+        cmocka_unit_test(test_states_must_fit_the_layers),
+        cmocka_unit_test(test_states_must_hold_what_the_router_reads),
+        cmocka_unit_test(test_a_bad_earlier_report_gets_one_line),
         cmocka_unit_test(test_misuse_gets_one_line),
         cmocka_unit_test(test_a_key_and_a_unix_socket),
         cmocka_unit_test(test_a_loading_daemon_is_waited_for),

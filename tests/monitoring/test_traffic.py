@@ -9,13 +9,26 @@ import signal
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
+from typing import NamedTuple
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import numpy as np
 import pytest
-from conftest import MOED_LOAD, fetch_json, run_load, until
+from conftest import MOED_LOAD, fetch, fetch_json, run_load, until
 from safetensors.numpy import load, save_file
+
+
+class Post(NamedTuple):
+    peer: tuple[str, int]
+    path: str
+    body: bytes
+    time: float
+
+    @property
+    def layer(self) -> int:
+        return int(self.path.split("/")[3])
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -37,6 +50,7 @@ class Relay(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.bodies.append(body)
+        self.server.posts.append(Post(self.client_address, self.path, body, time.monotonic()))
         if code := self.server.interfere(len(self.server.bodies)):
             self.answer(code, b'{"error": "as arranged"}')
         else:
@@ -59,6 +73,7 @@ def proxy(serve):
         server.socket.listen(256)
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.bodies = []
+        server.posts = []
         server.dead = None  # or the start of the paths that get 503
         server.backend = lambda path: demo.url
         server.interfere = lambda nth: None
@@ -273,3 +288,186 @@ def test_a_model_sharded_by_layer(proxy, serve, wide_model):
 
     assert counts(report) == counts(*(fetch_json(f"{d.url}/v1/stats") for d in (low, high)))
     assert all(any(tokens) for _, tokens in counts(report))
+
+
+LAYERS, TOKENS = 4, 60
+
+
+@pytest.fixture
+def layered(proxy, serve, wide_model):
+    """The proxy, before the first four of 61 layers."""
+    daemon = serve(*wide_model[:2], f"--layers=0-{LAYERS - 1}")
+    proxy.backend = lambda path: daemon.url
+    return proxy
+
+
+def marked_states(layers: int = 61):
+    """Random states, whose first two values are their layer and their token."""
+    states = np.random.default_rng(0).normal(size=(layers, TOKENS, 32)).astype(np.float32)
+    states[..., 0], states[..., 1] = np.indices((layers, TOKENS))
+    return states
+
+
+@pytest.fixture
+def marked(tmp_path):
+    """The option that replays marked_states."""
+    save_file({f"layers.{i}.tokens": s for i, s in enumerate(marked_states())}, tmp_path / "marked")
+    return f"--input {tmp_path / 'marked'}"
+
+
+def calls_of(posts):
+    """The layer and the tokens of each call. Each token must be that layer's own state."""
+    calls, states = [], marked_states()
+    for post in posts:
+        rows = load(post.body)["tokens"]
+        tokens = rows[:, 1].astype(int)
+        assert (rows == states[post.layer, tokens]).all()
+        calls.append((post.layer, tokens.tolist()))
+    return calls
+
+
+def test_each_layer_gets_its_own_states(layered, marked, tmp_path):
+    np.save(tmp_path / "model.npy", marked_states())
+    np.save(tmp_path / "tested.npy", marked_states()[:LAYERS, None])
+    for option in (marked, f"--input {tmp_path}/model.npy", f"--input {tmp_path}/tested.npy"):
+        layered.posts.clear()
+        run_load(layered.url, f"{option} --tokens 2 --concurrency 1 --duration 0.3")
+        calls = calls_of(layered.posts)
+        starts = [2 * (n // LAYERS) % TOKENS for n in range(len(calls))]
+        assert calls == [(n % LAYERS, [t, t + 1]) for n, t in enumerate(starts)]
+        assert len(calls) > LAYERS
+
+    layered.posts.clear()
+    run_load(layered.url, f"--input {tmp_path}/model.npy --layer 2 --duration 0.05")
+    assert {layer for layer, _ in calls_of(layered.posts)} == {2}
+
+
+def test_a_stream_keeps_one_token_through_the_layers(layered, marked):
+    """Each of the six streams has ten tokens to itself, and its pauses leave it time for fewer."""
+    report, _ = run_load(layered.url, f"{marked} --streams 6 --think-ms 25 --duration 0.5")
+    calls = calls_of(layered.posts)
+    first_layers = set()
+    for stream in range(6):
+        own = [n for n, (_, [token]) in enumerate(calls) if token // 10 == stream]
+        steps = [calls[n][1][0] * LAYERS + calls[n][0] for n in own]
+        assert steps == list(range(steps[0], steps[-1] + 1))
+        assert steps[0] // LAYERS == 10 * stream
+        assert steps[-1] % LAYERS == LAYERS - 1  # it finished its last token
+        assert min(np.diff([layered.posts[n].time for n in own])) >= 0.025
+        first_layers.add(steps[0] % LAYERS)
+    assert len(first_layers) > 1
+
+    generated = report["generated_tokens_per_second"] * 0.5
+    assert len(calls) / LAYERS - 6 * 1.25 <= generated <= len(calls) / LAYERS
+    assert report["user_tokens_per_second"] == pytest.approx(generated / 0.5 / 6, rel=1e-4)
+    assert 0 < report["slowest_user_tokens_per_second"] <= report["user_tokens_per_second"]
+    assert report["between_tokens_ms"]["p50"] >= 25 * LAYERS
+    assert report["mean_pause_ms"] >= 25
+    assert report["first_token_ms"]["p50"] is None
+
+
+def test_streams_in_step_send_the_same_tokens_in_one_request(layered, marked):
+    report, _ = run_load(layered.url, f"{marked} --streams 3 --in-step --duration 0.2")
+    calls = calls_of(layered.posts)
+    assert calls == [
+        (n % LAYERS, [(n // LAYERS + start) % TOKENS for start in (0, 20, 40)])
+        for n in range(calls[0][0], calls[0][0] + len(calls))
+    ]
+    generated = report["generated_tokens_per_second"] * 0.2
+    assert generated / 3 == pytest.approx(len(calls) / LAYERS, abs=1.25)
+    assert report["requests_per_batch"] == 1
+
+
+def test_a_reply_begins_with_its_prompt(layered, marked):
+    layered.interfere = lambda nth: time.sleep(0.03) if len(layered.bodies[-1]) > 600 else None
+    options = "--streams 1 --prompt-tokens 5 --reply-tokens 3 --duration 0.6"
+    report, _ = run_load(layered.url, f"{marked} {options}")
+    passes = [[0, 1, 2, 3, 4], [5], [6], [7, 8, 9, 10, 11]]
+    assert calls_of(layered.posts)[:16] == [(n, p) for p in passes for n in range(LAYERS)]
+    assert report["first_token_ms"]["p50"] >= 30 * LAYERS > report["between_tokens_ms"]["p50"]
+
+
+def test_prefills_and_streams_have_their_own_rates(layered, marked):
+    options = "--streams 2 --prefills 1 --prefill-tokens 7 --duration 0.4"
+    report, _ = run_load(layered.url, f"{marked} {options}")
+    sizes = [len(tokens) for _, tokens in calls_of(layered.posts)]
+    assert set(sizes) == {1, 7}
+    prefills = report["prefill_tokens_per_second"] * 0.4 / 7
+    assert prefills == pytest.approx(sizes.count(7) / LAYERS, abs=0.26)
+    generated = report["generated_tokens_per_second"] * 0.4
+    assert generated == pytest.approx(sizes.count(1) / LAYERS, abs=2.5)
+
+
+def test_a_client_of_experts_names_the_routers_choice(layered, marked):
+    run_load(layered.url, f"{marked} --streams 2 --call experts --duration 0.1")
+    routes, calls = layered.posts[:LAYERS], layered.posts[LAYERS:]
+    assert [post.path for post in routes] == [f"/v1/layers/{n}/route" for n in range(LAYERS)]
+    assert {post.path.split("/")[4] for post in calls} == {"experts"}
+    for post in calls[:20]:
+        sent = load(post.body)
+        url = f"{layered.backend('')}/v1/layers/{post.layer}/route"
+        routed = json.loads(fetch(url, json.dumps({"tokens": sent["tokens"].tolist()}).encode()))
+        assert sent["experts"].tolist() == routed["experts"]
+        assert (sent["weights"] == np.float32(routed["weights"])).all()
+
+
+def test_a_refused_stream_tries_again_with_its_clock_running(layered, marked):
+    layered.interfere = lambda nth: 503 if nth in (6, 7) else None
+    report, _ = run_load(layered.url, f"{marked} --streams 1 --duration 0.5")
+    calls = calls_of(layered.posts)
+    assert [n for n, (a, b) in enumerate(pairwise(calls), 1) if a == b] == [6, 7]
+    assert report["layer_calls"]["requests"]["refused"] == 2
+    assert report["between_tokens_ms"]["max"] >= 100
+
+    layered.posts.clear()
+    layered.interfere = lambda nth: 503 if len(layered.posts) > 8 else None
+    report, _ = run_load(layered.url, "--streams 1 --duration 0.3")
+    assert report["between_tokens_ms"]["max"] is None  # the last token never came
+
+
+def test_a_sweep_finds_the_most_users_within_the_target(proxy):
+    """The demo has one layer. The proxy is slow to a step that has a sixth connection."""
+    step = []  # the connections of the step that is running
+
+    def backend(path, demo=proxy.backend):
+        if path == "/v1/stats":
+            step.clear()
+        return demo(path)
+
+    def interfere(nth):
+        step.extend(post.peer for post in proxy.posts)
+        proxy.posts.clear()
+        time.sleep(0.5 if len(set(step)) > 5 else 0.02)
+
+    proxy.backend, proxy.interfere = backend, interfere
+    report, _ = run_load(proxy.url, "--sweep --streams 64 --duration 0.2 --p99-ms 450")
+    assert [step["streams"] for step in report["steps"]] == [1, 2, 4, 8, 6, 5]
+    assert report["best_streams"] == 5
+
+    options = "--sweep --streams 3 --duration 0.1 --p99-ms 5000 --prompt-tokens 2 --reply-tokens 2"
+    assert run_load(proxy.url, options)[0]["best_streams"] == 3
+    assert run_load(proxy.url, f"{options} --first-token-ms 10")[0]["best_streams"] == 0
+
+
+def test_comparison_figures(layered, tmp_path):
+    earlier, _ = run_load(layered.url, "--streams 2 --duration 0.2")
+    del earlier["layers"][1]
+    (tmp_path / "earlier").write_text(json.dumps(earlier))
+    now, _ = run_load(layered.url, f"--skew 1 --duration 0.2 --compare {tmp_path / 'earlier'}")
+
+    comparison = now["comparison"]
+    assert comparison["layer_tokens_per_second"] == {
+        "earlier": earlier["layer_calls"]["tokens_per_second"],
+        "now": now["tokens_per_second"],
+    }
+    assert comparison["generated_tokens_per_second"]["now"] is None
+    assert [shift["index"] for shift in comparison["layers"]] == [0, 2, 3]
+    for shift, old in zip(comparison["layers"], earlier["layers"], strict=True):
+        new = now["layers"][old["index"]]
+        before, after = (np.divide(c, sum(c)) for c in (old["expert_tokens"], new["expert_tokens"]))
+        assert shift["moved"] == pytest.approx(abs(after - before).sum() / 2, rel=1e-4)
+        assert shift["hottest"] == {"earlier": before.argmax(), "now": after.argmax()}
+        for key, change in (("gained_most", after - before), ("lost_most", before - after)):
+            e = change.argmax()
+            expected = {"expert": e, "earlier": before[e], "now": after[e]}
+            assert shift[key] == pytest.approx(expected, rel=1e-4)
