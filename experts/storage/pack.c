@@ -86,16 +86,8 @@ static ALWAYS_INLINE void pack_values(const struct format *f, void *to, const st
         pack_halves(to, step, f->bits);
     else if (format_codebook(f)->grid || f->bits >= 8)
         planes_copy(to, step->words, f->bits);
-    else if (f->bits == 2)
-        pack_codes(to, step, 2);
-    else if (f->bits == 3)
-        pack_codes(to, step, 3);
-    else if (f->bits == 4)
-        pack_codes(to, step, 4);
-    else if (f->bits == 5)
-        pack_codes(to, step, 5);
     else
-        pack_codes(to, step, 6);
+        pack_codes(to, step, f->bits);
 }
 
 /* Where the step that starts at [top][left] begins in memory, or its header if it has one. */
@@ -104,10 +96,10 @@ static ALWAYS_INLINE uint8_t *place_of(const struct matrix *m, size_t top, size_
     return matrix_panel(m, top / PANEL_ROWS) + matrix_step_offset(m, left / STEP);
 }
 
-PER_CPU void pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step,
-                       struct spill_area *spills)
+/* pack_step, for a format that is a constant, so that every test of it folds away. */
+static ALWAYS_INLINE void pack_as(const struct format *f, const struct matrix *m, size_t top,
+                                  size_t left, const struct step *step, struct spill_area *spills)
 {
-    const struct format *f = &formats[m->format];
     uint8_t *to = place_of(m, top, left);
 
     if (f->coding == CODING_BF12) {
@@ -127,6 +119,22 @@ PER_CPU void pack_step(const struct matrix *m, size_t top, size_t left, const st
         EACH_ROW (r)
             to[r] = (uint8_t)step->subscales[k][r];
     pack_values(f, to, step);
+}
+
+#define PACK_CASE(id, ...)                                 \
+    case id:                                               \
+        pack_as(&formats[id], m, top, left, step, spills); \
+        break;
+
+PER_CPU void pack_step(const struct matrix *m, size_t top, size_t left, const struct step *step,
+                       struct spill_area *spills)
+{
+    switch (m->format) {
+        FLOAT_FORMATS(PACK_CASE)
+        INT_FORMATS(PACK_CASE)
+    default:
+        __builtin_unreachable();
+    }
 }
 
 void pack_prefetch(const struct matrix *m, size_t top, size_t left)
