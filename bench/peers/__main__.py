@@ -2,6 +2,9 @@
 
 GGML and IK are CMake build folders of ggml (or llama.cpp) and of ik_llama.cpp, configured for this
 CPU with -DBUILD_SHARED_LIBS=ON. With --isa avx2, give builds that stop at AVX2.
+
+By default it times bf16, q8 and q4 on the Qwen3 and Mixtral shapes, and then six types of GGUF file
+that people download. With --shapes or --formats, it times only each shape in each format.
 """
 
 import argparse
@@ -14,20 +17,23 @@ from tempfile import TemporaryDirectory
 
 from . import chart, in_process, over_http, report
 from .engines import Peer, Settings, ggml_peer, onnx_peer, torch_peer
-from .workload import FORMATS, LOW_BITS, SHAPES, Workload, is_known
+from .workload import FORMATS, LOW_BITS, PLAIN_FORMATS, SHAPES, Workload, is_known
 
 PEERS = ["ik", "ggml", "torch", "onnx"]
 
-# Shapes and formats that the kernels were not tuned on.
-UNTUNED = [
-    *(
-        Workload(shape, f)
-        for shape in ("deepseek-v2-lite", "granite-1b")
-        for f in ("bf16", "q8", "q4")
-    ),
+MAIN_SHAPES = ["qwen3-30b-a3b", "mixtral-8x7b"]
+
+# The types of the GGUF files that people download. A slash parts gate and up's type from down's.
+DOWNLOADED = [
     Workload("gpt-oss-20b", "mxfp4"),
-    Workload("qwen3-30b-a3b", "q4_k_m"),
+    *(
+        Workload("qwen3-30b-a3b", f)
+        for f in ("q4_k_m", "iq4_xs", "iq3_s/iq3_xxs", "iq2_xs/iq3_xxs", "iq2_xxs/q2_k")
+    ),
 ]
+
+# Shapes that the kernels were not tuned on.
+UNTUNED = [Workload(s, f) for s in ("deepseek-v2-lite", "granite-1b") for f in PLAIN_FORMATS]
 
 LOW_BIT = [Workload(shape, f) for shape in ("qwen3-30b-a3b", "deepseek-v2-lite") for f in LOW_BITS]
 
@@ -38,7 +44,9 @@ def parse_options() -> argparse.Namespace:
     )
     add = parser.add_argument
 
-    def add_list(flag: str, default: str | None, *patterns: str, convert: type = str) -> None:
+    def add_list(
+        flag: str, default: str | None, *patterns: str, convert: type = str, unset: str = "as above"
+    ) -> None:
         def items(text: str) -> list[object]:
             for item in text.split(","):
                 if not re.fullmatch("|".join(patterns), item):
@@ -50,19 +58,19 @@ def parse_options() -> argparse.Namespace:
             type=items,
             default=default,
             metavar="LIST",
-            help=f"of {', '.join(patterns)} (default: {default or 'all at hand'})",
+            help=f"of {', '.join(patterns)} (default: {default or unset})",
         )
 
-    add_list("--shapes", "qwen3-30b-a3b,mixtral-8x7b", *SHAPES, r"\d+x\d+x\d+x\d+")
-    add_list("--formats", "bf16,q8,q4", *FORMATS)
+    add_list("--shapes", None, *SHAPES, r"\d+x\d+x\d+x\d+")
+    add_list("--formats", None, *FORMATS)
     add_list("--tokens", "1,8,64,512", r"[1-9]\d*", convert=int)
-    add_list("--peers", None, *PEERS)
-    add("--untuned", action="store_true", help="shapes and formats that moed was not tuned on")
+    add_list("--peers", None, *PEERS, unset="all at hand")
+    add("--untuned", action="store_true", help="shapes that moed was not tuned on")
     add("--low-bit", action="store_true", help="GGUF's low-bit types, on two shapes")
     add("--same-experts", action="store_true", help="send all of a batch to the same experts")
     add("--http", action="store_true", help="time bf16 through HTTP, beside PyTorch")
     add("--rounds", type=int, default=3, metavar="N", help="(default: 3)")
-    add("--seconds", type=float, default=0.3, metavar="S", help="for each timing (default: 0.3)")
+    add("--seconds", type=float, default=0.2, metavar="S", help="for each timing (default: 0.2)")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), metavar="N")
     add("--isa", default="auto", metavar="NAME", help="moed's; avx2 holds PyTorch to it too")
     add("--ggml", type=Path, metavar="DIR")
@@ -103,12 +111,19 @@ def can_write(workload: Workload) -> bool:
     return False
 
 
+def choose_workloads(options: argparse.Namespace) -> list[Workload]:
+    if options.untuned or options.low_bit:
+        return UNTUNED if options.untuned else LOW_BIT
+    shapes, formats = options.shapes or MAIN_SHAPES, options.formats or PLAIN_FORMATS
+    chosen = [Workload(shape, weights) for shape in shapes for weights in formats]
+    return chosen if options.shapes or options.formats else chosen + DOWNLOADED
+
+
 def measure(options: argparse.Namespace, settings: Settings) -> dict[str, object]:
     peers = choose_peers(options, settings)
-    chosen = [Workload(shape, weights) for shape in options.shapes for weights in options.formats]
     workloads = [
         w
-        for w in (UNTUNED if options.untuned else LOW_BIT if options.low_bit else chosen)
+        for w in choose_workloads(options)
         if any(w.format_name in p.formats for p in peers) and can_write(w)
     ]
     if not workloads:
@@ -142,7 +157,8 @@ def main() -> None:
         names = "tokens", "rounds", "seconds", "threads", "isa", "same_experts"
         settings = Settings(options.build, Path(scratch), *(getattr(options, n) for n in names))
         if options.http:
-            tables = over_http.measure([Workload(s, "bf16") for s in options.shapes], settings)
+            shapes = options.shapes or MAIN_SHAPES
+            tables = over_http.measure([Workload(s, "bf16") for s in shapes], settings)
             print(f"\n{describe_machine(settings)}; {torch_peer(settings).version}.\n\n{tables}")
             return
         if not options.redraw:

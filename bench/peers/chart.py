@@ -50,9 +50,8 @@ def legend(cells: list[Cell]) -> list[str]:
     parts = []
     for place, engine in enumerate(engines):
         x = MARGIN + place * (WIDTH - 2 * MARGIN) / len(NAMES)
-        note = (
-            f"moed is {times(mean_speedup(cells, engine))} as fast" if place else "geometric means:"
-        )
+        mean = mean_speedup(cells, engine)
+        note = f"moed is {times(mean)} as fast" if mean else "geometric means:"
         parts += [
             box(x, 81, 11, 11, engine),
             text(x + 17, 91, NAMES[engine], "name"),

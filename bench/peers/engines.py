@@ -18,6 +18,12 @@ from .workload import FORMATS, Workload
 # Limits PyTorch and the libraries under it to an instruction set.
 AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
+# Gives ggml and its fork what moed gives itself: pinned threads, and scratch memory on huge pages.
+LIKE_MOED = {"OMP_PROC_BIND": "true", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+# Rounding the tokens to 8 bits costs a peer 0.01 to 0.03. A wrong expert costs 0.3 or more.
+MOST_ERROR = 0.08
+
 NOT_IN_IK = {"nvfp4", "f8_e4m3", "q2_0"}
 
 
@@ -78,7 +84,8 @@ def ggml_peer(name: str, build: Path, settings: Settings) -> Peer:
     )
     commit = subprocess.getoutput(f"git -C {shlex.quote(source[1])} describe --always 2>/dev/null")
     formats = FORMATS.keys() - (NOT_IN_IK if name == "ik" else set())
-    return Peer(name, commit or str(build), [str(worker)], formats)
+    release = libraries[0].resolve().name.partition(".so.")[2]
+    return Peer(name, commit or release or str(build), [str(worker)], formats, LIKE_MOED)
 
 
 def python_peer(name: str, module: str, formats: list[str], *packages: str) -> Peer:
@@ -118,8 +125,10 @@ class Worker:
                 text=True,
                 env=os.environ | peer.environment,
             )
-        while self.read_line() != "ready\n":
+        while not (line := self.read_line()).startswith("ready"):
             pass
+        self.variants = line.split()[1:]
+        self.checked: dict[tuple[str, int], bool] = {}
 
     def read_line(self) -> str:
         assert self.process.stdout
@@ -129,11 +138,27 @@ class Worker:
             raise SystemExit(f"{self.name} ended with status {status}:\n{self.log.read_text()}")
         return line
 
-    def milliseconds(self, tokens: int) -> float:
-        request = tokens, self.settings.seconds, int(self.settings.same_experts)
+    def ask(self, variant: str, tokens: int, seconds: float) -> list[float]:
+        request = self.variants.index(variant), tokens, int(self.settings.same_experts), seconds
         print(*request, file=self.process.stdin, flush=True)
-        _warm_up, *seconds = map(float, self.read_line().split())
-        return median(seconds) * 1e3
+        return list(map(float, self.read_line().split()))
+
+    def is_right(self, variant: str, tokens: int) -> bool:
+        """Checks a variant's output once for each batch size, which also warms it up."""
+        if (variant, tokens) not in self.checked:
+            errors = self.ask(variant, tokens, 0)
+            self.checked[variant, tokens] = all(error < MOST_ERROR for error in errors)
+            if not self.checked[variant, tokens]:
+                print(f"Leaving out {self.name}, {variant}, at {tokens} tokens: errors {errors}.")
+        return self.checked[variant, tokens]
+
+    def milliseconds(self, tokens: int, without: Collection[str] = ()) -> dict[str, float]:
+        """The median time of each variant whose output is right."""
+        return {
+            variant: median(self.ask(variant, tokens, self.settings.seconds)) * 1e3
+            for variant in self.variants
+            if variant not in without and self.is_right(variant, tokens)
+        }
 
     def close(self) -> None:
         self.process.kill()

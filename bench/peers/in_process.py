@@ -3,7 +3,6 @@
 import re
 import sys
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
@@ -12,47 +11,67 @@ from .engines import Peer, Settings, Worker, time_moed
 from .report import Cell
 from .workload import Workload
 
+# A variant that takes this many times as long as a cell's fastest peer is not timed there again.
+# The slowest variants would otherwise take most of the benchmark's time.
+HOPELESS = 2
 
-def fits_in_memory(workload: Workload, peers: int) -> bool:
-    """Whether all can stay loaded beside moed, each in two layouts, with room for loading."""
+
+class Times:
+    """The milliseconds of one batch size, in each round so far."""
+
+    def __init__(self) -> None:
+        self.moed: list[float] = []
+        self.shares: list[float] = []  # moed's, of its limit
+        self.peers: dict[tuple[str, str], list[float]] = defaultdict(list)  # by peer and variant
+
+    def hopeless(self, peer: str) -> list[str]:
+        medians = {key: median(ms) for key, ms in self.peers.items()}
+        bar = HOPELESS * min(medians.values(), default=0)
+        return [variant for (name, variant), ms in medians.items() if name == peer and ms > bar]
+
+    def cell(self, workload: Workload, tokens: int) -> Cell:
+        """Each peer counts with its fastest variant."""
+        ms = {"moed": median(self.moed)}
+        variants: dict[str, str] = {}
+        for (peer, variant), times in self.peers.items():
+            if peer not in ms or median(times) < ms[peer]:
+                ms[peer], variants[peer] = median(times), variant
+        return Cell(*workload, tokens, ms, median(self.shares), variants)
+
+
+def has_room_to_keep_a_peer(workload: Workload) -> bool:
+    """Whether one more can stay loaded, in two layouts, and leave as much for loading another."""
     available = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
     assert available
-    return (2 * peers + 3) * (workload.bytes + 5e8) < int(available[1]) * 1024
+    return 4 * workload.bytes + 1e9 < int(available[1]) * 1024
 
 
 def measure(workload: Workload, peers: list[Peer], settings: Settings) -> list[Cell]:
     peers = [peer for peer in peers if workload.format_name in peer.formats]
     model = workload.write_model(settings.scratch)
-    times: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    shares: dict[int, list[float]] = defaultdict(list)
+    times = {tokens: Times() for tokens in settings.tokens}
+
+    def run_peer(worker: Worker) -> None:
+        for tokens, so_far in times.items():
+            for variant, ms in worker.milliseconds(tokens, so_far.hopeless(worker.name)).items():
+                so_far.peers[worker.name, variant].append(ms)
 
     with ExitStack() as stack:
-        kept = peers if fits_in_memory(workload, len(peers)) else []
-        with ThreadPoolExecutor() as pool:
-            workers = pool.map(lambda peer: Worker(peer, workload, settings), kept)
-            loaded = {worker.name: stack.enter_context(closing(worker)) for worker in workers}
-
-        def run_peer(peer: Peer) -> None:
-            worker = loaded.get(peer.name) or Worker(peer, workload, settings)
-            for tokens in settings.tokens:
-                times[tokens][peer.name].append(worker.milliseconds(tokens))
-            if not loaded:
-                worker.close()
-
+        kept = {
+            peer.name: stack.enter_context(closing(Worker(peer, workload, settings)))
+            for peer in peers
+            if has_room_to_keep_a_peer(workload)
+        }
         for turn in range(settings.rounds):
             print(*workload, f"round {turn + 1} of {settings.rounds}", file=sys.stderr)
             for result in time_moed(model, settings)["results"]:
-                times[result["tokens"]]["moed"].append(result["ms"])
-                shares[result["tokens"]].append(result["share"])
+                times[result["tokens"]].moed.append(result["ms"])
+                times[result["tokens"]].shares.append(result["share"])
             for peer in peers:
-                run_peer(peer)
+                if peer.name in kept:
+                    run_peer(kept[peer.name])
+                    continue
+                with closing(Worker(peer, workload, settings)) as worker:
+                    run_peer(worker)
 
-    return [
-        Cell(
-            *workload,
-            tokens,
-            {name: median(ms) for name, ms in by_engine.items()},
-            median(shares[tokens]),
-        )
-        for tokens, by_engine in times.items()
-    ]
+    return [of_size.cell(workload, tokens) for tokens, of_size in times.items()]

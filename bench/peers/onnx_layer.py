@@ -6,17 +6,22 @@ import torch
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from .worker import Arguments, Layer, answer
+from .worker import Arguments, Layer, answer, one_expert
 
 BLOCK = 32
 BITS = {"q8_0": 8, "q4_0": 4}
 INT8_ACTIVATIONS = 4  # the accuracy level of its fastest kernels
 
 
-def draw_weights(arguments: Arguments, bits: int) -> dict[str, NDArray[np.generic]]:
+Tensors = dict[str, NDArray[np.generic]]
+
+
+def draw_weights(arguments: Arguments, bits: int) -> tuple[Tensors, Layer]:
+    """The operator's tensors, in which all experts are alike, and their reference."""
     d_model, d_hidden, experts = arguments[:3]
     random = np.random.default_rng(0)
-    tensors: dict[str, NDArray[np.generic]] = {
+    values = {}
+    tensors: Tensors = {
         "router": random.normal(0, d_model**-0.5, (d_model, experts)).astype(np.float32)
     }
     for name, rows, cols in ("gate_up", 2 * d_hidden, d_model), ("down", d_model, d_hidden):
@@ -27,11 +32,11 @@ def draw_weights(arguments: Arguments, bits: int) -> dict[str, NDArray[np.generi
         tensors[name] = np.broadcast_to(packed, (experts, *packed.shape[1:]))
         scale = np.float32(cols**-0.5 / spread)
         tensors[f"{name}_scales"] = np.broadcast_to(scale, (experts, rows, cols // BLOCK))
-    return tensors
+        values[name] = (torch.from_numpy(codes[0]).float() - 2 ** (bits - 1)) * float(scale)
+    return tensors, one_expert(values["gate_up"][::2], values["gate_up"][1::2], values["down"])
 
 
-def serialized_model(arguments: Arguments) -> bytes:
-    bits = BITS[arguments.weight_type]
+def serialized_model(arguments: Arguments, bits: int, tensors: Tensors) -> bytes:
     router = helper.make_node("MatMul", ["x", "router"], ["logits"])
     experts = helper.make_node(
         "QMoE",
@@ -51,19 +56,21 @@ def serialized_model(arguments: Arguments) -> bytes:
     versions = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph([router, experts], "layer", [x], [y])
     model = helper.make_model(graph, opset_imports=versions, ir_version=9)
-    for name, values in draw_weights(arguments, bits).items():
+    for name, values in tensors.items():
         model.graph.initializer.append(numpy_helper.from_array(values, name))
     return bytes(model.SerializeToString())
 
 
-def load(arguments: Arguments) -> Layer:
+def load(arguments: Arguments) -> tuple[dict[str, Layer], Layer]:
     torch.set_num_threads(1)  # it only draws tokens, and a second team would spin
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = arguments.threads
-    session = onnxruntime.InferenceSession(serialized_model(arguments), options)
-    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+    bits = BITS[arguments.weight_type]
+    tensors, reference = draw_weights(arguments, bits)
+    session = onnxruntime.InferenceSession(serialized_model(arguments, bits, tensors), options)
+    return {"qmoe": lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])}, reference
 
 
 if __name__ == "__main__":
     arguments = Arguments.parse()
-    answer([load(arguments)], arguments, torch.float32)
+    answer(*load(arguments), arguments, torch.float32)

@@ -45,7 +45,7 @@ def time_requests(
                     report = load(port, seconds, tokens, body=body, settings=settings)
                     times[tokens, body].append(report["latency_ms"]["p50"])
             for tokens in settings.tokens:
-                times[tokens, "torch"].append(torch.milliseconds(tokens))
+                times[tokens, "torch"].append(min(torch.milliseconds(tokens).values()))
 
     rows, speedups = [], []
     for tokens in settings.tokens:

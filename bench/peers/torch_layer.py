@@ -6,13 +6,13 @@ import torch
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
-from .worker import Arguments, Layer, answer, fill_normal
+from .worker import Arguments, Layer, answer, fill_normal, one_expert
 
 IMPLEMENTATIONS = ("eager", "grouped_mm")
 
 
-def load(arguments: Arguments) -> list[Layer]:
-    """One block, under each of transformers' implementations of its experts."""
+def load(arguments: Arguments) -> tuple[dict[str, Layer], Layer]:
+    """One block, under each of transformers' implementations of its experts, and its reference."""
     torch.set_num_threads(arguments.threads)
     torch.set_default_dtype(torch.bfloat16)
     config = MixtralConfig(
@@ -30,9 +30,11 @@ def load(arguments: Arguments) -> list[Layer]:
         config._experts_implementation = implementation
         return block(x[None])[0]
 
-    return [partial(run, implementation) for implementation in IMPLEMENTATIONS]
+    gate, up = block.experts.gate_up_proj[0].chunk(2)
+    variants: dict[str, Layer] = {name: partial(run, name) for name in IMPLEMENTATIONS}
+    return variants, one_expert(gate, up, block.experts.down_proj[0])
 
 
 if __name__ == "__main__":
     arguments = Arguments.parse()
-    answer(load(arguments), arguments, torch.bfloat16)
+    answer(*load(arguments), arguments, torch.bfloat16)

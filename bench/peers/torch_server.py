@@ -23,7 +23,8 @@ def draw() -> torch.Tensor:
     return torch.randn(1, arguments.d_model, dtype=torch.bfloat16)
 
 
-layer = min(load(arguments), key=lambda variant: min(time_runs(variant, draw, 0.3)))
+variants, _ = load(arguments)
+layer = min(variants.values(), key=lambda variant: min(time_runs(variant, draw, 0.3)))
 
 
 @app.get("/v1/model")

@@ -40,7 +40,13 @@ FORMATS = {
     "q4": Format("q4_0", "q4_0", 4.5, "q4"),
     "mxfp4": Format("mxfp4", "mxfp4", 4.25, None),
     "q4_k_m": Format("q4_k", "q6_k", 5.2, None),
+    "iq3_s/iq3_xxs": Format("iq3_s", "iq3_xxs", 3.31, None),
+    "iq2_xs/iq3_xxs": Format("iq2_xs", "iq3_xxs", 2.56, None),
+    "iq2_xxs/q2_k": Format("iq2_xxs", "q2_k", 2.25, None),
 }
+
+# The formats that moed's --weights gives, and that engines other than ggml's have too.
+PLAIN_FORMATS = [name for name, chosen in FORMATS.items() if chosen.moed_weights]
 
 # GGUF's low-bit types, and their bits for each weight.
 LOW_BITS = {
@@ -170,7 +176,8 @@ def write_gguf(path: Path, shape: Shape, gate_up: str, down: str, vocabulary: in
         writer.add_token_merges([f"token {i}" for i in range(vocabulary)])
 
     router = np.random.default_rng(0).normal(0, d_model**-0.5, (experts, d_model))
-    writer.add_tensor("blk.0.ffn_gate_inp.weight", router.astype(np.float32))
+    as_trained = router.astype(np.float32).view(np.uint32) & 0xFFFF0000  # bf16, stored as F32
+    writer.add_tensor("blk.0.ffn_gate_inp.weight", as_trained.view(np.float32))
     for name, type_name, rows, cols in (
         ("gate", gate_up, d_hidden, d_model),
         ("up", gate_up, d_hidden, d_model),
