@@ -196,6 +196,16 @@ static void activations_match_their_definitions(UNUSED void **state)
     }
 }
 
+/* The largest sum of the magnitudes that share a 16-bit lane in half a step. */
+static double largest_lane_sum(const float values[STEP])
+{
+    double lanes[4] = {0};
+
+    for (size_t i = 0; i < STEP; i++)
+        lanes[i / 16 * 2 + i % 4 / 2] += fabsf(values[i]);
+    return fmax(fmax(lanes[0], lanes[1]), fmax(lanes[2], lanes[3]));
+}
+
 static void check_encoding(const struct block_ops *ops, enum operand operand, float deviation)
 {
     float values[STEP], block[STEP], top = 0;
@@ -207,7 +217,13 @@ static void check_encoding(const struct block_ops *ops, enum operand operand, fl
     ops->encode(operand, values, 1, block);
     for (size_t i = 0; i < STEP; i++) {
         const double allowed[OPERAND_COUNT] = {
-            0, fabsf(values[i]) / 256, top / 253.9, top / 239.9, top / 253.9, top / 253.9};
+            0,
+            fabsf(values[i]) / 256,
+            top / 253.9,
+            top / 239.9,
+            top / 253.9,
+            top / 253.9,
+            fmax(top / 253.9, largest_lane_sum(values) / (2 * (BOUNDED_SUM - 4.1)))};
         assert_true(fabs(decoded(operand, block, i) - values[i]) <= allowed[operand]);
     }
 

@@ -88,6 +88,9 @@ static const struct codebook codebooks[CODING_COUNT] = {
 };
 // clang-format on
 
+/* Whether level_bits is 7 above, for where C asks for a constant expression. */
+#define CODING_HAS_7_BIT_LEVELS(coding) ((coding) >= CODING_IQ2_XXS && (coding) <= CODING_IQ3_XXS)
+
 /* The number of a step's planes of indexes; 0 without a grid. */
 static ALWAYS_INLINE size_t codebook_index_planes(const struct codebook *book)
 {

@@ -132,6 +132,25 @@ static ALWAYS_INLINE float largest_magnitude(const float *values, float first_ha
     return at_least(f32_from_bits((uint32_t)largest), 0x1p-118F); /* so that 127 / it is finite */
 }
 
+/* The least value that code 127 must stand for, so that the codes keep within BOUNDED_SUM. Rounding
+ * may add a half to each of the 8 codes in a sum. */
+static ALWAYS_INLINE float least_bounded_top(const float *values)
+{
+    float largest = 0;
+
+    UNROLL
+    for (size_t first = 0; first < STEP; first += HALF_STEP) {
+        float sums[4] = {0};
+
+        UNROLL
+        for (size_t q = 0; q < HALF_STEP / 4; q++)
+            for (size_t i = 0; i < 4; i++)
+                sums[i] += fabsf(values[first + 4 * q + i]) * (127.0F / (BOUNDED_SUM - 4));
+        largest = at_least(largest, at_least(sums[0] + sums[1], sums[2] + sums[3]));
+    }
+    return largest;
+}
+
 /* Two small sums are computed in one pass, as low + 65536 * high. */
 struct two_sums {
     int32_t low, high;
@@ -149,7 +168,7 @@ static ALWAYS_INLINE int32_t narrow_correction(struct two_sums sums)
     return (int32_t)((uint16_t)(-8 * sums.low) | (uint32_t)(-8 * sums.high) << 16);
 }
 
-/* Sets the corrections of an OPERAND_I8_NARROW block, and returns the sum of its codes. */
+/* Sets the corrections of a narrow or bounded block, and returns the sum of its codes. */
 static ALWAYS_INLINE int32_t correct_narrow(const int32_t *restrict codes,
                                             struct i8_block *restrict block)
 {
@@ -207,7 +226,7 @@ static ALWAYS_INLINE void total_halves(struct i8_block *block)
 static ALWAYS_INLINE void finish_block(enum operand operand, const int32_t *restrict codes,
                                        float scale, struct i8_block *restrict block)
 {
-    int32_t sum = operand == OPERAND_I8_NARROW
+    int32_t sum = operand == OPERAND_I8_NARROW || operand == OPERAND_I8_BOUNDED
                       ? correct_narrow(codes, block)
                       : correct_wide(codes, operand == OPERAND_I8_PAIRED, block);
 
@@ -228,6 +247,8 @@ static ALWAYS_INLINE void encode_i8(enum operand operand, const float *values, s
 
     for (size_t b = 0; b < count; b++)
         tops[b] = largest_magnitude(values + b * STEP, first_half_factor);
+    for (size_t b = 0; operand == OPERAND_I8_BOUNDED && b < count; b++)
+        tops[b] = at_least(tops[b], least_bounded_top(values + b * STEP));
     for (size_t b = 0; b < count; b++) {
         float inverse = 127 / tops[b];
         for (size_t i = 0; i < STEP; i++) {

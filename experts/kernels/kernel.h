@@ -18,9 +18,10 @@ enum operand {
     OPERAND_F32,
     OPERAND_BF16,
     OPERAND_I8,
-    OPERAND_I8_PAIRED, /* see x86/zen4.c */
-    OPERAND_I8_NARROW, /* see dot_narrow.h */
-    OPERAND_I8_HALVES, /* for formats with a submin for each half of a step */
+    OPERAND_I8_PAIRED,  /* see x86/zen4.c */
+    OPERAND_I8_NARROW,  /* see dot_narrow.h */
+    OPERAND_I8_HALVES,  /* for formats with a submin for each half of a step */
+    OPERAND_I8_BOUNDED, /* OPERAND_I8_NARROW, for weights of 7 bits */
     OPERAND_COUNT,
 };
 
@@ -28,11 +29,17 @@ enum operand {
  * adding a 4-bit weight to one cannot overflow a byte. */
 enum { PAIRED_REACH = 120 };
 
+/* A narrow dot product adds codes 0 and 1 of four quads in one 16-bit lane, and codes 2 and 3 in
+ * another. In an OPERAND_I8_BOUNDED block, the magnitudes of such 8 codes add up to at most this,
+ * so that weights within +-62 cannot overflow the lane. That raises a block's scale by 1% on
+ * average. */
+enum { BOUNDED_SUM = INT16_MAX / 62 };
+
 /* 32 inputs, rounded to 8 bits: input i is scale * codes[i].
  *
  * x86's byte products need unsigned weights, so a kernel adds an offset to each weight, and starts
  * its dot product from a correction that cancels the offset. The correction is -128 times the sum
- * of the codes. In an OPERAND_I8_NARROW block it is two 16-bit numbers instead: -8 times the sum of
+ * of the codes. In a narrow or bounded block it is two 16-bit numbers instead: -8 times the sum of
  * codes 0 and 1 of every quad, and the same for codes 2 and 3.
  */
 struct i8_block {

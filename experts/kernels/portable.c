@@ -5,7 +5,7 @@
 #define FLOAT_DEPTH  4
 #define FLOAT_TOKENS 2
 #define INT_WIDTH    1
-#define INT_TOKENS   2
+#define INT_TOKENS   1
 
 #include "experts/kernels/vector.h"
 

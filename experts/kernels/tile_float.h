@@ -100,10 +100,10 @@ static ALWAYS_INLINE void float_step_alone(struct float_step step, const struct 
         store_floats(out + v * LANES, sums[v]);
 }
 
-/* Multiplies a step by any number of tokens, a patch at a time, and adds the results to sums. It
- * also prefetches a later step. */
+/* Multiplies a step by any number of tokens, at_once of them and one patch at a time, and adds the
+ * results to sums. It also prefetches a later step. */
 static ALWAYS_INLINE void float_step(struct float_step step, const struct step_cursor *at,
-                                     float *sums, size_t tokens)
+                                     float *sums, size_t tokens, size_t at_once)
 {
     const uint32_t *x = (const void *)at->x;
 
@@ -116,9 +116,8 @@ static ALWAYS_INLINE void float_step(struct float_step step, const struct step_c
             size_t t = 0;
 
             float_decode(&patch, step, word, v);
-            for (; t + FLOAT_TOKENS <= tokens; t += FLOAT_TOKENS)
-                float_multiply(&patch, x + t * FLOAT_WORDS + word, out + t * PANEL_ROWS,
-                               FLOAT_TOKENS);
+            for (; at_once > 1 && t + at_once <= tokens; t += at_once)
+                float_multiply(&patch, x + t * FLOAT_WORDS + word, out + t * PANEL_ROWS, at_once);
             for (; t < tokens; t++)
                 float_multiply(&patch, x + t * FLOAT_WORDS + word, out + t * PANEL_ROWS, 1);
         }
@@ -156,16 +155,18 @@ static ALWAYS_INLINE void float_tile(const struct tile tile, const struct format
         struct float_step step = {f, at.header, at.step, NULL};
         const uint8_t *spill = f->coding == CODING_BF12 ? bf12_spill(at.header) : NULL;
 
-        /* float_step is inlined twice, so that the usual copy has no test for a spill. */
+        /* float_step is inlined for each case, so that the usual ones have no test for a spill. */
         if (spill) {
             /* Spills were handed out in order, so the next one tends to follow this one. */
             prefetch(spill + BF12_SPILL_BYTES, BF12_SPILL_BYTES);
             step.spill = spill;
-            float_step(step, &at, sums, tile.tokens);
+            float_step(step, &at, sums, tile.tokens, 1);
         } else if (tile.tokens == 1) {
             float_step_alone(step, &at, sums);
+        } else if (too_few_to_interleave(tile.tokens)) {
+            float_step(step, &at, sums, tile.tokens, 1);
         } else {
-            float_step(step, &at, sums, tile.tokens);
+            float_step(step, &at, sums, tile.tokens, FLOAT_TOKENS);
         }
         if (f->scale && (cursor_between_groups(&at, &tile, f) || at.rest == tile.end))
             close_group(&tile, at.header, sums);

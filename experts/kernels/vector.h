@@ -21,6 +21,14 @@ enum { LANES = VECTOR_BYTES / 4, PANEL_VECTORS = PANEL_ROWS / LANES };
 /* Enough independent sums to keep any CPU's multipliers busy, and few enough for its registers. */
 enum { PEAK_CHAINS = VECTOR_BYTES == 64 ? 24 : 12 };
 
+/* Whether a tile is faster in a loop that takes one token at a time. With AVX2's 16 registers, a
+ * second loop that interleaves tokens spills part of each patch, and it takes 9 tokens to repay
+ * that. */
+static ALWAYS_INLINE bool too_few_to_interleave(size_t tokens)
+{
+    return VECTOR_BYTES == 32 && tokens > 0 && tokens < 9;
+}
+
 /* Keeps a vector in a register, and the compiler from knowing its value. */
 #if defined(__x86_64__)
 #define OPAQUE(vector) __asm__ volatile("" : "+v"(vector))

@@ -2,6 +2,7 @@
 /* CFLAGS: -mavx2 -mfma -mf16c */
 #define ISA_NAME    "avx2"
 #define INT_OPERAND OPERAND_I8_NARROW
+#define INT_TOKENS  3
 #define INT_WIDTH   1
 
 #include "experts/kernels/x86/avx2.h"

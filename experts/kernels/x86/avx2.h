@@ -4,7 +4,6 @@
 #define VECTOR_BYTES 32
 #define FLOAT_DEPTH  4 /* 8 registers of weights, and 6 of sums */
 #define FLOAT_TOKENS 3
-#define INT_TOKENS   4
 
 #include <immintrin.h>
 

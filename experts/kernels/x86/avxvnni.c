@@ -2,6 +2,7 @@
 /* CFLAGS: -mavx2 -mfma -mf16c -mavxvnni */
 #define ISA_NAME    "avxvnni"
 #define INT_OPERAND OPERAND_I8
+#define INT_TOKENS  4
 #define INT_WIDTH   2 /* weights spill, but that takes fewer loads than broadcasting x twice */
 
 #include "experts/kernels/x86/avx2.h"
