@@ -15,5 +15,17 @@ survey: all llama-plugin $(BUILD)/bench/survey/calls $(VENV)/bin/uv ## Time ever
 	PYTHONPATH=bench:python:$(LLAMA_CPP)/gguf-py $(VENV)/bin/python -m survey --build $(BUILD) \
 	    --llama-bin $(LLAMA_BIN) $(ARGS)
 
-.PHONY: bench survey
--include $(wildcard $(BUILD)/bench/survey/*.d)
+bench-neighbours: all $(VENV)/bin/uv ## Time one token beside busy processes and a second daemon
+	$(PIP_INSTALL) numpy
+	$(VENV)/bin/python bench/neighbours.py --moed $(BUILD)/moed $(ARGS)
+
+REPLAYED := team_work team_run team_job_threads
+
+$(BUILD)/bench/replay: $(BUILD)/bench/replay.o $(BUILD)/libmoed.a
+	$(call link,$(REPLAYED:%=-Xlinker --wrap=%))
+
+replay: $(BUILD)/bench/replay ## Simulate batches on 16 to 192 threads; needs 9 GiB of memory
+	$< $(ARGS)
+
+-include $(wildcard $(BUILD)/bench/*.d $(BUILD)/bench/survey/*.d)
+.PHONY: bench bench-neighbours replay survey

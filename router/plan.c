@@ -32,7 +32,8 @@ void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, 
     plan->bundle_count = 0;
     for (uint32_t e = 0; e < experts; e++) {
         uint32_t count = places[e];
-        add_bundles(plan, e, first, count);
+        if (count > 0)
+            add_bundles(plan, e, first, count);
         places[e] = first;
         first += count;
     }

@@ -27,6 +27,14 @@ static inline size_t pairs_per_token(const struct layer *layer, const struct moe
     return span->y ? span->top_k + runs_shared(layer, span) : 0;
 }
 
+/* An expert of the same shape as a bundle's. Serial code asks this, because reading each expert's
+ * own description would cost the leader a cache miss for every bundle. */
+static inline const struct expert *bundle_shape(const struct layer *layer,
+                                                const struct bundle *bundle)
+{
+    return bundle->expert < layer->rule.experts ? layer->experts : &layer->shared;
+}
+
 static inline struct worker batch_worker(const struct batch *batch, struct seat seat)
 {
     return (struct worker){batch->layer,      batch->ws, &batch->ws->scratch[seat.number],

@@ -45,6 +45,15 @@ static size_t up_steps(const struct expert *expert)
     return matrix_steps(&expert->up.matrix) * (has_matrix(&expert->gate) ? 2 : 1);
 }
 
+/* The bytes for one token's hidden values in any expert of this one's shape. Where there are
+ * several, their formats may differ, and so may their operands. */
+static size_t hidden_room(const struct batch *batch, const struct expert *shape)
+{
+    return shape == batch->layer->experts && batch->layer->rule.experts > 1
+               ? batch->ws->routed_hidden
+               : hidden_bytes(batch->ws->isa, shape);
+}
+
 /* Groups the pairs into bundles, gives each bundle room for its hidden values, and schedules gate
  * and up. */
 static void plan_experts(const struct batch *batch)
@@ -55,10 +64,10 @@ static void plan_experts(const struct batch *batch)
     start_bundle_schedule(ws, &batch->layer->experts->up.matrix, batch->pairs);
     for (size_t b = 0, offset = 0; b < ws->plan.bundle_count; b++) {
         const struct bundle *bundle = &ws->plan.bundles[b];
-        const struct expert *expert = layer_expert(batch->layer, bundle->expert);
+        const struct expert *expert = bundle_shape(batch->layer, bundle);
 
         ws->hidden_offsets[b] = offset;
-        offset += bundle->count * hidden_bytes(ws->isa, expert);
+        offset += bundle->count * hidden_room(batch, expert);
         schedule_add(&ws->schedule, matrix_panels(&expert->up.matrix),
                      panel_cost(up_steps(expert), bundle->count));
     }

@@ -11,8 +11,8 @@
 #include <string.h>
 
 /* Costs, in the unit of schedule.h: of storing one panel of a pair's output and reading it back on
- * another core, and of one more wait for the team. */
-enum { STORE_COST = 4, WAIT_COST = 1024 };
+ * another core, of starting on a bundle's weights, and of one more wait for the team. */
+enum { STORE_COST = 4, START_COST = 128, WAIT_COST = 1024 };
 
 static size_t column_panels(const struct batch *batch)
 {
@@ -22,7 +22,7 @@ static size_t column_panels(const struct batch *batch)
 /* The cost of one panel of a bundle's down matrix. */
 static size_t down_cost(const struct batch *batch, const struct bundle *bundle)
 {
-    return panel_cost(matrix_steps(&layer_expert(batch->layer, bundle->expert)->down.matrix),
+    return panel_cost(matrix_steps(&bundle_shape(batch->layer, bundle)->down.matrix),
                       bundle->count);
 }
 
@@ -201,7 +201,8 @@ static void merge_spread(struct batch *batch)
 }
 
 /* Whether spreading should be quicker. By columns, some threads idle while others take one panel
- * more, and each thread reads all the hidden values, at about half a unit of cost for a step. */
+ * more, and each thread starts on every bundle and reads all the hidden values, at about half a
+ * unit of cost for a step. */
 static bool spreading_pays(const struct batch *batch)
 {
     const struct plan *plan = &batch->ws->plan;
@@ -214,7 +215,8 @@ static bool spreading_pays(const struct batch *batch)
     for (size_t b = 0; b < plan->bundle_count; b++)
         column_cost += down_cost(batch, &plan->bundles[b]);
     return (column_cost + batch->pairs * STORE_COST) * panels / threads + WAIT_COST <
-           column_cost * divide_up(panels, threads) + hidden_steps / 2;
+           column_cost * divide_up(panels, threads) + plan->bundle_count * START_COST +
+               hidden_steps / 2;
 }
 
 void merge_experts(struct batch *batch)

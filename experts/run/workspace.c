@@ -216,6 +216,7 @@ void workspace_use(struct workspace *workspace, const struct demands *demands)
 {
     workspace->isa = demands->isa;
     workspace->operands = demands->operands;
+    workspace->routed_hidden = demands->routed_hidden;
 }
 
 struct batch_limit workspace_limit(const struct workspace *workspace)

@@ -11,6 +11,9 @@
 /* The router takes a batch at most this many tokens at a time. */
 enum { ROUTER_TOKENS = 24 };
 
+/* The pairs of a token or two. */
+enum { FEW_PAIRS = 20 };
+
 /* The cost of encoding one step of a token, in the unit of schedule.h. */
 enum { ENCODE_COST = 4 };
 
@@ -52,8 +55,8 @@ struct workspace {
     struct team *team;
     size_t batches; /* run so far, so that a thread can tell that what it gathered is out of date */
     struct batch_limit limit;
-    size_t bytes, hidden_bytes; /* of the whole workspace, and of its hidden array */
-    size_t operands; /* a bit for each operand in which the running layer takes a token */
+    size_t bytes, hidden_bytes;     /* of the whole workspace, and of its hidden array */
+    size_t operands, routed_hidden; /* as in the running layer's demands */
 
     struct place *places;           /* [token] */
     struct pair *in_order;          /* [token]: pairs that name each token once, for the router */
@@ -88,15 +91,13 @@ static inline bool workspace_pauses(const struct workspace *ws, size_t tokens)
 
 /* Empties the workspace's schedule, for matrices like `divided` that the plan's bundles multiply.
  *
- * With hardly more pairs than bundles, gathering a bundle's tokens again costs nothing. So every 4
- * threads get a band of their own, and a row is read by the same cores whichever experts are
- * chosen. That lets moed_warm put it into the right cache. Otherwise there is a band for each NUMA
- * node. */
+ * For a token or two, every 8 threads get a band of their own. A row is then read by the same cores
+ * whichever experts are chosen, which lets moed_warm put it into the right cache. A larger batch
+ * has only a band for each NUMA node, since narrow tasks gather their tokens more often. */
 static inline void start_bundle_schedule(struct workspace *ws, const struct matrix *divided,
                                          size_t pairs)
 {
-    schedule_start(&ws->schedule, divided,
-                   pairs <= 2 * ws->plan.bundle_count ? team_job_threads(ws->team) / 4 : 1);
+    schedule_start(&ws->schedule, divided, pairs <= FEW_PAIRS ? team_job_threads(ws->team) / 8 : 1);
 }
 
 /* Runs the workspace's schedule as a phase. `run` gets its tasks from schedule_tasks. */
