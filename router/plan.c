@@ -7,13 +7,15 @@
 
 size_t plan_most_bundles(size_t pair_count, unsigned experts)
 {
-    return min_size(pair_count, experts) + pair_count / BUNDLE_TOKENS;
+    return min_size(pair_count, experts) + pair_count / FINE_BUNDLE_TOKENS;
 }
 
-/* Cuts one expert's count pairs, from index first on, into the fewest equal bundles. */
-static void add_bundles(struct plan *plan, uint32_t expert, uint32_t first, uint32_t count)
+/* Cuts one expert's count pairs, from index first on, into the fewest equal bundles of at most
+ * `most` pairs. */
+static void add_bundles(struct plan *plan, uint32_t expert, uint32_t first, uint32_t count,
+                        size_t most)
 {
-    for (uint32_t left = (uint32_t)divide_up(count, BUNDLE_TOKENS); left > 0; left--) {
+    for (uint32_t left = (uint32_t)divide_up(count, most); left > 0; left--) {
         uint32_t share = count / left;
         plan->bundles[plan->bundle_count++] = (struct bundle){expert, first, share};
         first += share;
@@ -21,8 +23,10 @@ static void add_bundles(struct plan *plan, uint32_t expert, uint32_t first, uint
     }
 }
 
-void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, unsigned experts)
+void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, unsigned experts,
+                size_t wanted_tokens)
 {
+    const size_t most = min_size(max_size(wanted_tokens, FINE_BUNDLE_TOKENS), BUNDLE_TOKENS);
     uint32_t places[MAX_EXPERTS + 1], first = 0;
 
     memset(places, 0, experts * sizeof *places);
@@ -33,7 +37,7 @@ void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, 
     for (uint32_t e = 0; e < experts; e++) {
         uint32_t count = places[e];
         if (count > 0)
-            add_bundles(plan, e, first, count);
+            add_bundles(plan, e, first, count, most);
         places[e] = first;
         first += count;
     }

@@ -11,14 +11,15 @@ struct pair {
     uint32_t index; /* its place among the pairs before plan_build sorts them */
 };
 
-/* Consecutive pairs of one expert. An expert with more than BUNDLE_TOKENS has several. */
+/* Consecutive pairs of one expert. An expert with many tokens has several. */
 struct bundle {
     uint32_t expert, first, count;
 };
 
 /* The most tokens in a bundle, which bounds each thread's scratch memory. With this many tokens,
- * reading the expert's weights again for the next bundle costs next to nothing. */
-enum { BUNDLE_TOKENS = 256 };
+ * reading the expert's weights again for the next bundle costs next to nothing. A large team
+ * needs finer work, and may lower the limit as far as FINE_BUNDLE_TOKENS. */
+enum { BUNDLE_TOKENS = 256, FINE_BUNDLE_TOKENS = 64 };
 
 struct plan {
     struct pair *pairs;     /* by expert, then in the order given */
@@ -30,5 +31,7 @@ struct plan {
 size_t plan_most_bundles(size_t pair_count, unsigned experts);
 
 /* Sorts the pairs by expert into plan->pairs, with a stable counting sort, and cuts them into
- * plan->bundles. Every pair's expert is below `experts`, which is at most MAX_EXPERTS + 1. */
-void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, unsigned experts);
+ * plan->bundles. Every pair's expert is below `experts`, which is at most MAX_EXPERTS + 1. A bundle
+ * has at most wanted_tokens, once that is brought within the two limits above. */
+void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, unsigned experts,
+                size_t wanted_tokens);

@@ -186,11 +186,12 @@ static void check_plan(const struct pair *pairs, size_t count, unsigned experts)
     struct plan plan = {sorted, bundles, 0};
     size_t at = 0;
 
-    plan_build(&plan, pairs, count, experts);
+    const size_t wanted = random_below(2 * BUNDLE_TOKENS);
+    plan_build(&plan, pairs, count, experts, wanted);
     assert_true(plan.bundle_count <= plan_most_bundles(count, experts));
     for (const struct bundle *b = bundles; b < bundles + plan.bundle_count; b++) {
         assert_int_equal(b->first, at);
-        assert_in_range(b->count, 1, BUNDLE_TOKENS);
+        assert_in_range(b->count, 1, min_size(max_size(wanted, FINE_BUNDLE_TOKENS), BUNDLE_TOKENS));
         for (; at < b->first + b->count; at++) {
             assert_int_equal(sorted[at].expert, b->expert);
             assert_memory_equal(&sorted[at], &pairs[sorted[at].token], sizeof *pairs);

@@ -60,7 +60,8 @@ static void plan_experts(const struct batch *batch)
 {
     struct workspace *ws = batch->ws;
 
-    plan_build(&ws->plan, ws->pairs, batch->pairs, batch->layer->rule.experts + 1);
+    plan_bundles(ws, batch->pairs, batch->layer->rule.experts + 1,
+                 &batch->layer->experts->up.matrix);
     start_bundle_schedule(ws, &batch->layer->experts->up.matrix, batch->pairs);
     for (size_t b = 0, offset = 0; b < ws->plan.bundle_count; b++) {
         const struct bundle *bundle = &ws->plan.bundles[b];

@@ -12,7 +12,7 @@
 
 /* Costs, in the unit of schedule.h: of storing one panel of a pair's output and reading it back on
  * another core, of starting on a bundle's weights, and of one more wait for the team. */
-enum { STORE_COST = 4, START_COST = 128, WAIT_COST = 1024 };
+enum { STORE_COST = 4, START_COST = 128, WAIT_COST = 1536 };
 
 static size_t column_panels(const struct batch *batch)
 {

@@ -51,7 +51,7 @@ static void plan_pass(const struct pass *pass)
     for (uint32_t i = 0; i < pass->pairs; i++)
         ws->pairs[i] = (struct pair){
             .expert = experts ? (uint32_t)experts[pass->first_pair + i] : 0, .index = i};
-    plan_build(&ws->plan, ws->pairs, pass->pairs, pass->layer->rule.experts);
+    plan_bundles(ws, pass->pairs, pass->layer->rule.experts, pass->shape);
     start_bundle_schedule(ws, pass->shape, pass->pairs);
     for (size_t b = 0; b < ws->plan.bundle_count; b++)
         schedule_add(&ws->schedule, panels, panel_cost(steps, ws->plan.bundles[b].count));

@@ -89,6 +89,16 @@ static inline bool workspace_pauses(const struct workspace *ws, size_t tokens)
            !team_in_interlude(ws->team);
 }
 
+/* Groups the first so many of the workspace's pairs into bundles, for matrices of this shape. One
+ * panel of one bundle is the smallest task, so bundles are kept small enough for each thread to get
+ * about 16 of those. */
+static inline void plan_bundles(struct workspace *ws, size_t pairs, unsigned experts,
+                                const struct matrix *shape)
+{
+    plan_build(&ws->plan, ws->pairs, pairs, experts,
+               pairs * matrix_panels(shape) / (16 * (size_t)team_job_threads(ws->team)));
+}
+
 /* Empties the workspace's schedule, for matrices like `divided` that the plan's bundles multiply.
  *
  * For a token or two, every 8 threads get a band of their own. A row is then read by the same cores
