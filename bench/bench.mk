@@ -19,6 +19,10 @@ bench-neighbours: all $(VENV)/bin/uv ## Time one token beside busy processes and
 	$(PIP_INSTALL) numpy
 	$(VENV)/bin/python bench/neighbours.py --moed $(BUILD)/moed $(ARGS)
 
+bench-streams: all $(VENV)/bin/uv ## Time streams of MODEL=...: in step, beside a prefill, looking ahead
+	$(PIP_INSTALL) numpy ml_dtypes safetensors
+	$(VENV)/bin/python bench/streams.py $(MODEL) --build $(BUILD) $(ARGS)
+
 REPLAYED := team_work team_run team_job_threads
 
 $(BUILD)/bench/replay: $(BUILD)/bench/replay.o $(BUILD)/libmoed.a
@@ -28,4 +32,4 @@ replay: $(BUILD)/bench/replay ## Simulate batches on 16 to 192 threads; needs 9 
 	$< $(ARGS)
 
 -include $(wildcard $(BUILD)/bench/*.d $(BUILD)/bench/survey/*.d)
-.PHONY: bench bench-neighbours replay survey
+.PHONY: bench bench-neighbours bench-streams replay survey

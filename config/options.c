@@ -36,6 +36,8 @@ static const struct option rows[] = {
     {"max-batch-tokens", "N", SERVE | INSPECT, NULL,
      "tokens in one pass over the weights (default: 512 to 2048)",
      NUMBER(max_batch_tokens, 1, MOED_MAX_BATCH_TOKENS)},
+    {"no-look-ahead", "", SERVE, NULL,
+     "do not read a stream's likely next experts while it pauses", SWITCH(no_look_ahead)},
 
     {"name", "NAME", SERVE, NULL, "what to call the model (default: from MODEL)", TEXT(name)},
     {"host", "ADDRESS", SERVE, "127.0.0.1", "IPv4 or IPv6 address to listen on", TEXT(host)},

@@ -21,6 +21,7 @@ struct options {
     struct moed_options engine;
     unsigned threads;          /* at least 1 */
     unsigned max_batch_tokens; /* 0 if not given: the model's shape decides */
+    bool no_look_ahead;
 
     const char *name; /* NULL, or a short line of UTF-8 that replaces the model's name */
     const char *host, *unix_path;

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/random.h"
 #include "base/workers.h"
 #include "server/work/batcher.h"
@@ -16,8 +17,19 @@
 enum { WIDTH = 3, MAX_TOKENS = 50, MAX_TOP_K = 5, OVERFLOWS = -1 };
 
 enum { BATCH_TOKENS = 16, BATCH_PAIRS = 2 * BATCH_TOKENS };
-static const struct moed_layer_info layers[] = {{.index = 0, .d_model = WIDTH, .top_k = 2},
-                                                {.index = 1, .d_model = WIDTH, .top_k = 1}};
+static const struct moed_layer_info layers[] = {
+    {.index = 0, .experts = 8, .top_k = 2, .d_model = WIDTH, .d_hidden = 1},
+    {.index = 1, .experts = 8, .top_k = 1, .d_model = WIDTH, .d_hidden = 1},
+};
+static const struct moed_model_info model = {.layers = layers, .layer_count = COUNT_OF(layers)};
+
+/* A test's one thread moves this clock. Each batch takes a millisecond. */
+static double virtual_seconds;
+
+static double virtual_clock(void)
+{
+    return virtual_seconds;
+}
 
 struct sample_job {
     struct job job;
@@ -31,7 +43,8 @@ struct sample_job {
 
 /* What the batches were like. */
 struct record {
-    size_t batches, last_tokens, last_spans, broken;
+    size_t last_tokens, last_spans, broken;
+    struct batcher *interludes; /* NULL, or the batcher to call in the middle of each batch */
 };
 
 static bool is_gone(struct job *job)
@@ -58,17 +71,29 @@ static struct job *prepare(struct sample_job *s, size_t layer, size_t tokens, un
     return &s->job;
 }
 
-static void run(void *context, const struct moed_layer_info *layer, struct moed_span *spans,
-                size_t count)
+static void count(void *context, const struct layer_batch *batch)
+{
+    struct record *record = context;
+
+    record->last_spans = batch->count;
+    record->last_tokens = 0;
+    for (size_t i = 0; i < batch->count; i++)
+        record->last_tokens += batch->spans[i].tokens;
+}
+
+static void run(void *context, const struct layer_batch *batch)
 {
     struct record *record = context;
     size_t tokens = 0, pairs = 0;
 
-    for (struct moed_span *span = spans; span < spans + count; span++) {
+    virtual_seconds += 0.001;
+    if (record->interludes)
+        batcher_run(record->interludes, &(struct batch_runner){run, count, record});
+    for (struct moed_span *span = batch->spans; span < batch->spans + batch->count; span++) {
         span->overflow = span->tokens;
         for (size_t t = 0; t < span->tokens; t++, tokens++, pairs += span->top_k) {
             const float *x = span->x + t * WIDTH;
-            record->broken += x[0] != (float)layer->index;
+            record->broken += x[0] != (float)batch->layer->index;
             span->overflow = x[1] == OVERFLOWS ? t : span->overflow;
             span->weights[t * span->top_k] = x[1];
             span->experts[t * span->top_k] = (int32_t)x[1];
@@ -76,9 +101,6 @@ static void run(void *context, const struct moed_layer_info *layer, struct moed_
         }
     }
     record->broken += tokens == 0 || tokens > BATCH_TOKENS || pairs > BATCH_PAIRS;
-    record->batches++;
-    record->last_tokens = tokens;
-    record->last_spans = count;
 }
 
 static bool ran_once(const struct sample_job *s)
@@ -101,8 +123,7 @@ static void expect_batch(struct batcher *b, size_t spans, size_t tokens)
 {
     struct record record = {0};
 
-    batcher_run(b, run, &record);
-    batcher_settle(b);
+    batcher_run(b, &(struct batch_runner){run, count, &record});
     assert_int_equal(record.broken, 0);
     assert_int_equal(record.last_spans, spans);
     assert_int_equal(record.last_tokens, tokens);
@@ -110,17 +131,17 @@ static void expect_batch(struct batcher *b, size_t spans, size_t tokens)
 
 static void a_batch_takes_all_that_waits_for_its_layer(void **state)
 {
-    struct batcher *b = batcher_create(1000, BATCH_TOKENS);
+    struct batcher *b = batcher_create(&model, 1000, BATCH_TOKENS, virtual_clock);
     static struct sample_job s[5];
 
     (void)state;
     submit(b, prepare(&s[0], 1, 2, 1));
     submit(b, prepare(&s[1], 0, 3, 2));
     submit(b, prepare(&s[2], 1, 7, 1));
-    submit(b, prepare(&s[3], 1, 10, 1));
-    expect_batch(b, 3, 16);
+    submit(b, prepare(&s[3], 1, 10, 1)); /* does not fit, and a short job is never cut */
+    expect_batch(b, 2, 9);
     expect_batch(b, 1, 3);
-    expect_batch(b, 1, 3);
+    expect_batch(b, 1, 10);
     submit(b, prepare(&s[4], 0, 8, 5)); /* here the pairs run out first */
     expect_batch(b, 1, 6);
     expect_batch(b, 1, 2);
@@ -130,27 +151,64 @@ static void a_batch_takes_all_that_waits_for_its_layer(void **state)
     batcher_destroy(b);
 }
 
-static void a_short_job_waits_for_one_slice(void **state)
+static void long_jobs_take_turns_by_slices(void **state)
 {
-    struct batcher *b = batcher_create(1000, BATCH_TOKENS);
-    static struct sample_job longest, shortest;
+    struct batcher *b = batcher_create(&model, 1000, BATCH_TOKENS, virtual_clock);
+    static struct sample_job s[3];
 
     (void)state;
-    submit(b, prepare(&longest, 0, 50, 2));
-    for (size_t slice = 0; slice < 3; slice++) {
-        submit(b, prepare(&shortest, slice % 2, 1, 1));
-        expect_batch(b, 1, 16);
-        expect_batch(b, 1, 1);
-        assert_true(ran_once(&shortest));
-    }
-    expect_batch(b, 1, 2);
+    submit(b, prepare(&s[0], 0, 36, 2));
+    submit(b, prepare(&s[1], 1, 18, 1));
+    submit(b, prepare(&s[2], 1, 10, 1)); /* short, but large enough to share the last one's pass */
+    expect_batch(b, 1, 16);
+    expect_batch(b, 1, 16);
+    expect_batch(b, 2, 12);
+    assert_true(ran_once(&s[1]) && ran_once(&s[2]));
+    expect_batch(b, 1, 16);
+    expect_batch(b, 1, 4);
+    assert_true(ran_once(&s[0]));
+    batcher_destroy(b);
+}
+
+/* A long batch of 3 ms, during which a short job arrives and gets a chance to run. */
+struct interrupted_batch {
+    struct record record;
+    struct batcher *batcher;
+    struct sample_job *newcomer;
+};
+
+static void run_interrupted(void *context, const struct layer_batch *batch)
+{
+    struct interrupted_batch *it = context;
+
+    virtual_seconds += 0.002;
+    submit(it->batcher, prepare(it->newcomer, 0, 1, 2));
+    assert_true(batcher_run(it->batcher, &(struct batch_runner){run, count, &it->record}));
+    assert_true(ran_once(it->newcomer));
+    run(&it->record, batch);
+}
+
+static void an_interlude_counts_as_waiting_for_the_long_job(void **state)
+{
+    struct batcher *b = batcher_create(&model, 1000, BATCH_TOKENS, virtual_clock);
+    static struct sample_job longest, shortest;
+    struct interrupted_batch it = {.batcher = b, .newcomer = &shortest};
+
+    (void)state;
+    submit(b, prepare(&longest, 0, 32, 2));
+    while (batcher_run(b, &(struct batch_runner){run_interrupted, count, &it}))
+        continue;
     assert_true(ran_once(&longest));
+    assert_float_equal(longest.job.compute_seconds, 0.006, 1e-6);
+    assert_float_equal(longest.job.queue_seconds, 0.002, 1e-6);
+    assert_float_equal(shortest.job.compute_seconds, 0.001, 1e-6);
+    assert_float_equal(shortest.job.queue_seconds, 0, 1e-6);
     batcher_destroy(b);
 }
 
 static void the_queue_is_bounded_and_leaves_room_beside_the_longest(void **state)
 {
-    struct batcher *b = batcher_create(40, BATCH_TOKENS);
+    struct batcher *b = batcher_create(&model, 40, BATCH_TOKENS, virtual_clock);
     static struct sample_job s[4];
     struct error err;
 
@@ -171,7 +229,7 @@ static void the_queue_is_bounded_and_leaves_room_beside_the_longest(void **state
 
 static void a_failed_job_gives_up_its_other_slices(void **state)
 {
-    struct batcher *b = batcher_create(1000, BATCH_TOKENS);
+    struct batcher *b = batcher_create(&model, 1000, BATCH_TOKENS, virtual_clock);
     static struct sample_job overflowing, left;
 
     (void)state;
@@ -185,7 +243,7 @@ static void a_failed_job_gives_up_its_other_slices(void **state)
     assert_true(overflowing.status == ERR_OVERFLOW && overflowing.job.span.overflow == 20);
 
     left.gone = true;
-    usleep(10 * 1000); /* only a job that has waited is asked */
+    virtual_seconds += 0.01; /* only a job that has waited is asked */
     expect_batch(b, 0, 0);
     assert_true(left.done_count == 1 && left.status == ERR_CANCELLED);
     assert_int_equal(batcher_queued(b), 0);
@@ -253,13 +311,11 @@ static void *be_client(void *context)
 
 static void *compute(void *batcher)
 {
-    struct record record = {0};
+    struct record record = {.interludes = batcher};
 
-    while (!batcher_closed(batcher)) {
-        batcher_run(batcher, run, &record);
-        batcher_settle(batcher);
-        batcher_await(batcher, 20e-6);
-    }
+    while (!batcher_closed(batcher))
+        if (!batcher_run(batcher, &(struct batch_runner){run, count, &record}))
+            batcher_await(batcher);
     return record.broken ? batcher : NULL;
 }
 
@@ -267,7 +323,7 @@ static void every_job_is_done_once_whenever_it_closes(void **state)
 {
     (void)state;
     for (uint64_t round = 0; round < 10; round++) {
-        struct batcher *b = batcher_create(200, BATCH_TOKENS);
+        struct batcher *b = batcher_create(&model, 200, BATCH_TOKENS, clock_now);
         struct workers *workers = workers_start(2);
         struct budget *budget = budget_create(2 << 20);
         struct client clients[6];
@@ -378,7 +434,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_batch_takes_all_that_waits_for_its_layer),
-        cmocka_unit_test(a_short_job_waits_for_one_slice),
+        cmocka_unit_test(long_jobs_take_turns_by_slices),
+        cmocka_unit_test(an_interlude_counts_as_waiting_for_the_long_job),
         cmocka_unit_test(the_queue_is_bounded_and_leaves_room_beside_the_longest),
         cmocka_unit_test(a_failed_job_gives_up_its_other_slices),
         cmocka_unit_test(every_job_is_done_once_whenever_it_closes),

@@ -378,11 +378,39 @@ static void uploads_that_outgrow_the_budget_together_do_not_all_fail(void **stat
     daemon_stop(moed);
 }
 
+/* With batches this large, the long request is one batch, and only an interlude can get ahead. */
+static void a_short_request_runs_in_the_middle_of_a_long_batch(void **state)
+{
+    struct daemon *moed = daemon_start(LIST(SLOW_MODEL, "--max-batch-tokens", "2048"));
+    struct answer alone = wire_finish(wire_post_slow(moed, "/v1/layers/1/forward", 1));
+    bool got_ahead = false;
+
+    (void)state;
+    for (int attempt = 0; attempt < 20 && !got_ahead; attempt++) {
+        int fd = wire_post_slow(moed, FORWARD, 2048);
+        size_t answered = 0;
+        for (; !wire_readable(fd, 0); answered++)
+            assert_same(wire_finish(wire_post_slow(moed, "/v1/layers/1/forward", 1)), alone);
+
+        /* The long request has waited for the interludes, and for nothing else. */
+        struct answer answer = wire_finish(fd);
+        char *end;
+        double waited = strtod(strstr(answer.head, "queue;dur=") + strlen("queue;dur="), &end);
+        double computed = strtod(end + strlen(", compute;dur="), NULL);
+        got_ahead = answered > 20 && waited > computed / 20;
+        assert_answer(answer, 200, "");
+    }
+    assert_true(got_ahead);
+    answer_free(alone);
+    daemon_stop(moed);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_client_can_read_its_413),
         cmocka_unit_test(too_much_work_gets_413),
+        cmocka_unit_test(a_short_request_runs_in_the_middle_of_a_long_batch),
         cmocka_unit_test(the_stated_limits_fit_the_budget),
         cmocka_unit_test(uploads_stay_inside_the_budget),
         cmocka_unit_test(many_connections_are_all_answered),

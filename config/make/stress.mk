@@ -21,7 +21,7 @@ sigterms: ## Stop a loaded daemon at random moments, SIGTERMS=100 times
 # ThreadSanitizer cannot see the barriers inside an OpenMP runtime, and would report races across
 # each of them. Archer, a tool that comes with Clang's runtime, tells it where they are. setarch -R
 # turns off address randomization, of which some kernels use more bits than ThreadSanitizer allows.
-RACE_TESTS ?= team batcher $(filter library_%,$(TESTS)) api experts inference stats serving overload shutdown unread_log keys
+RACE_TESTS ?= team batcher look_ahead $(filter library_%,$(TESTS)) api experts inference stats serving overload shutdown unread_log keys
 
 race: test-packages ## Run the daemon's and the library's tests under ThreadSanitizer
 	$(REQUIRE) clang libclang-rt-dev libomp-dev

@@ -36,7 +36,7 @@ static void warm_rows(struct warming *warming, struct seat seat, const struct ma
     for (size_t p = item_at(from, matrix_panels(m)); p < end && !should_stop(warming, seat); p++) {
         const uint8_t *panel = matrix_panel(m, p);
         for (size_t at = 0; at < m->panel_bytes; at += CACHE_LINE)
-            __builtin_prefetch(panel + at, 0, 2);
+            (void)*(const volatile uint8_t *)(panel + at); /* a CPU drops prefetches when busy */
     }
 }
 

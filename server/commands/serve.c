@@ -27,7 +27,7 @@ static const unsigned settle_microseconds = 50000; /* for requests in transit to
 struct serving {
     struct service service;
     struct listener listener;
-    struct moed_workspace *workspace;
+    struct compute compute;
     struct http *http;
     struct spool *demo_output; /* stdout, which nobody may be reading; NULL if it is not used */
 
@@ -64,7 +64,8 @@ static enum status open_port(struct serving *d, struct error *err)
     const struct options *options = service->options;
 
     service->budget = budget_create(service->limits.buffer_bytes);
-    service->batcher = batcher_create(options->max_queue_tokens, service->limits.batch_tokens);
+    service->batcher = batcher_create(service->model, options->max_queue_tokens,
+                                      service->limits.batch_tokens, clock_now);
     service->workers = workers_start(options->threads);
     service->stats = stats_create(service->model);
     if (!service->budget || !service->batcher || !service->workers || !service->stats)
@@ -104,6 +105,24 @@ static void log_numa(struct moed_numa numa)
         log_line(LOG_INFO, "each matrix is shared among %u NUMA nodes", numa.nodes);
 }
 
+/* Makes the workspace and, unless it is turned off, the look-ahead. */
+static enum status prepare_to_compute(struct serving *d, struct error *err)
+{
+    struct service *service = &d->service;
+    struct compute *compute = &d->compute;
+    const unsigned threads = service->options->threads;
+
+    *compute = (struct compute){service->batcher, .stats = service->stats};
+    TRY(moed_workspace_create(service->engine, threads, service->limits.batch_tokens,
+                              &compute->workspace, err->message));
+    TRY(compute_prepare(compute, err));
+    if (service->options->no_look_ahead)
+        return OK;
+    compute->look_ahead = look_ahead_create(service->model, moed_cache_bytes(threads),
+                                            compute->workspace, service->stats);
+    return compute->look_ahead ? OK : out_of_memory(err);
+}
+
 /* Loads the weights, logging the progress. Then makes the workspace and the reply to /v1/model, and
  * marks the service as ready. */
 static enum status load(struct serving *d, struct error *err)
@@ -120,8 +139,7 @@ static enum status load(struct serving *d, struct error *err)
     d->load_started = d->last_progress = clock_now();
     TRY(moed_load(service->engine, options->threads, on_load_progress, d, err->message));
     log_numa(service->model->numa);
-    TRY(moed_workspace_create(service->engine, options->threads, service->limits.batch_tokens,
-                              &d->workspace, err->message));
+    TRY(prepare_to_compute(d, err));
     TRY(describe_model(service, err));
     service->loaded = true;
     log_line(LOG_INFO, "ready after %.1f s: %s on %s, %u thread%s", clock_now() - d->load_started,
@@ -192,8 +210,7 @@ static enum status run(struct serving *d, struct error *err)
     if (status == OK) {
         if (d->demo_output)
             suggest_curl(d);
-        compute_until_closed(&(struct compute){service->batcher, d->workspace, service->stats,
-                                               service->options->threads});
+        compute_until_closed(&d->compute);
     } else if (status != ERR_CANCELLED) {
         d->failed = true;
         pthread_kill(drainer, SIGINT);
@@ -221,7 +238,8 @@ static void release(struct serving *d)
     budget_destroy(d->service.budget);
     stats_destroy(d->service.stats);
     free(d->service.description);
-    moed_workspace_destroy(d->workspace);
+    look_ahead_destroy(d->compute.look_ahead);
+    moed_workspace_destroy(d->compute.workspace);
     moed_close(d->service.engine);
 }
 

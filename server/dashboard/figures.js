@@ -33,7 +33,7 @@ function quantile(now, then, share) {
 export function interval(now, then) {
   const seconds = now.uptime_seconds - then.uptime_seconds;
   const gained = (read) => read(now) - read(then);
-  const batches = gained((stats) => stats.batch_tokens.count);
+  const batches = gained((stats) => stats.batches);
   return {
     time: now.uptime_seconds,
     tokens: gained((stats) => stats.tokens) / seconds,
@@ -41,8 +41,8 @@ export function interval(now, then) {
     refused: gained((stats) => stats.responses[503] ?? 0) / seconds,
     p50: quantile(now.latency_seconds, then.latency_seconds, 0.5),
     p99: quantile(now.latency_seconds, then.latency_seconds, 0.99),
-    batch: gained((stats) => stats.batch_tokens.sum) / batches,
-    batches: batches / seconds,
+    batchTokens: gained((stats) => stats.batch_tokens.sum) / batches,
+    batchRequests: gained((stats) => stats.batch_requests.sum) / batches,
     queued: now.queue.tokens,
   };
 }

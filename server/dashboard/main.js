@@ -75,6 +75,7 @@ function showModel(stats) {
     Kernels: model.kernels.join(", "),
     Memory: bytes(stats.memory.resident_bytes),
     "Tokens served": whole(stats.tokens),
+    "Look-ahead hits": stats.look_ahead.guesses ? percent(stats.look_ahead.hit_rate) : "–",
   });
 }
 
@@ -92,7 +93,7 @@ function showTiles() {
   const last = history.at(-1) ?? {};
   showTile("#throughput", last.tokens, "tokens/s", `${compact(last.requests)} requests/s`, ["tokens"]);
   showTile("#latency", last.p99, "ms", `median ${milliseconds(last.p50)} ms`, ["p99", "p50"], milliseconds);
-  showTile("#batch", last.batch, "tokens", `${compact(last.batches)} batches/s`, ["batch"]);
+  showTile("#batch", last.batchRequests, "requests", `${compact(last.batchTokens)} tokens`, ["batchRequests"]);
   showTile("#queue", last.queued, "tokens", `${compact(last.refused)} refused/s`, ["queued"]);
 }
 

@@ -20,6 +20,13 @@ static void write_gauge(FILE *out, const char *name, size_t value, const char *h
     fprintf(out, "%s %zu\n", name, value);
 }
 
+/* The same for a counter. */
+static void write_counter(FILE *out, const char *name, uint64_t value, const char *help)
+{
+    declare(out, name, "counter", help);
+    fprintf(out, "%s %" PRIu64 "\n", name, value);
+}
+
 /* Writes a histogram's HELP and TYPE lines, its cumulative buckets, its sum and its count. */
 static void write_histogram(FILE *out, const char *name, const struct histogram *histogram,
                             const char *help)
@@ -143,6 +150,12 @@ static void write_summary(FILE *out, const void *context)
     write_histogram(out, "moed_batch_requests", &stats->batch_requests, "Requests in a batch.");
     write_histogram(out, "moed_batch_duration_seconds", &stats->batch_seconds,
                     "Time to compute a batch.");
+    write_counter(out, "moed_look_ahead_warmed_layers_total", stats->look_ahead.warmed_layers,
+                  "Pauses in which the next layer's likely experts were read into the cache.");
+    write_counter(out, "moed_look_ahead_hits_total", stats->look_ahead.hits,
+                  "Guessed experts that the next layer then used.");
+    write_counter(out, "moed_look_ahead_guesses_total", stats->look_ahead.guesses,
+                  "Experts guessed for a stream's next layer.");
     write_tokens(out, stats);
 }
 

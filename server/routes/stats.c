@@ -68,6 +68,19 @@ static void write_responses(FILE *out, const struct stats *stats)
     fputs("},", out);
 }
 
+/* Writes the member "look_ahead", and a comma. Its hit rate is null until there is a guess. */
+static void write_look_ahead(FILE *out, const struct look_ahead_stats *counts)
+{
+    uint64_t hits = counts->hits, guesses = counts->guesses;
+
+    fprintf(out, "\"look_ahead\":{\"warmed_layers\":%" PRIu64, (uint64_t)counts->warmed_layers);
+    fprintf(out, ",\"guesses\":%" PRIu64 ",\"hits\":%" PRIu64 ",\"hit_rate\":%s", guesses, hits,
+            guesses ? "" : "null");
+    if (guesses)
+        write_real(out, "", (double)hits / (double)guesses);
+    fputs("},", out);
+}
+
 /* Writes counts with commas between them. */
 static void write_counts(FILE *out, const _Atomic uint64_t *counts, size_t length)
 {
@@ -102,7 +115,7 @@ static void write_layers(FILE *out, const struct stats *stats)
 }
 
 /* Writes the whole JSON object for the service in context: the uptime, responses, queue, memory,
- * histograms and layers. */
+ * histograms, look-ahead and layers. */
 static void write_stats(FILE *out, const void *context)
 {
     const struct service *service = context;
@@ -123,6 +136,7 @@ static void write_stats(FILE *out, const void *context)
     write_histogram(out, "batch_tokens", &stats->batch_tokens);
     write_histogram(out, "batch_requests", &stats->batch_requests);
     write_histogram(out, "batch_seconds", &stats->batch_seconds);
+    write_look_ahead(out, &stats->look_ahead);
     write_layers(out, stats);
     fputs("}\n", out);
 }

@@ -1,13 +1,19 @@
 /* batcher.h - merges concurrent requests into one pass over a layer's weights.
  *
- * Any thread may submit. One compute thread runs the batches. A batch holds the oldest job and
- * whatever else is queued for its layer, and never waits for more. A job that is too long runs in
- * slices, and goes to the back of the queue after each.
+ * Any thread may submit. One compute thread runs the batches. There are two queues:
+ *
+ *   short jobs   Up to MOED_INTERLUDE_TOKENS, as in decoding. A batch holds the oldest job that the
+ *                elevator does not hold back, and the other short jobs for its layer.
+ *   long jobs    As in prefill. A batch holds the oldest job, and the other long jobs for its
+ * layer. A job that does not fit runs in slices, and goes to the back after each.
+ *
+ * While both have work, each gets half of the time. Short batches take theirs as interludes in the
+ * middle of a long batch, so they need not wait for its end.
  */
 #pragma once
 
 #include "base/error.h"
-#include "experts/moed.h"
+#include "server/work/elevator.h"
 
 struct job {
     const struct moed_layer_info *layer;
@@ -26,6 +32,7 @@ struct job {
     struct job *next;
     size_t finished; /* the tokens that batches have taken so far */
     double submitted;
+    struct ticket ticket; /* all zero, unless the elevator knows of the job */
 };
 
 /* The work in that many of a span's tokens. Its unit is a token that goes to the layer's usual
@@ -44,8 +51,10 @@ static inline size_t work_of(const struct moed_layer_info *layer, const struct m
 struct batcher;
 
 /* Returns NULL if memory runs out. A job counts as at most 3/4 of max_queue_tokens, so the longest
- * job leaves room for short ones, and can get in while a few short ones wait. */
-struct batcher *batcher_create(size_t max_queue_tokens, size_t max_batch_tokens);
+ * job leaves room for short ones, and can get in while a few short ones wait. clock is
+ * clock_now, except in a simulation. */
+struct batcher *batcher_create(const struct moed_model_info *model, size_t max_queue_tokens,
+                               size_t max_batch_tokens, double (*clock)(void));
 void batcher_destroy(struct batcher *batcher);
 
 /* OK:       job->done runs exactly once. The job and its arrays must live until then.
@@ -58,22 +67,44 @@ MUST_CHECK enum status batcher_check_room(struct batcher *batcher, size_t work, 
 /* The work that is waiting, as counted against max_queue_tokens. */
 size_t batcher_queued(struct batcher *batcher);
 
-/* Runs spans as moed_run does, and sets their overflow. */
-typedef void batch_runner(void *context, const struct moed_layer_info *layer,
-                          struct moed_span *spans, size_t span_count);
+struct layer_batch {
+    const struct moed_layer_info *layer;
+    struct moed_span *spans; /* one for each job */
+    size_t count;
+    bool is_long;
+    const struct moed_layer_info *next_layer; /* as elevator_next_layer gives it */
+    double seconds; /* set once it has run; without the time of its interludes */
+};
 
-/* Takes one batch from the queue, if any job waits. It cancels the jobs whose clients have left,
- * and runs the rest, which batcher_settle then ends. Only the compute thread calls these two, and
- * it alternates between them. */
-void batcher_run(struct batcher *batcher, batch_runner *run, void *context);
+/* What runs the batches. */
+struct batch_runner {
+    /* Runs the spans as moed_run does, and sets their overflow. During a long batch, it should
+     * call batcher_run often. */
+    void (*run)(void *context, const struct layer_batch *batch);
+    /* Called after run, and before any of the batch's jobs is done. */
+    void (*count)(void *context, const struct layer_batch *batch);
+    void *context;
+};
 
-/* Ends the jobs that the last batch finished, and requeues the jobs that have tokens left. Other
- * threads may be in batcher_await meanwhile. */
-void batcher_settle(struct batcher *batcher);
+/* Runs one batch, if any job may run now, and returns whether it took a job from the queue. It
+ * cancels the jobs whose clients have left, ends those that the batch finished, and requeues those
+ * that have tokens left. Only the compute thread calls this.
+ *
+ * Called from within a long batch, it runs an interlude: a short batch of at most
+ * MOED_INTERLUDE_TOKENS, unless the short jobs have had their share of the time. Called from within
+ * a short batch, it does nothing. */
+bool batcher_run(struct batcher *batcher, const struct batch_runner *runner);
 
-/* Returns once a job waits or the batcher has closed. Many threads may wait at once. Each polls for
- * awake_seconds, yielding to any other thread that wants its CPU, and then sleeps. */
-void batcher_await(struct batcher *batcher, double awake_seconds);
+/* Whether a job has come, or the batcher has closed, since batcher_run last looked. It is cheap,
+ * and any thread may call it. */
+bool batcher_has_news(struct batcher *batcher);
+
+/* After batcher_run has returned false: the time at which it must be called again even without
+ * news, because the elevator holds jobs until then; or INFINITY. */
+double batcher_deadline(struct batcher *batcher);
+
+/* Sleeps until there is news, or until the deadline. Only the compute thread calls this. */
+void batcher_await(struct batcher *batcher);
 
 bool batcher_closed(struct batcher *batcher);
 

@@ -1,10 +1,10 @@
 /* The compute thread leads the engine's team, which it holds for as long as the daemon serves.
  *
- *     compute thread   | batch | settle, sleep . . . . . . . .  wake | batch
- *     its helpers      | batch | yield for up to 1 ms, sleep . . . . | batch
- *                                  |                             ^
- *                                  v                             |
- *     HTTP threads              send the replies . . . .  batcher_submit
+ *     compute thread   | batch | settle | look ahead | sleep . . . . . .  wake | batch
+ *     its helpers      | batch |        | look ahead | yield for 1 ms, sleep . | batch
+ *                                  |                                       ^
+ *                                  v                                       |
+ *     HTTP threads              send the replies . . . . . . . . .  batcher_submit
  *
  * The compute thread sleeps at once, so that the kernel has an idle CPU on which to wake an HTTP
  * thread.
@@ -15,33 +15,63 @@
 
 #include "base/clock.h"
 
-/* Runs a batch in the engine, and counts it in the stats. */
-static void run_batch(void *context, const struct moed_layer_info *layer, struct moed_span *spans,
-                      size_t count)
+static void run_batch(void *context, const struct layer_batch *batch)
 {
     struct compute *compute = context;
-    double start = clock_now();
     struct error err;
+
+    if (compute->look_ahead)
+        look_ahead_before(compute->look_ahead, batch, clock_now());
 
     /* The requests have been validated, and the workspace is large enough for every layer. */
     UNUSED enum status status =
-        moed_run(compute->workspace, layer->handle, spans, count, err.message);
+        moed_run(compute->workspace, batch->layer->handle, batch->spans, batch->count, err.message);
     assert(status == OK || status == ERR_OVERFLOW);
-    stats_count_batch(compute->stats, spans, count, clock_now() - start);
 }
 
-static void run_batches(void *context)
+static void count_batch(void *context, const struct layer_batch *batch)
+{
+    struct compute *compute = context;
+
+    stats_count_batch(compute->stats, batch->spans, batch->count, batch->seconds);
+    if (compute->look_ahead)
+        look_ahead_after(compute->look_ahead, batch, clock_now());
+}
+
+/* Runs batches for as long as the batcher has one that may run. This is also the interlude. */
+static void run_ready_batches(void *context)
+{
+    struct compute *compute = context;
+    const struct batch_runner runner = {run_batch, count_batch, compute};
+
+    while (batcher_run(compute->batcher, &runner))
+        continue;
+}
+
+static bool has_news(void *batcher)
+{
+    return batcher_has_news(batcher);
+}
+
+static void serve_batches(void *context)
 {
     struct compute *compute = context;
 
     while (!batcher_closed(compute->batcher)) {
-        batcher_run(compute->batcher, run_batch, compute);
-        batcher_settle(compute->batcher);
-        batcher_await(compute->batcher, 0);
+        run_ready_batches(compute);
+        if (compute->look_ahead && batcher_queued(compute->batcher) == 0)
+            look_ahead_use_pause(compute->look_ahead, has_news, compute->batcher);
+        batcher_await(compute->batcher);
     }
+}
+
+enum status compute_prepare(struct compute *compute, struct error *err)
+{
+    return moed_workspace_set_interlude(compute->workspace, run_ready_batches, compute,
+                                        err->message);
 }
 
 void compute_until_closed(struct compute *compute)
 {
-    moed_hold_team(compute->workspace, run_batches, compute);
+    moed_hold_team(compute->workspace, serve_batches, compute);
 }

@@ -1,15 +1,20 @@
-/* compute.h - the loop that runs the batcher's jobs on the OpenMP team. */
+/* compute.h - the loop that runs the batcher's jobs on the engine's team of threads. */
 #pragma once
 
 #include "server/work/batcher.h"
+#include "server/work/look_ahead.h"
 #include "server/work/stats.h"
 
 struct compute {
     struct batcher *batcher;
     struct moed_workspace *workspace;
     struct stats *stats;
-    unsigned threads; /* as many as the workspace was made for */
+    struct look_ahead *look_ahead; /* may be NULL */
 };
+
+/* Has the workspace's long batches make way for the batcher's short ones. The struct must stay
+ * where it is for as long as the workspace is used. */
+MUST_CHECK enum status compute_prepare(struct compute *compute, struct error *err);
 
 /* Runs batches until the batcher is closed. When it returns, every job that it began has been
  * ended. Call it on the thread that loaded the model: OpenMP gives each calling thread a team of

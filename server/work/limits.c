@@ -63,7 +63,7 @@ struct moed_scenario scenario_for(const struct options *options, const struct mo
     if (!tokens)
         tokens = batch_tokens(moed_describe(model)->layers + first_layer, layer_count);
     return (struct moed_scenario){options->engine.weights, first_layer, layer_count,
-                                  options->threads,        tokens,      false};
+                                  options->threads,        tokens,      .has_interlude = true};
 }
 
 size_t memory_needed(const struct options *options, struct moed_memory engine)

@@ -35,6 +35,12 @@ struct layer_stats {
     _Atomic uint64_t *expert_tokens; /* [the layer's experts] */
 };
 
+struct look_ahead_stats {
+    _Atomic uint64_t guesses; /* experts guessed for a batch that then came */
+    _Atomic uint64_t hits;    /* the guesses that it used; counted after them */
+    _Atomic uint64_t warmed_layers;
+};
+
 struct stats {
     const struct moed_model_info *model;
     double started; /* by clock_now */
@@ -42,6 +48,7 @@ struct stats {
     _Atomic uint64_t responses[CALL_KINDS][STATUS_CODES];
     struct histogram latency_seconds, queue_seconds; /* of the requests that layer_stats counts */
     struct histogram batch_tokens, batch_requests, batch_seconds;
+    struct look_ahead_stats look_ahead;
     struct layer_stats layers[]; /* one for each of the model's */
 };
 

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "server/body/prepare.h"
 
 enum { WIDTH = 2, HIDDEN = 3, EXPERTS = 4, MAX_TOKENS = 40, MAX_UNMERGED_PAIRS = 60 };
@@ -80,7 +81,8 @@ static bool try_as(enum moed_operation operation, const struct body_format *form
 
     if (!budget) {
         budget = budget_create(4 << 20);
-        batcher = batcher_create(MAX_TOKENS, 1);
+        batcher = batcher_create(&(struct moed_model_info){.layers = &layer, .layer_count = 1},
+                                 MAX_TOKENS, 1, clock_now);
         create_handle();
     }
 
