@@ -164,7 +164,7 @@ test-monitoring: $(PROGRAMS) $(VENV)/bin/uv ## Test the dashboard, /metrics and 
 	MOED=$(BUILD)/moed MOED_LOAD=$(BUILD)/moed-load $(VENV)/bin/pytest --quiet tests/monitoring
 
 # These tests need only the engine, so the HTTP libraries are not needed for Arm.
-ARM_TESTS := team kernels layer router $(filter library_%,$(TESTS)) storage fixtures
+ARM_TESTS := team kernels layer router $(filter library_%,$(TESTS)) storage fixtures topology
 
 test-arm: ## Run the engine's tests for 64-bit Arm, under QEMU
 	$(REQUIRE) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 \

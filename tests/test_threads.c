@@ -71,17 +71,33 @@ static void the_log_says_where_the_weights_lie(UNUSED void **state)
 {
     struct daemon *shared = daemon_start(LIST(TWO_NODES, "--threads", "2"));
     struct daemon *off = daemon_start(LIST(TWO_NODES, "--threads", "2", "--no-numa"));
-    struct daemon *refused =
-        daemon_start(LIST(TWO_NODES, "HWLOC_THISSYSTEM=1", "tests/models/shares.json",
-                          "--random-weights", "--threads", "2"));
 
     assert_holds(daemon_log(shared), "each matrix is shared among 2 NUMA nodes");
     assert_null(strstr(daemon_log(off), "NUMA"));
-    assert_null(strstr(daemon_await_log(refused, "cannot place the weights on 2") + 1, "cannot"));
-    assert_answer(daemon_get(refused, "/readyz"), 200, "");
     daemon_stop(shared);
     daemon_stop(off);
-    daemon_stop(refused);
+}
+
+/* hwloc is told that the made-up nodes are real, with two of this process's CPUs, so it asks the
+ * kernel for them. A process with one CPU has only one node, and nothing to refuse. */
+static void a_refusal_by_the_kernel_is_one_warning(UNUSED void **state)
+{
+    char machine[sizeof TWO_NODES + 32];
+    int cpus[2] = {0, CPU_SETSIZE}, found = 0;
+    cpu_set_t allowed;
+
+    assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    for (int cpu = 0; cpu < CPU_SETSIZE && found < 2; cpu++)
+        if (CPU_ISSET(cpu, &allowed))
+            cpus[found++] = cpu;
+    snprintf(machine, sizeof machine, TWO_NODES "(indexes=%d,%d)", cpus[0], cpus[1]);
+
+    struct daemon *moed = daemon_start(LIST(machine, "HWLOC_THISSYSTEM=1", "--threads", "2"));
+    const char *warning = strstr(daemon_log(moed), "cannot place the weights on 2 NUMA nodes");
+    assert_int_equal(warning != NULL, found == 2);
+    assert_true(!warning || !strstr(warning + 1, "cannot"));
+    assert_answer(daemon_get(moed, "/readyz"), 200, "");
+    daemon_stop(moed);
 }
 
 static void bench_scales_over_counts_of_threads(UNUSED void **state)
@@ -135,6 +151,7 @@ int main(void)
         cmocka_unit_test(only_a_large_team_is_pinned),
         cmocka_unit_test(a_large_machine_keeps_cores_for_http),
         cmocka_unit_test(the_log_says_where_the_weights_lie),
+        cmocka_unit_test(a_refusal_by_the_kernel_is_one_warning),
         cmocka_unit_test(bench_scales_over_counts_of_threads),
         cmocka_unit_test(bench_prints_its_tables),
         cmocka_unit_test(only_bench_takes_a_list_of_threads),

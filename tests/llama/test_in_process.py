@@ -28,6 +28,13 @@ def test_experts_only(model, reference):
     assert (result.count("routed blocks"), result.count("dense calls")) == (LAYERS * CALLS, 0)
 
 
+def test_numa_shares_change_no_logit(model):
+    machine = {"HWLOC_SYNTHETIC": "pack:2 [numa(memory=1GiB)] core:2 pu:1"}
+    shared, whole = logits(model, **machine), logits(model, MOED_NO_NUMA=1, **machine)
+    assert "shared among 2 NUMA nodes" in shared.log and "NUMA" not in whole.log
+    assert shared.logits.size and shared.logits.tobytes() == whole.logits.tobytes()
+
+
 def test_leaves_what_does_not_fit(model, reference):
     result = logits(model, MOED_MAX_MIB=3)  # less than one block
     assert result.error(reference) < F32_TOLERANCE
