@@ -110,7 +110,8 @@ static void bench_scales_over_counts_of_threads(UNUSED void **state)
     assert_int_equal(daemon_wait(moed), 0);
     json_auto_t *report = json_loads(daemon_log(moed), 0, NULL);
     // clang-format off
-    assert_int_equal(json_unpack(report, "{s{si si} s[{s[{sn}!] s[{sf}]} {s[{} {si sf}!] s[{si sf sf}!]}!]}",
+    assert_int_equal(json_unpack(report,
+        "{s{si si} s[{s[{sn}!] s[{sf}]} {s[{} {si sf}!] s[{si sf sf}!]}!]}",
         "topology", "nodes", &nodes, "weight_nodes", &weight_nodes,
         "scaling", "nodes", "node", "results", "ms", &first_ms,
                    "nodes", "node", &second_node, "bytes_per_second", &bandwidth,

@@ -9,7 +9,7 @@ enum scope pinning_scope(unsigned threads)
 
     if (threads <= counts[SCOPE_CPU] && 4 * threads > 3 * topology_full_team())
         return threads > counts[SCOPE_CORE] ? SCOPE_CPU : SCOPE_CORE;
-    while (threads < counts[scope])
+    while (scope < SCOPE_MACHINE && (threads < counts[scope] || counts[scope] == counts[scope + 1]))
         scope++;
     return scope;
 }

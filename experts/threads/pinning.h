@@ -4,8 +4,8 @@
  * weights. Pinning prevents both. But every process chooses the same seats, so small teams that
  * were pinned to cores would all crowd onto the first few. A thread is therefore held to its core
  * only if its team takes most of the cores. Otherwise it may roam among the CPUs of its seat's
- * cache, or of its seat's node, or of the whole machine: the narrowest that the team has a thread
- * for each of.
+ * cache, or of its seat's node, or of the whole machine. It is a cache if the team has a thread for
+ * every cache, and else a node if it has one for every node.
  *
  * A failure to pin only costs speed, so none is reported.
  */
@@ -13,7 +13,8 @@
 
 #include "experts/threads/topology.h"
 
-/* The scope within which each thread of such a team is held. */
+/* The scope within which each thread of such a team is held. Of two scopes that come to the same
+ * CPUs, such as a node and its only cache, it is the wider. */
 enum scope pinning_scope(unsigned threads);
 
 /* Whether the user has set OMP_PROC_BIND or OMP_PLACES, which then decides instead. */

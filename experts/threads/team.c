@@ -122,13 +122,12 @@ void team_wake(struct team *team)
  * nodes, and the leader, whose rank is 0, may be on any node. */
 static unsigned home_lot(const struct team *team, unsigned thread, struct notice notice)
 {
-    const unsigned called = team->called;
-    const unsigned rank =
-        rank_among(rank_among(thread, team->present, called), called, notice.lots);
+    const unsigned present = team->present, called = team->called;
+    const unsigned rank = rank_among(rank_among(thread, present, called), called, notice.lots);
 
     if (rank == LEFT_OUT)
         return LEFT_OUT;
-    return (rank + team->leaders_seat * notice.lots / team->threads) % notice.lots;
+    return (rank + team->leaders_seat * notice.lots / present) % notice.lots;
 }
 
 /* Working ------------------------------------------------------------------------------------ */
