@@ -2,10 +2,10 @@
 
 #include "experts/threads/places.h"
 
-enum scope pinning_scope(unsigned threads)
+enum cpu_scope pinning_scope(unsigned threads)
 {
     const unsigned *counts = topology_get()->counts;
-    enum scope scope = SCOPE_CACHE;
+    enum cpu_scope scope = SCOPE_CACHE;
 
     if (threads <= counts[SCOPE_CPU] && 4 * threads > 3 * topology_full_team())
         return threads > counts[SCOPE_CORE] ? SCOPE_CPU : SCOPE_CORE;
@@ -15,7 +15,7 @@ enum scope pinning_scope(unsigned threads)
 }
 
 /* Confines the calling thread to the CPUs that share this scope with one of them. */
-static void pin_near(const struct cpu *cpu, enum scope scope)
+static void pin_near(const struct cpu *cpu, enum cpu_scope scope)
 {
     const struct topology *t = topology_get();
     hwloc_cpuset_t near = hwloc_bitmap_alloc();

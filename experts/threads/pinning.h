@@ -15,7 +15,7 @@
 
 /* The scope within which each thread of such a team is held. Of two scopes that come to the same
  * CPUs, such as a node and its only cache, it is the wider. */
-enum scope pinning_scope(unsigned threads);
+enum cpu_scope pinning_scope(unsigned threads);
 
 /* Whether the user has set OMP_PROC_BIND or OMP_PLACES, which then decides instead. */
 bool pinning_is_openmps(void);

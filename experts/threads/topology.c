@@ -111,7 +111,7 @@ static void list_cpus(struct topology *t, hwloc_const_cpuset_t allowed)
             cpu->tier = TIER_SLOW;
         t->numbered[cpu->within[SCOPE_CPU]->os_index] = cpu;
         cpu->rank = t->tiers[cpu->tier]++;
-        for (enum scope scope = 0; scope < SCOPE_COUNT; scope++)
+        for (enum cpu_scope scope = 0; scope < SCOPE_COUNT; scope++)
             t->counts[scope] += cpu == t->cpus || !cpus_share(cpu - 1, cpu, scope);
     }
 }

@@ -16,7 +16,7 @@
 #include <stddef.h>
 
 /* What CPUs can have in common, from the narrowest. The cache is the last-level cache. */
-enum scope { SCOPE_CPU, SCOPE_CORE, SCOPE_CACHE, SCOPE_NODE, SCOPE_MACHINE, SCOPE_COUNT };
+enum cpu_scope { SCOPE_CPU, SCOPE_CORE, SCOPE_CACHE, SCOPE_NODE, SCOPE_MACHINE, SCOPE_COUNT };
 
 /* The order in which a growing team takes CPUs: one on each performance core, then one on each
  * efficiency core, and then the cores' other hardware threads. */
@@ -50,7 +50,7 @@ const struct topology *topology_get(void);
 const struct cpu *topology_current_cpu(void);
 
 /* Whether two CPUs are alike in this scope and in every wider one. */
-static inline bool cpus_share(const struct cpu *a, const struct cpu *b, enum scope scope)
+static inline bool cpus_share(const struct cpu *a, const struct cpu *b, enum cpu_scope scope)
 {
     while (scope < SCOPE_COUNT && a->within[scope] == b->within[scope])
         scope++;
