@@ -24,7 +24,7 @@
 #include "experts/run/workspace.h"
 #include "experts/storage/normal.h"
 
-enum { MOST_THREADS = 192, MOST_TOKENS = 512, MOST_PHASES = 4, ROUNDS = 7 };
+enum { MOST_THREADS = 192, MOST_TOKENS = 512, MOST_PHASES = 6, ROUNDS = 7 };
 enum { MOST_CLAIMS = 16 }; /* in one lot, of which each claim takes a third */
 enum { EVICTING_TOKENS = 8 };
 static const unsigned team_sizes[] = {1, 16, 64, MOST_THREADS};
@@ -214,9 +214,10 @@ static void print_row(const char *name, const struct moed_layer_info *layer,
         const struct outcome *o = &outcomes[t];
         printf(" %.0f%% (%.2f)", 100 * o->work / o->elapsed / team_sizes[t],
                o->work / outcomes[0].work);
+        for (size_t p = 0; phases && p < MOST_PHASES && o->phases[p] > 0; p++)
+            printf(" %.1f", o->phases[p] * 1e6);
         if (phases)
-            printf(" %.1f us: %.1f, %.1f, %.1f, %.1f", o->elapsed * 1e6, o->phases[0] * 1e6,
-                   o->phases[1] * 1e6, o->phases[2] * 1e6, o->phases[3] * 1e6);
+            printf(" of %.1f us", o->elapsed * 1e6);
         printf(" |");
     }
     printf("\n");

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/compiler.h"
-#include "router/router.h"
 
 size_t plan_most_bundles(size_t pair_count, unsigned experts)
 {
@@ -23,24 +22,47 @@ static void add_bundles(struct plan *plan, uint32_t expert, uint32_t first, uint
     }
 }
 
-void plan_build(struct plan *plan, const struct pair *pairs, size_t pair_count, unsigned experts,
-                size_t wanted_tokens)
+static const struct pair *stretch_start(const struct plan *plan, size_t stretch)
+{
+    return plan->given + plan->pair_count * stretch / plan->stretches;
+}
+
+void plan_count(const struct plan *plan, size_t stretch)
+{
+    uint32_t *counts = plan->places + stretch * plan->experts;
+    const struct pair *end = stretch_start(plan, stretch + 1);
+
+    memset(counts, 0, plan->experts * sizeof *counts);
+    for (const struct pair *pair = stretch_start(plan, stretch); pair < end; pair++)
+        counts[pair->expert]++;
+}
+
+/* Replaces each count by the place of the first pair that it counted. */
+void plan_cut(struct plan *plan, size_t wanted_tokens)
 {
     const size_t most = min_size(max_size(wanted_tokens, FINE_BUNDLE_TOKENS), BUNDLE_TOKENS);
-    uint32_t places[MAX_EXPERTS + 1], first = 0;
-
-    memset(places, 0, experts * sizeof *places);
-    for (size_t i = 0; i < pair_count; i++)
-        places[pairs[i].expert]++;
+    const size_t experts = plan->experts, end = plan->stretches * experts;
+    uint32_t next = 0;
 
     plan->bundle_count = 0;
     for (uint32_t e = 0; e < experts; e++) {
-        uint32_t count = places[e];
-        if (count > 0)
-            add_bundles(plan, e, first, count, most);
-        places[e] = first;
-        first += count;
+        const uint32_t first = next;
+
+        for (size_t at = e; at < end; at += experts) {
+            const uint32_t count = plan->places[at];
+            plan->places[at] = next;
+            next += count;
+        }
+        if (next > first)
+            add_bundles(plan, e, first, next - first, most);
     }
-    for (size_t i = 0; i < pair_count; i++)
-        plan->pairs[places[pairs[i].expert]++] = pairs[i];
+}
+
+void plan_place(const struct plan *plan, size_t stretch)
+{
+    uint32_t *places = plan->places + stretch * plan->experts;
+    const struct pair *end = stretch_start(plan, stretch + 1);
+
+    for (const struct pair *pair = stretch_start(plan, stretch); pair < end; pair++)
+        plan->pairs[places[pair->expert]++] = *pair;
 }

@@ -183,11 +183,17 @@ static void check_plan(const struct pair *pairs, size_t count, unsigned experts)
 {
     static struct pair sorted[3000];
     static struct bundle bundles[3000];
-    struct plan plan = {sorted, bundles, 0};
+    static uint32_t places[MOST_STRETCHES * 300];
+    struct plan plan = {pairs,   count, 1 + random_below(MOST_STRETCHES), experts, places, sorted,
+                        bundles, 0};
     size_t at = 0;
 
     const size_t wanted = random_below(2 * BUNDLE_TOKENS);
-    plan_build(&plan, pairs, count, experts, wanted);
+    for (size_t s = 0; s < plan.stretches; s++)
+        plan_count(&plan, s);
+    plan_cut(&plan, wanted);
+    for (size_t s = plan.stretches; s-- > 0;)
+        plan_place(&plan, s);
     assert_true(plan.bundle_count <= plan_most_bundles(count, experts));
     for (const struct bundle *b = bundles; b < bundles + plan.bundle_count; b++) {
         assert_int_equal(b->first, at);

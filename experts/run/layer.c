@@ -10,6 +10,7 @@
 
 #include <assert.h>
 
+#include "experts/run/bundles.h"
 #include "experts/run/merge.h"
 #include "experts/run/prepare.h"
 
@@ -62,7 +63,7 @@ static void plan_experts(const struct batch *batch)
 
     plan_bundles(ws, batch->pairs, batch->layer->rule.experts + 1,
                  &batch->layer->experts->up.matrix);
-    start_bundle_schedule(ws, &batch->layer->experts->up.matrix, batch->pairs);
+    start_bundle_schedule(ws, &batch->layer->experts->up.matrix);
     for (size_t b = 0, offset = 0; b < ws->plan.bundle_count; b++) {
         const struct bundle *bundle = &ws->plan.bundles[b];
         const struct expert *expert = bundle_shape(batch->layer, bundle);

@@ -10,9 +10,11 @@
 
 #include <string.h>
 
+#include "experts/run/bundles.h"
+
 /* Costs, in the unit of schedule.h: of storing one panel of a pair's output and reading it back on
  * another core, of starting on a bundle's weights, and of one more wait for the team. */
-enum { STORE_COST = 4, START_COST = 128, WAIT_COST = 1536 };
+enum { STORE_COST = 8, START_COST = 128, WAIT_COST = 1536 };
 
 static size_t column_panels(const struct batch *batch)
 {
@@ -190,7 +192,7 @@ static void merge_spread(struct batch *batch)
     struct workspace *ws = batch->ws;
     const size_t panels = column_panels(batch);
 
-    start_bundle_schedule(ws, &batch->layer->experts->down.matrix, batch->pairs);
+    start_bundle_schedule(ws, &batch->layer->experts->down.matrix);
     for (size_t b = 0; b < ws->plan.bundle_count; b++)
         schedule_add(&ws->schedule, panels, down_cost(batch, &ws->plan.bundles[b]));
     run_schedule(ws, (struct phase){.run = store_claim, .context = batch, .pauses = batch->pauses});

@@ -4,8 +4,8 @@
 
 #include <string.h>
 
+#include "experts/run/bundles.h"
 #include "experts/run/matmul.h"
-#include "experts/run/workspace.h"
 
 /* Inputs are encoded this many steps at a time, on the stack. */
 enum { ENCODED_STEPS = 32 };
@@ -52,7 +52,7 @@ static void plan_pass(const struct pass *pass)
         ws->pairs[i] = (struct pair){
             .expert = experts ? (uint32_t)experts[pass->first_pair + i] : 0, .index = i};
     plan_bundles(ws, pass->pairs, pass->layer->rule.experts, pass->shape);
-    start_bundle_schedule(ws, pass->shape, pass->pairs);
+    start_bundle_schedule(ws, pass->shape);
     for (size_t b = 0; b < ws->plan.bundle_count; b++)
         schedule_add(&ws->schedule, panels, panel_cost(steps, ws->plan.bundles[b].count));
 }

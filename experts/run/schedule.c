@@ -2,10 +2,18 @@
 
 void schedule_start(struct schedule *schedule, const struct matrix *divided, size_t bands)
 {
-    size_t wanted = divided ? min_size(bands, matrix_panels(divided)) / matrix_shares(divided) : 1;
+    const size_t shares = divided ? min_size(matrix_shares(divided), MOST_BANDS) : 1;
+    const size_t panels = divided ? matrix_panels(divided) : 1;
+    const size_t each = max_size(min_size(min_size(bands, panels), MOST_BANDS) / shares, 1);
 
-    *schedule = (struct schedule){schedule->items, 0, divided, max_size(wanted, 1)};
-    schedule->items[0].start = 0;
+    schedule->count = schedule->bands = schedule->cuts[0] = schedule->items[0].start = 0;
+    for (size_t share = 1; share <= shares; share++) {
+        const size_t first = schedule->cuts[schedule->bands];
+        const size_t end = share < shares ? matrix_share_start(divided, share) : panels;
+
+        for (size_t i = 1; i <= each; i++)
+            schedule->cuts[++schedule->bands] = first + (end - first) * i / each;
+    }
 }
 
 void schedule_add(struct schedule *schedule, size_t panels, size_t cost)
@@ -16,42 +24,27 @@ void schedule_add(struct schedule *schedule, size_t panels, size_t cost)
     item[1].start = item->start + panels * cost;
 }
 
-static size_t band_count(const struct schedule *schedule)
-{
-    return schedule->divided ? matrix_shares(schedule->divided) * schedule->share_bands : 1;
-}
-
-/* The panel at which a band begins, in an item of so many panels. Band number band_count begins at
- * the item's end. A band may be empty. */
+/* The panel at which a band begins, in an item of so many panels. */
 static size_t band_start(const struct schedule *schedule, size_t band, size_t panels)
 {
-    if (band == 0 || band == band_count(schedule))
-        return band ? panels : 0;
+    const size_t cut = schedule->cuts[band], length = schedule->cuts[schedule->bands];
 
-    const struct matrix *m = schedule->divided;
-    const size_t share = band / schedule->share_bands, first = matrix_share_start(m, share);
-    const size_t length = matrix_share_start(m, share + 1) - first;
-    return (first + length * (band % schedule->share_bands) / schedule->share_bands) * panels /
-           matrix_panels(m);
+    return panels == length ? cut : cut * panels / length;
 }
 
 /* The mark nearest to a point of the line. A later point never gives an earlier mark. */
 static struct mark mark_at(const struct schedule *schedule, double point)
 {
     if (point >= 1 || schedule->count == 0)
-        return (struct mark){band_count(schedule), 0, 0};
+        return (struct mark){schedule->bands, 0, 0};
 
-    /* A band's length on the line is its part of the divided matrix's panels. */
-    const size_t length = schedule->divided ? matrix_panels(schedule->divided) : 1;
-    const double row = point * (double)length;
+    /* A band's length on the line is its part of the panels. */
+    const double row = point * (double)schedule->cuts[schedule->bands];
     size_t band = 0;
-    for (size_t end = band_count(schedule); end - band > 1;) {
-        size_t middle = (band + end) / 2;
-        *((double)band_start(schedule, middle, length) <= row ? &band : &end) = middle;
-    }
+    while ((double)schedule->cuts[band + 1] <= row)
+        band++;
 
-    const double left = (double)band_start(schedule, band, length);
-    const double right = (double)band_start(schedule, band + 1, length);
+    const double left = (double)schedule->cuts[band], right = (double)schedule->cuts[band + 1];
     const double cost = (row - left) / (right - left) * (double)schedule_cost(schedule);
     size_t item = 0;
     for (size_t end = schedule->count; end - item > 1;) {
@@ -89,8 +82,7 @@ bool next_task(struct tasks *tasks, struct task *task)
 {
     const struct schedule *schedule = tasks->schedule;
 
-    for (struct mark *at = &tasks->at; at->band < band_count(schedule);
-         *at = next_run(schedule, *at)) {
+    for (struct mark *at = &tasks->at; at->band < schedule->bands; *at = next_run(schedule, *at)) {
         const bool last = at->band == tasks->end.band && at->item == tasks->end.item;
         const size_t left = (last ? tasks->end.panel : run_end(schedule, *at)) - at->panel;
 

@@ -42,14 +42,20 @@ struct schedule_item {
     size_t panels;
 };
 
+enum { MOST_BANDS = 64 };
+
 struct schedule {
     struct schedule_item *items; /* the owner's memory, with room for one more than count */
     size_t count;
-    const struct matrix *divided; /* NULL, or the matrix whose NUMA shares the bands follow */
-    size_t share_bands;           /* the bands in each share */
+
+    /* The panel at which each band begins, in an item of cuts[bands] panels. A band may be empty.
+     */
+    size_t bands, cuts[MOST_BANDS + 1];
 };
 
-/* Empties a schedule. It will have about `bands` bands, and at least one for each share. */
+/* Empties a schedule. With a NULL matrix it has one band. Otherwise it has about `bands`, but at
+ * least one for each of the matrix's NUMA shares, and no band crosses from one share to the next.
+ */
 void schedule_start(struct schedule *schedule, const struct matrix *divided, size_t bands);
 
 /* Appends an item of at least one panel. Each of its panels has this cost, which is above 0. */

@@ -169,6 +169,7 @@ static struct workspace lay_out(const struct workspace_options *options, void *m
     ws.logits = carve(&carver, tokens * router_panels, WORD_PLANE);
     ws.shared_logits = carve(&carver, tokens, WORD_PLANE);
     ws.pairs = carve(&carver, pairs, sizeof *ws.pairs);
+    ws.plan.places = carve(&carver, MOST_STRETCHES * (most.experts + 1), sizeof *ws.plan.places);
     ws.plan.pairs = carve(&carver, pairs, sizeof *ws.plan.pairs);
     ws.plan.bundles = carve(&carver, bundles, sizeof *ws.plan.bundles);
     ws.hidden_offsets = carve(&carver, bundles, sizeof *ws.hidden_offsets);

@@ -11,9 +11,6 @@
 /* The router takes a batch at most this many tokens at a time. */
 enum { ROUTER_TOKENS = 24 };
 
-/* The pairs of a token or two. */
-enum { FEW_PAIRS = 20 };
-
 /* The cost of encoding one step of a token, in the unit of schedule.h. */
 enum { ENCODE_COST = 4 };
 
@@ -87,34 +84,6 @@ static inline bool workspace_pauses(const struct workspace *ws, size_t tokens)
 {
     return tokens > MOED_INTERLUDE_TOKENS && team_has_interlude(ws->team) &&
            !team_in_interlude(ws->team);
-}
-
-/* Groups the first so many of the workspace's pairs into bundles, for matrices of this shape. One
- * panel of one bundle is the smallest task, so bundles are kept small enough for each thread to get
- * about 16 of those. */
-static inline void plan_bundles(struct workspace *ws, size_t pairs, unsigned experts,
-                                const struct matrix *shape)
-{
-    plan_build(&ws->plan, ws->pairs, pairs, experts,
-               pairs * matrix_panels(shape) / (16 * (size_t)team_job_threads(ws->team)));
-}
-
-/* Empties the workspace's schedule, for matrices like `divided` that the plan's bundles multiply.
- *
- * For a token or two, every 8 threads get a band of their own. A row is then read by the same cores
- * whichever experts are chosen, which lets moed_warm put it into the right cache. A larger batch
- * has only a band for each NUMA node, since narrow tasks gather their tokens more often. */
-static inline void start_bundle_schedule(struct workspace *ws, const struct matrix *divided,
-                                         size_t pairs)
-{
-    schedule_start(&ws->schedule, divided, pairs <= FEW_PAIRS ? team_job_threads(ws->team) / 8 : 1);
-}
-
-/* Runs the workspace's schedule as a phase. `run` gets its tasks from schedule_tasks. */
-static inline void run_schedule(const struct workspace *ws, struct phase phase)
-{
-    phase.most_claims = claims_for(schedule_cost(&ws->schedule), team_job_threads(ws->team));
-    team_run(ws->team, &phase);
 }
 
 /* The floats of one of the batch's tokens, where its caller has them. */
