@@ -1,7 +1,7 @@
 """The survey of the plugin, by llama-bench on a few whole layers in Q4_K.
 
-The limit counts only the matrix products, and with a daemon a bare socket for each layer's bytes.
-What ggml spends on attention, norms and routing therefore counts against the plugin.
+The limit counts only the matrix products, attention's among them, and with a daemon a bare socket
+for each layer's bytes. What ggml spends beyond that counts against the plugin.
 """
 
 import json
@@ -84,13 +84,18 @@ def write_model(path: Path, model: Model) -> None:
     os.sync()  # or writing the file back would take a core
 
 
-def limit_ms(model: Model, rates: Rates, tokens: int) -> float:
+def limit_ms(model: Model, rates: Rates, f32: Rates, tokens: int) -> float:
     """In the last layer, llama.cpp runs the experts and the head for only the last token."""
     d_model, d_hidden, experts, top_k = model.shape
     attention = rates.product_ms(2 * d_model * (d_model + model.key_width), tokens)
+    attention += 2 * tokens**2 * d_model / f32.operations  # each token's with the earlier ones
     block = partial(rates.product_ms, 3 * d_model * d_hidden, experts=experts, top_k=top_k)
     head = rates.product_ms(VOCABULARY * d_model, 1)
     return model.layers * attention + (model.layers - 1) * block(tokens) + block(1) + head
+
+
+def measure_both_rates(setup: Setup) -> tuple[Rates, Rates]:
+    return measure_rates(setup, TYPE), measure_rates(setup, "f32")
 
 
 def time_batches(setup: Setup, path: Path, **variables: str) -> dict[int, float]:
@@ -119,9 +124,9 @@ def in_process(setup: Setup) -> Iterator[Row]:
     path = setup.scratch / "model.gguf"
     for model in MODELS:
         write_model(path, model)
-        times, rates = time_batches(setup, path), measure_rates(setup, TYPE)
+        times, rates = time_batches(setup, path), measure_both_rates(setup)
         for tokens, ms in times.items():
-            yield batch_row(model.name, tokens, ms, limit_ms(model, rates, tokens), "products")
+            yield batch_row(model.name, tokens, ms, limit_ms(model, *rates, tokens), "products")
 
 
 def with_daemon(setup: Setup) -> Iterator[Row]:
@@ -130,9 +135,9 @@ def with_daemon(setup: Setup) -> Iterator[Row]:
         write_model(path, model)
         with serving(setup.build / "moed", str(path)) as port:
             times = time_batches(setup, path, MOED_URL=f"127.0.0.1:{port}")
-            rates, wire = measure_rates(setup, TYPE), Wire(port)
+            rates, wire = measure_both_rates(setup), Wire(port)
             for tokens, ms in times.items():
-                limit = limit_ms(model, rates, tokens)
+                limit = limit_ms(model, *rates, tokens)
                 limit += (model.layers - 1) * socket_ms(wire, model.shape, tokens, setup.seconds)
                 yield batch_row(model.name, tokens, ms, limit, "products, socket")
 
