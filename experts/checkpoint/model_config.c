@@ -243,7 +243,7 @@ static void read_known_config(struct reader *r, struct model_config *config)
     const char *type = reader_text(r, "model_type", config->model_type);
     const struct family *family = find_family(config_families, type, r);
     if (!family) {
-        reader_refuse(r, "unknown model_type \"%s\"; docs/models.md lists those that moed serves",
+        reader_refuse(r, "unknown model_type \"%s\"; docs/families.md lists those that moed serves",
                       type);
         return;
     }
@@ -291,7 +291,7 @@ enum status model_config_from_gguf(const char *path, json_t *metadata, struct mo
         return fail(
             err, ERR_INVALID,
             "%s: unknown architecture \"%s\", and it has no stacked experts to serve alone; "
-            "docs/models.md lists the architectures that moed serves",
+            "docs/families.md lists the architectures that moed serves",
             path, config->model_type);
     }
 
