@@ -15,7 +15,8 @@ struct latency_histogram {
     uint64_t buckets[HISTOGRAM_POWERS * HISTOGRAM_DIVISIONS];
 };
 
-/* Counts a latency in its bucket, and in the histogram's count, sum and maximum. */
+/* Counts a latency in its bucket, and in the histogram's count, sum and maximum. Infinity,
+ * for what will never be answered, counts only as endless. */
 void histogram_add(struct latency_histogram *histogram, double ms);
 
 /* The latency that so many percent of all met, rounded up to the end of its bucket but never past

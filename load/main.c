@@ -1,4 +1,9 @@
-/* main.c - moed-load: reads the options, runs one test or a sweep of them, and reports. */
+/* main.c - moed-load: reads the options, runs one test or a sweep of them, and reports.
+ *
+ *     what to send    target -> states (replay, routes) -> traffic
+ *     when            arrivals or streams, over run and connections; sweep repeats them
+ *     what came back  reply -> tally (histogram, balance) -> compare, report
+ */
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
@@ -10,6 +15,7 @@
 #include "config/settings.h"
 #include "load/arrivals.h"
 #include "load/report.h"
+#include "load/routes.h"
 #include "load/streams.h"
 
 enum { EXIT_USAGE = 2 };
@@ -98,6 +104,8 @@ static enum status test(const struct load_options *options, struct error *err)
     enum status status = target_discover(options, &target, err);
     if (status == OK)
         status = traffic_prepare(&target, &traffic, err);
+    if (status == OK)
+        status = routes_fetch(&traffic, err);
     if (status == OK) {
         prepare_process();
         status = options->sweep ? test_sweep(&traffic, err) : test_once(&traffic, err);

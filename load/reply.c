@@ -55,9 +55,11 @@ static bool read_tensor(const char *reply, size_t bytes, const char *name, enum 
     return true;
 }
 
-enum status reply_read_experts(const char *reply, size_t bytes, enum wire request,
-                               const struct target_layer *layer, size_t tokens, int32_t *experts,
-                               struct error *err)
+/* Copies the experts that a reply names to experts[tokens][top_k], and checks their range. The
+ * reply is JSON if the request was, and else safetensors. */
+static enum status read_experts(const char *reply, size_t bytes, enum wire request,
+                                const struct target_layer *layer, size_t tokens, int32_t *experts,
+                                struct error *err)
 {
     size_t count = tokens * layer->top_k;
 
@@ -72,10 +74,26 @@ enum status reply_read_experts(const char *reply, size_t bytes, enum wire reques
     return OK;
 }
 
+enum status reply_read(const struct target *target, struct message *message, const char *reply,
+                       size_t bytes, struct error *err)
+{
+    const struct target_layer *layer = &target->layers[message->call.layer];
+    size_t tokens = message->call.tokens;
+
+    if (target->options->call == CALL_FORWARD)
+        return read_experts(reply, bytes, target->options->wire, layer, tokens, message->experts,
+                            err);
+    /* No format has less than a byte for each output. */
+    if (bytes < tokens * target->d_model)
+        return fail(err, ERR_INVALID, "a reply from layer %u is too short to hold its outputs",
+                    layer->index);
+    return OK;
+}
+
 enum status reply_read_routing(const char *reply, size_t bytes, const struct target_layer *layer,
                                size_t tokens, int32_t *experts, float *weights, struct error *err)
 {
-    TRY(reply_read_experts(reply, bytes, WIRE_SAFETENSORS, layer, tokens, experts, err));
+    TRY(read_experts(reply, bytes, WIRE_SAFETENSORS, layer, tokens, experts, err));
     if (!read_tensor(reply, bytes, "weights", DTYPE_F32, tokens * layer->top_k, weights))
         return fail(err, ERR_INVALID, "a reply from layer %u does not give its experts' weights",
                     layer->index);

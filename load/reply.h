@@ -1,18 +1,15 @@
 /* reply.h - reads the routing out of a daemon's reply, and skips its outputs. */
 #pragma once
 
-#include <stdint.h>
+#include "load/traffic.h"
 
-#include "load/target.h"
+/* Checks the reply to a message. From a reply of /forward it copies the experts to
+ * message->experts, and fails if any is missing or out of range. A NUL must follow the reply's
+ * bytes. */
+MUST_CHECK enum status reply_read(const struct target *target, struct message *message,
+                                  const char *reply, size_t bytes, struct error *err);
 
-/* Copies the experts that a reply names for so many tokens to experts[tokens][top_k]. The reply is
- * JSON if the request was, and else safetensors, and a NUL follows its bytes. Fails if any expert
- * is missing or out of range. */
-MUST_CHECK enum status reply_read_experts(const char *reply, size_t bytes, enum wire request,
-                                          const struct target_layer *layer, size_t tokens,
-                                          int32_t *experts, struct error *err);
-
-/* The same for a safetensors reply, and it copies weights[tokens][top_k] too. */
+/* Copies experts and weights, both [tokens][top_k], out of a safetensors reply of /route. */
 MUST_CHECK enum status reply_read_routing(const char *reply, size_t bytes,
                                           const struct target_layer *layer, size_t tokens,
                                           int32_t *experts, float *weights, struct error *err);

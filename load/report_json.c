@@ -132,7 +132,7 @@ static json_t *describe_streams(const struct tally *t)
                      "between_tokens_ms", describe_latency(g->between_tokens),
                      "first_token_ms", describe_latency(g->first_token),
                      "prefill_ms", describe_latency(g->prefill),
-                     "mean_pause_ms", number(g->paused_ms / (double)g->pauses),
+                     "mean_pause_ms", number(tally_mean_pause_ms(t)),
                      "layer_calls", describe_calls(t));
     // clang-format on
 }

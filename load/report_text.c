@@ -140,8 +140,7 @@ static void print_own_cost(const struct tally *t)
     printf("moed-load       %.0f%% of a core%s", 100 * cores,
            cores > 0.9 ? ": it may be the limit, so run several" : "");
     if (t->target->options->think_ms > 0)
-        printf("; its mean pause was %s ms",
-               figure(t->generation.paused_ms / (double)t->generation.pauses).text);
+        printf("; its mean pause was %s ms", figure(tally_mean_pause_ms(t)).text);
     putchar('\n');
 }
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "load/reply.h"
 
 static const double progress_seconds = 0.5;
 
@@ -70,7 +71,7 @@ enum status run_record(struct run *run, struct connection *connection, bool *ans
     enum status status = client_outcome(client, client->code, &problem);
     if (status == OK)
         status =
-            traffic_read_reply(run->traffic, message, client->reply, client->reply_bytes, &problem);
+            reply_read(run->traffic->target, message, client->reply, client->reply_bytes, &problem);
     *answered = status == OK;
     if (status == OK)
         return tally_answer(run->tally,
@@ -106,8 +107,8 @@ static enum status measure(run_schedule *schedule, struct run *run, struct error
         fputs("\r\033[K", stderr);
 
     struct batch_counts after = target_batch_counts(tally->target);
-    tally->requests_per_batch =
-        (after.requests - before.requests) / (after.batches - before.batches);
+    double mean = (after.requests - before.requests) / (after.batches - before.batches);
+    tally->requests_per_batch = mean >= 1 ? mean : NAN; /* a proxy may have asked two daemons */
     tally_finish(tally);
     return status;
 }

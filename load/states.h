@@ -10,8 +10,8 @@ struct layer_states {
     const float *tokens;        /* [token_count][d_model] */
     const float *router_tokens; /* the same shape; may be NULL unless the layer needs them */
 
-    /* The daemon's own routing of those tokens, [token_count][top_k]. NULL until traffic.c has
-     * asked for it, which it does for --call experts. */
+    /* The daemon's own routing of those tokens, [token_count][top_k]. NULL unless routes_fetch
+     * has asked for it. */
     int32_t *experts;
     float *weights;
 };

@@ -14,17 +14,19 @@ enum pass { PASS_TOKEN, PASS_PROMPT, PASS_PREFILL };
 struct walker {
     struct connection *connection;
     struct layer_call call; /* the one in flight, or else the next */
-    unsigned users;         /* how many streams it stands for */
+    unsigned users;         /* how many streams it stands for; 0 for a prefill */
 
     enum pass pass;
     double pass_start;    /* NaN if the pass did not begin at the first layer */
     unsigned tokens_left; /* to generate before the next prompt */
-    double passes;        /* made before the run's stop, with fractions */
+    bool needs_timing; /* a stream goes on past the run's stop until one of its tokens is timed */
+    double passes;     /* made before the run's stop, with fractions */
 
     double paused_at, wakes_at;
     TAILQ_ENTRY(walker) link;
 };
 
+/* All the walkers of a run. */
 struct crowd {
     struct run *run;
     const struct load_options *options;
@@ -103,7 +105,9 @@ static void advance(struct crowd *crowd, struct walker *walker, double now)
     count_progress(crowd, walker, now);
     if (++walker->call.layer == run->tally->target->layer_count) {
         time_pass(crowd, walker, now - walker->pass_start);
-        if (now >= run->stop)
+        if (walker->pass == PASS_TOKEN && !isnan(walker->pass_start))
+            walker->needs_timing = false;
+        if (now >= run->stop && !walker->needs_timing)
             return;
         walker->call.first += walker->pass == PASS_TOKEN ? 1 : walker->call.tokens;
         walker->tokens_left -= walker->tokens_left > 0;
@@ -175,6 +179,7 @@ static void place_walkers(struct crowd *crowd)
             .call = {.first = i * stretch, .stride = is_all_streams ? stretch : 1},
             .users = is_all_streams ? (unsigned)streams : is_stream,
             .pass = is_stream ? PASS_TOKEN : PASS_PREFILL,
+            .needs_timing = is_stream && options->reply_tokens != 1,
             .tokens_left = is_stream ? (unsigned)(i * options->reply_tokens / streams) : 0,
         };
         begin_pass(options, walker, run->start);

@@ -9,7 +9,8 @@ enum { STALL_MS = 100, STALL_MEDIANS = 10 };
 
 enum status tally_start(struct tally *tally, const struct target *target, struct error *err)
 {
-    struct latency_histogram *histograms = calloc(5, sizeof *histograms);
+    enum { HISTOGRAMS = 5 };
+    struct latency_histogram *histograms = calloc(HISTOGRAMS, sizeof *histograms);
 
     *tally = (struct tally){.target = target, .answers = histograms};
     if (!histograms)

@@ -50,9 +50,9 @@ struct tally {
     double rate;      /* of arrivals: requests a second, as offered; 0 is flat out */
     unsigned streams; /* 0 in a run of arrivals */
 
-    double sending_seconds;
-    double seconds; /* until the last reply */
-    double cpu_seconds;
+    double sending_seconds; /* --duration, unless the run was cut short */
+    double seconds;         /* until the last reply */
+    double cpu_seconds;     /* moed-load's own */
     bool cut_short; /* sending ended early: by Ctrl-C, or by a failure that would only repeat */
 
     /* Counts of requests. */
@@ -77,8 +77,7 @@ struct tally {
     struct expert_load *layers; /* one for each of target->layers */
 };
 
-/* Sets up an empty tally and allocates its histograms and its experts'
- * counts. Call tally_release afterwards, whatever the result. */
+/* Sets up an empty tally. Call tally_release afterwards, whatever the result. */
 MUST_CHECK enum status tally_start(struct tally *tally, const struct target *target,
                                    struct error *err);
 void tally_release(struct tally *tally);
@@ -98,7 +97,7 @@ void tally_unsent(struct tally *tally, double waited_ms);
 
 /* Call once, when the run is over.
  *
- * A flat-out run has no schedule: a connection sends when its last reply has come. So a daemon that
+ * In a flat-out run, a connection sends when its last reply has come. So a daemon that
  * freezes delays only one request on each connection, among thousands of quick ones. For each such
  * stall, this adds the requests that the connection would have sent meanwhile, one for each median
  * latency, each waiting until the stall ended. HdrHistogram and wrk make the same correction. */
@@ -110,9 +109,8 @@ static inline bool tally_is_lower_bound(const struct tally *tally)
     return tally->timed_out || tally->unsent;
 }
 
-/* Whether 99% of all requests were answered within --p99-ms. With streams, it is whether 99% of
- * the tokens came within that time of the one before, and of first tokens within --first-token-ms.
- */
+/* Whether 99% of all requests were answered within --p99-ms. For streams, that limit is on the time
+ * between tokens instead, and --first-token-ms is on the time to the first. */
 bool tally_meets_target(const struct tally *tally);
 
 /* Fails, saying why, if a request failed or every request was refused. */
@@ -134,6 +132,12 @@ static inline double tally_tokens_per_second(const struct tally *tally)
 static inline double tally_generation_rate(const struct tally *tally, double tokens)
 {
     return tokens / tally->sending_seconds;
+}
+
+/* The mean time between a client's reply and its next request, as it really was. */
+static inline double tally_mean_pause_ms(const struct tally *tally)
+{
+    return tally->generation.paused_ms / (double)tally->generation.pauses;
 }
 
 /* The tokens that all the streams generated in a second. */

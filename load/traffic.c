@@ -6,7 +6,6 @@
 
 #include "base/normal.h"
 #include "load/replay.h"
-#include "load/reply.h"
 
 static const struct array_writer *const writers[WIRE_COUNT] = {
     [WIRE_SAFETENSORS] = &safetensors_writer,
@@ -186,76 +185,19 @@ enum status traffic_make(struct traffic *traffic, struct layer_call call, struct
     return encode(traffic->writer, &arrays, message, err);
 }
 
+enum status traffic_make_route(struct traffic *traffic, struct layer_call call,
+                               struct message *message, struct error *err)
+{
+    struct request_arrays arrays = {.count = 0};
+
+    add_tokens(traffic, call, true, &arrays);
+    return encode(&safetensors_writer, &arrays, message, err);
+}
+
 void message_release(struct message *message)
 {
     free(message->body);
     free(message->experts);
-}
-
-enum status traffic_read_reply(const struct traffic *traffic, struct message *message,
-                               const char *reply, size_t bytes, struct error *err)
-{
-    const struct target *target = traffic->target;
-    const struct target_layer *layer = &target->layers[message->call.layer];
-    size_t tokens = message->call.tokens;
-
-    if (target->options->call == CALL_FORWARD)
-        return reply_read_experts(reply, bytes, target->options->wire, layer, tokens,
-                                  message->experts, err);
-    /* No format has less than a byte for each output. */
-    if (bytes < tokens * target->d_model)
-        return fail(err, ERR_INVALID, "a reply from layer %u is too short to hold its outputs",
-                    layer->index);
-    return OK;
-}
-
-/* Has the daemon route the call's tokens, which must not wrap around, and keeps their experts and
- * weights in the states. */
-static enum status route_call(struct traffic *traffic, struct layer_call call,
-                              struct http_client *client, struct curl_slist *headers,
-                              struct message *message, struct error *err)
-{
-    const struct target_layer *layer = &traffic->target->layers[call.layer];
-    const struct layer_states *states = &traffic->states.layers[call.layer];
-    size_t at = call.first * layer->top_k;
-    struct request_arrays arrays = {.count = 0};
-    char path[32];
-
-    snprintf(path, sizeof path, "/v1/layers/%u/route", layer->index);
-    add_tokens(traffic, call, true, &arrays);
-    TRY(encode(&safetensors_writer, &arrays, message, err));
-    TRY(client_prepare(client, path, headers, message->body, message->body_bytes, err));
-    if (client_perform(client, err) != OK)
-        return fail(err, ERR_SYSTEM, "%s%s: %s", traffic->target->url, path, err->message);
-    return reply_read_routing(client->reply, client->reply_bytes, layer, call.tokens,
-                              states->experts + at, states->weights + at, err);
-}
-
-/* Fills in the routing of all the states. A client of /experts routes for itself, so this is done
- * before the test, and costs the daemon nothing during it. */
-static enum status route_states(struct traffic *traffic, struct error *err)
-{
-    const struct target *target = traffic->target;
-    size_t count = traffic->states.token_count, chunk = min_size(256, target->max_request_tokens);
-    struct curl_slist *headers = headers_for(&safetensors_writer);
-    struct message message = {0};
-    struct http_client client;
-
-    enum status status = client_open(&client, &target->options->endpoint, err);
-    for (size_t i = 0; status == OK && i < target->layer_count; i++) {
-        struct layer_states *layer = &traffic->states.layers[i];
-        layer->experts = calloc(count * target->layers[i].top_k, sizeof *layer->experts);
-        layer->weights = calloc(count * target->layers[i].top_k, sizeof *layer->weights);
-        if (!headers || !layer->experts || !layer->weights)
-            status = fail(err, ERR_MEMORY, "no memory for the routing of %zu tokens", count);
-        for (size_t t = 0; status == OK && t < count; t += chunk)
-            status = route_call(traffic, (struct layer_call){i, t, min_size(chunk, count - t), 1},
-                                &client, headers, &message, err);
-    }
-    client_close(&client);
-    message_release(&message);
-    curl_slist_free_all(headers);
-    return status;
 }
 
 /* Fills traffic->states from --input, or with random tokens. Drawing those for each request would
@@ -266,14 +208,13 @@ static enum status prepare_states(struct traffic *traffic, struct error *err)
     enum { RANDOM_TOKENS = 4096 };
     const struct target *target = traffic->target;
     const struct load_options *options = target->options;
-    bool routes_first = options->call == CALL_EXPERTS && !traffic->zipfs;
 
     TRY(states_start(&traffic->states, target, err));
     if (options->input)
-        TRY(replay_read(options->input, target, &traffic->states, err));
-    else if (has_streams(options) || routes_first)
-        TRY(states_draw(&traffic->states, target, RANDOM_TOKENS, traffic->token_seed, err));
-    return routes_first ? route_states(traffic, err) : OK;
+        return replay_read(options->input, target, &traffic->states, err);
+    if (has_streams(options) || traffic_needs_routes(traffic))
+        return states_draw(&traffic->states, target, RANDOM_TOKENS, traffic->token_seed, err);
+    return OK;
 }
 
 enum status traffic_prepare(const struct target *target, struct traffic *traffic, struct error *err)
@@ -287,6 +228,7 @@ enum status traffic_prepare(const struct target *target, struct traffic *traffic
         .target = target,
         .writer = writers[options->wire],
         .headers = headers_for(writers[options->wire]),
+        .route_headers = headers_for(&safetensors_writer),
         .token_seed = random_word(options->seed, 0),
         .routing.seed = random_word(options->seed, 1),
         .timing.seed = random_word(options->seed, 2),
@@ -295,8 +237,9 @@ enum status traffic_prepare(const struct target *target, struct traffic *traffic
         .weights = calloc(tokens * top_k, sizeof *traffic->weights),
         .token_ids = calloc(tokens, sizeof *traffic->token_ids),
     };
-    if (!traffic->headers || !traffic->tokens || !traffic->router_tokens || !traffic->weights ||
-        !traffic->token_ids || (options->skew >= 0 && !add_zipfs(traffic, options->skew)))
+    if (!traffic->headers || !traffic->route_headers || !traffic->tokens ||
+        !traffic->router_tokens || !traffic->weights || !traffic->token_ids ||
+        (options->skew >= 0 && !add_zipfs(traffic, options->skew)))
         return fail(err, ERR_MEMORY, "out of memory");
     return prepare_states(traffic, err);
 }
@@ -312,4 +255,5 @@ void traffic_release(struct traffic *traffic)
     free(traffic->weights);
     free(traffic->token_ids);
     curl_slist_free_all(traffic->headers);
+    curl_slist_free_all(traffic->route_headers);
 }

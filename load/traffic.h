@@ -1,4 +1,4 @@
-/* traffic.h - makes request bodies, and checks their replies. */
+/* traffic.h - makes the bodies of requests. */
 #pragma once
 
 #include <curl/curl.h>
@@ -28,7 +28,7 @@ struct message {
 struct traffic {
     const struct target *target;
     const struct array_writer *writer;
-    struct curl_slist *headers; /* for every request */
+    struct curl_slist *headers, *route_headers; /* for traffic_make and traffic_make_route */
 
     struct hidden_states states; /* has no tokens if each request is to get fresh random ones */
     struct zipf *zipfs;          /* with --skew, one for each layer; otherwise NULL */
@@ -45,18 +45,24 @@ struct traffic {
 };
 
 /* Sets up what making requests needs: the HTTP headers, the hidden states, and the chances for
- * --skew. For --call experts without --skew, it has the daemon route all the states beforehand.
+ * --skew.
  * Call traffic_release afterwards, whatever the result. */
 MUST_CHECK enum status traffic_prepare(const struct target *target, struct traffic *traffic,
                                        struct error *err);
 void traffic_release(struct traffic *traffic);
 
+/* Whether requests name the router's own choice of experts, which routes_fetch must get first. */
+static inline bool traffic_needs_routes(const struct traffic *traffic)
+{
+    return traffic->target->options->call == CALL_EXPERTS && !traffic->zipfs;
+}
+
 /* Encodes a call into message, whose memory it reuses. */
 MUST_CHECK enum status traffic_make(struct traffic *traffic, struct layer_call call,
                                     struct message *message, struct error *err);
-void message_release(struct message *message);
 
-/* Checks the reply to a message, and copies the experts that it names into message->experts. Fails
- * if any is missing or out of range. A NUL must follow the reply's bytes. */
-MUST_CHECK enum status traffic_read_reply(const struct traffic *traffic, struct message *message,
-                                          const char *reply, size_t bytes, struct error *err);
+/* The same for a request to /route, in safetensors. It sets only the message's body. */
+MUST_CHECK enum status traffic_make_route(struct traffic *traffic, struct layer_call call,
+                                          struct message *message, struct error *err);
+
+void message_release(struct message *message);
