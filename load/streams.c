@@ -8,7 +8,7 @@
 
 static const double retry_seconds = 0.05;
 
-enum pass { PASS_TOKEN, PASS_PROMPT, PASS_PREFILL };
+enum lap { LAP_TOKEN, LAP_PROMPT, LAP_PREFILL };
 
 /* One stream, or all of them with --in-step, or one of the --prefills. */
 struct walker {
@@ -16,11 +16,11 @@ struct walker {
     struct layer_call call; /* the one in flight, or else the next */
     unsigned users;         /* how many streams it stands for; 0 for a prefill */
 
-    enum pass pass;
-    double pass_start;    /* NaN if the pass did not begin at the first layer */
+    enum lap lap;
+    double lap_start;     /* NaN if the lap did not begin at the first layer */
     unsigned tokens_left; /* to generate before the next prompt */
     bool needs_timing; /* a stream goes on past the run's stop until one of its tokens is timed */
-    double passes;     /* made before the run's stop, with fractions */
+    double laps;       /* made before the run's stop, with fractions */
 
     double paused_at, wakes_at;
     TAILQ_ENTRY(walker) link;
@@ -50,36 +50,36 @@ static void pause_walker(struct crowd *crowd, struct walker *walker, double now,
         TAILQ_INSERT_HEAD(&crowd->paused, walker, link);
 }
 
-/* Puts a walker at the first layer of a pass. A stream's pass is a prompt if its reply is done. */
-static void begin_pass(const struct load_options *options, struct walker *walker, double now)
+/* Puts a walker at the first layer of a lap. A stream's lap is a prompt if its reply is done. */
+static void begin_lap(const struct load_options *options, struct walker *walker, double now)
 {
     walker->call.layer = 0;
-    walker->pass_start = now;
-    if (walker->pass == PASS_PREFILL) {
+    walker->lap_start = now;
+    if (walker->lap == LAP_PREFILL) {
         walker->call.tokens = options->prefill_tokens;
     } else if (options->prompt_tokens && walker->tokens_left == 0) {
-        walker->pass = PASS_PROMPT;
+        walker->lap = LAP_PROMPT;
         walker->call.tokens = options->prompt_tokens;
         walker->tokens_left = options->reply_tokens;
     } else {
-        walker->pass = PASS_TOKEN;
+        walker->lap = LAP_TOKEN;
         walker->call.tokens = walker->users;
     }
 }
 
-/* Counts the time that a walker's pass took, or infinity if it will never end. */
-static void time_pass(struct crowd *crowd, const struct walker *walker, double seconds)
+/* Counts the time that a walker's lap took, or infinity if it will never end. */
+static void time_lap(struct crowd *crowd, const struct walker *walker, double seconds)
 {
     struct generation *generation = &crowd->run->tally->generation;
-    struct latency_histogram *times[] = {[PASS_TOKEN] = generation->between_tokens,
-                                         [PASS_PROMPT] = generation->first_token,
-                                         [PASS_PREFILL] = generation->prefill};
+    struct latency_histogram *times[] = {[LAP_TOKEN] = generation->between_tokens,
+                                         [LAP_PROMPT] = generation->first_token,
+                                         [LAP_PREFILL] = generation->prefill};
 
     if (!isnan(seconds))
-        histogram_add(times[walker->pass], 1000 * seconds);
+        histogram_add(times[walker->lap], 1000 * seconds);
 }
 
-/* Adds an answered call to the run's rates, as its share of a pass. Of a call that was in flight at
+/* Adds an answered call to the run's rates, as its share of a lap. Of a call that was in flight at
  * the run's stop, only the part before the stop counts. */
 static void count_progress(struct crowd *crowd, struct walker *walker, double now)
 {
@@ -89,29 +89,29 @@ static void count_progress(struct crowd *crowd, struct walker *walker, double no
     double in_time = now <= run->stop ? 1 : fmax(0, (run->stop - due) / (now - due));
     double share = in_time / (double)run->tally->target->layer_count;
 
-    walker->passes += share;
+    walker->laps += share;
     generation->tokens += share * walker->users;
-    if (walker->pass == PASS_PROMPT)
+    if (walker->lap == LAP_PROMPT)
         generation->prompt_tokens += share * (double)walker->call.tokens;
-    if (walker->pass == PASS_PREFILL)
+    if (walker->lap == LAP_PREFILL)
         generation->prefill_tokens += share * (double)walker->call.tokens;
 }
 
-/* Moves a walker on after an answer: to the next layer, or to its next pass. */
+/* Moves a walker on after an answer: to the next layer, or to its next lap. */
 static void advance(struct crowd *crowd, struct walker *walker, double now)
 {
     const struct run *run = crowd->run;
 
     count_progress(crowd, walker, now);
     if (++walker->call.layer == run->tally->target->layer_count) {
-        time_pass(crowd, walker, now - walker->pass_start);
-        if (walker->pass == PASS_TOKEN && !isnan(walker->pass_start))
+        time_lap(crowd, walker, now - walker->lap_start);
+        if (walker->lap == LAP_TOKEN && !isnan(walker->lap_start))
             walker->needs_timing = false;
         if (now >= run->stop && !walker->needs_timing)
             return;
-        walker->call.first += walker->pass == PASS_TOKEN ? 1 : walker->call.tokens;
+        walker->call.first += walker->lap == LAP_TOKEN ? 1 : walker->call.tokens;
         walker->tokens_left -= walker->tokens_left > 0;
-        begin_pass(crowd->options, walker, now);
+        begin_lap(crowd->options, walker, now);
     }
     pause_walker(crowd, walker, now, crowd->options->think_ms / 1000);
 }
@@ -131,7 +131,7 @@ static enum status collect_finished(struct crowd *crowd, struct error *err)
         else if (now < run->stop)
             pause_walker(crowd, walker, now, retry_seconds);
         else
-            time_pass(crowd, walker, INFINITY);
+            time_lap(crowd, walker, INFINITY);
     }
     return OK;
 }
@@ -148,7 +148,7 @@ static enum status send_due(struct crowd *crowd, struct error *err)
         if (walker->wakes_at > now && !run->tally->cut_short)
             break;
         TAILQ_REMOVE(&crowd->paused, walker, link);
-        if (run->tally->cut_short || (walker->pass == PASS_PREFILL && now >= run->stop))
+        if (run->tally->cut_short || (walker->lap == LAP_PREFILL && now >= run->stop))
             continue;
         if (walker->paused_at > run->start) {
             generation->pauses++;
@@ -178,15 +178,15 @@ static void place_walkers(struct crowd *crowd)
             .connection = &run->connections.list[i],
             .call = {.first = i * stretch, .stride = is_all_streams ? stretch : 1},
             .users = is_all_streams ? (unsigned)streams : is_stream,
-            .pass = is_stream ? PASS_TOKEN : PASS_PREFILL,
+            .lap = is_stream ? LAP_TOKEN : LAP_PREFILL,
             .needs_timing = is_stream && options->reply_tokens != 1,
             .tokens_left = is_stream ? (unsigned)(i * options->reply_tokens / streams) : 0,
         };
-        begin_pass(options, walker, run->start);
-        if (walker->pass == PASS_TOKEN) {
+        begin_lap(options, walker, run->start);
+        if (walker->lap == LAP_TOKEN) {
             double layers = (double)run->tally->target->layer_count;
             walker->call.layer = (size_t)(random_uniform(&run->traffic->timing) * layers);
-            walker->pass_start = walker->call.layer ? NAN : run->start;
+            walker->lap_start = walker->call.layer ? NAN : run->start;
         }
         pause_walker(crowd, walker, run->start, 0);
     }
@@ -224,7 +224,7 @@ static enum status send_streams(struct run *run, struct error *err)
 
     *fewest = NAN;
     for (size_t i = 0; i < run->connections.count - crowd.options->prefills; i++)
-        *fewest = fmin(*fewest, crowd.walkers[i].passes);
+        *fewest = fmin(*fewest, crowd.walkers[i].laps);
     free(crowd.walkers);
     return status;
 }

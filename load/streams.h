@@ -1,6 +1,6 @@
 /* streams.h - clients that walk through the layers, as an engine does when it generates text.
  *
- * A pass takes some tokens through every layer under test, with a pause of --think-ms after each.
+ * A lap takes some tokens through every layer under test, with a pause of --think-ms after each.
  * Here P is a call with a prompt's tokens, and t a call with one token:
  *
  *     stream    P P P P   t t t t   t t t t  ...  P P P P
@@ -10,7 +10,7 @@
  *
  *     prefill   P P P P   P P P P   P P P P  ...
  *
- * Each pass of a stream generates a token, and so does the pass of its prompt.
+ * Each lap of a stream generates a token, and so does the lap of its prompt.
  */
 #pragma once
 
@@ -20,7 +20,7 @@
  * at random layers, and evenly spread over the tokens of their replies. A request that is refused
  * or fails is sent again after a pause, as a real client's would be.
  *
- * The rates cover those seconds alone. But each stream then finishes its pass, so that the slowest
+ * The rates cover those seconds alone. But each stream then finishes its lap, so that the slowest
  * tokens are timed too, and goes on if none of its tokens has been timed yet.
  *
  * It fails as run_test does. Call tally_release afterwards, whatever the result. */

@@ -38,7 +38,7 @@ struct generation {
     double prompt_tokens;  /* of the streams' prompts */
     double prefill_tokens; /* of the --prefills */
 
-    /* How long each kind of pass through the layers took. */
+    /* How long each kind of lap through the layers took. */
     struct latency_histogram *between_tokens, *first_token, *prefill;
 
     size_t pauses; /* between two calls of a client */
