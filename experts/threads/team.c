@@ -252,7 +252,7 @@ void team_hold(struct team *team, team_job *body, void *context)
 }
 
 /* The arguments of team_work. */
-struct call {
+struct work {
     struct team *team;
     size_t threads;
     team_job *job;
@@ -262,27 +262,27 @@ struct call {
 /* Calls the helpers that a job can use, of those that are present, and runs the job. */
 static void lead(void *context)
 {
-    const struct call *call = context;
-    struct team *team = call->team;
+    const struct work *work = context;
+    struct team *team = work->team;
     const uint64_t mode = flush_subnormals();
 
     if (team->open_jobs++ == 0)
         team->callers_float_mode = mode;
-    team->called = (unsigned)max_size(min_size(call->threads, team->present), 1);
+    team->called = (unsigned)max_size(min_size(work->threads, team->present), 1);
     team_wake(team);
-    call->job(call->context);
+    work->job(work->context);
     team->open_jobs--;
     set_float_mode(mode);
 }
 
 void team_work(struct team *team, size_t threads, team_job *job, void *context)
 {
-    struct call call = {team, threads, job, context};
+    struct work work = {team, threads, job, context};
 
     if (min_size(threads, team->threads) > 1)
-        team_hold(team, lead, &call);
+        team_hold(team, lead, &work);
     else
-        lead(&call);
+        lead(&work);
 }
 
 unsigned team_job_threads(const struct team *team)
