@@ -50,18 +50,18 @@ static int unit_of(float magnitude)
 }
 
 /* Finds few decimal digits that read back as this float. It counts in the float's unit, which is
- * 10^unit_log10, or 1 / per_unit. The nearest whole count then
- * always reads back, and at most one multiple of ten does too, which is preferred as shorter. A
- * multiple on the very edge of the gap is passed over, because a reader that goes through a double
- * could round it the other way. */
+ * 10^unit_log10, or 1 / per_unit. The nearest whole count then always reads back, and at most one
+ * multiple of ten does too, which is preferred as shorter. A multiple on the very edge of the gap
+ * is passed over, because a reader that goes through a double could round it the other way. */
 static struct scientific shorten(float magnitude, int unit_log10, double per_unit)
 {
-    double units = magnitude * per_unit,
-           gap = (double)(magnitude - float_below(magnitude)) * per_unit;
+    double units = magnitude * per_unit;
+    double gap = (double)(magnitude - float_below(magnitude)) * per_unit;
     int32_t ones = (int32_t)(units + 0.5), tens = (int32_t)(units * 0.1 + 0.5) * 10;
     int32_t digits = choose(fabs(tens - units) < gap * 0.499999, tens, ones);
 
     struct scientific s = {digits, unit_log10 + 8};
+    /* A subnormal may have as few as one digit. */
     s = pad(pad(pad(pad(s, 10000, 4), 10000, 4), 100, 2), 10, 1);
     return (struct scientific){s.digits, choose(digits != 0, s.exponent, 0)};
 }
@@ -111,9 +111,9 @@ static uint64_t exponent_text(int exponent)
 {
     uint32_t magnitude = (uint32_t)abs(exponent), tens = magnitude * 103 >> 10;
     uint32_t digits = ('0' + tens) | ('0' + magnitude - 10 * tens) << 8;
+    uint32_t sign = (uint32_t)choose(exponent < 0, '-', '+');
 
-    return ('e' | (uint32_t)choose(exponent < 0, '-', '+') << 8 | digits << 16) | (uint64_t)','
-                                                                                      << 32;
+    return ('e' | sign << 8 | digits << 16) | (uint64_t)',' << 32;
 }
 
 /* Lays out a magnitude as entry i, without trailing zeros. It gets an exponent if it is below 10^-4
@@ -151,7 +151,7 @@ PER_CPU static char *print_batch(char *text, const float *values, size_t count)
 #pragma omp simd
     for (size_t i = 0; i < count; i++)
         exponents[i] = unit_of(fabsf(values[i]));
-    for (size_t i = 0; i < count; i++) /* a table, so one at a time */
+    for (size_t i = 0; i < count; i++) /* a look-up would keep the next loop from vectorizing */
         per_unit[i] = power_of_ten(-exponents[i]);
 #pragma omp simd
     for (size_t i = 0; i < count; i++) {

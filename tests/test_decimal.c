@@ -149,7 +149,7 @@ static size_t write_list(char *text, size_t count)
 /* The list must stop just where a loop over decimal_parse does, and hold what strtof reads. */
 static void expect_as_a_loop(const char *text, size_t length, float *values)
 {
-    char *copy = malloc(length); /* of exactly this size, for the sanitizer */
+    char *copy = malloc(length + !length); /* of exactly this size, for the sanitizer */
     const char *cursor = memcpy(copy, text, length), *at = text;
     size_t count, read = 0;
     enum decimal_result result = decimal_parse_list(&cursor, copy + length, values, &count),
@@ -183,7 +183,7 @@ static void test_reads_lists_and_finds_their_faults(void **state)
         size_t length = write_list(text, 1 + (size_t)lrand48() % MOST);
         expect_as_a_loop(text, length, values);
         for (int i = 0; i < 100; i++) {
-            char *place = text + (size_t)lrand48() % length, was = *place;
+            char *place = text + (size_t)(drand48() * (double)length), was = *place;
             *place = faults[(size_t)lrand48() % strlen(faults)];
             expect_as_a_loop(text, length, values);
             *place = was;

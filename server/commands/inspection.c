@@ -39,25 +39,25 @@ struct parameters count_parameters(const struct stored_layer *layer)
 }
 
 enum status inspection_make(const struct options *options, const struct moed_model *stored,
-                            struct inspection *r, struct error *err)
+                            struct inspection *report, struct error *err)
 {
     const struct checkpoint *c = stored->checkpoint;
     struct moed_scenario scenario = scenario_for(options, stored, 0, c->layer_count);
 
-    *r = (struct inspection){.stored = stored, .checkpoint = c};
+    *report = (struct inspection){.stored = stored, .checkpoint = c};
     for (size_t i = 0; i < c->layer_count; i++) {
         struct parameters layer = count_parameters(&c->layers[i]);
-        r->parameters.total += layer.total;
-        r->parameters.active += layer.active;
-        r->parameters.active_unknown |= layer.active_unknown;
+        report->parameters.total += layer.total;
+        report->parameters.active += layer.active;
+        report->parameters.active_unknown |= layer.active_unknown;
     }
     for (scenario.weights = 0; scenario.weights < MOED_WEIGHTS_COUNT; scenario.weights++) {
         struct moed_memory memory;
         TRY(moed_estimate(stored, &scenario, &memory, err->message));
-        r->weight_bytes[scenario.weights] = memory.weight_bytes;
-        r->needed_bytes[scenario.weights] = memory_needed(options, memory);
+        report->weight_bytes[scenario.weights] = memory.weight_bytes;
+        report->needed_bytes[scenario.weights] = memory_needed(options, memory);
         if (scenario.weights == options->engine.weights)
-            r->scratch_bytes = memory.scratch_bytes;
+            report->scratch_bytes = memory.scratch_bytes;
     }
     return OK;
 }

@@ -18,20 +18,19 @@ struct inspection {
     size_t weight_bytes[MOED_WEIGHTS_COUNT], needed_bytes[MOED_WEIGHTS_COUNT], scratch_bytes;
 };
 
-/* Works out the parameter counts, and the memory for every --weights choice. The inspection borrows
+/* Works out the parameter counts, and the memory for every --weights choice. The report borrows
  * the model. */
 MUST_CHECK enum status inspection_make(const struct options *options,
-                                       const struct moed_model *stored,
-                                       struct inspection *inspection, struct error *err);
+                                       const struct moed_model *stored, struct inspection *report,
+                                       struct error *err);
 
 /* Prints the report for people to read: the model, its layers, experts, routing, formats and
  * parameter counts, and then the table of memory. */
-void inspection_print_text(const struct inspection *inspection);
+void inspection_print_text(const struct inspection *report);
 
 /* Prints the report to stdout as one JSON document: the model, its parameter counts, its memory for
  * each --weights choice, and an entry for each layer. */
-MUST_CHECK enum status inspection_print_json(const struct inspection *inspection,
-                                             struct error *err);
+MUST_CHECK enum status inspection_print_json(const struct inspection *report, struct error *err);
 
 /* Counts a layer's weights: all of them, and those that one token uses, which are top_k routed
  * experts and everything outside the routed experts. */

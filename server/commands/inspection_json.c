@@ -54,30 +54,30 @@ static json_t *layer_json(const struct stored_layer *layer, const struct moed_la
     // clang-format on
 }
 
-enum status inspection_print_json(const struct inspection *r, struct error *err)
+enum status inspection_print_json(const struct inspection *report, struct error *err)
 {
-    const struct checkpoint *c = r->checkpoint;
+    const struct checkpoint *c = report->checkpoint;
     json_t *layers = json_array(), *servable = json_array(), *bytes = json_object();
     json_t *needed = json_object();
     int failed = 0;
 
     for (size_t i = 0; i < c->layer_count; i++)
-        layers = json_with(layers, layer_json(&c->layers[i], &r->stored->layers[i]));
+        layers = json_with(layers, layer_json(&c->layers[i], &report->stored->layers[i]));
     for (size_t i = 0; i < c->servable_count; i++)
         servable = json_with(servable, json_integer(c->servable[i]));
     for (enum moed_weights w = 0; w < MOED_WEIGHTS_COUNT; w++) {
         failed |= json_object_set_new(bytes, moed_weights_names[w],
-                                      json_integer((json_int_t)r->weight_bytes[w]));
+                                      json_integer((json_int_t)report->weight_bytes[w]));
         failed |= json_object_set_new(needed, moed_weights_names[w],
-                                      json_integer((json_int_t)r->needed_bytes[w]));
+                                      json_integer((json_int_t)report->needed_bytes[w]));
     }
 
-    json_t *json = json_pack("{s:s, s:s, s:s?, s:i, s:b, s:o, s:o, s:o, s:I, s:o, s:o}", "name",
-                             c->name, "model_type", c->model_type, "experts_only", c->experts_only,
-                             "d_model", (int)c->d_model, "random_weights", c->random_weights,
-                             "parameters", parameters_json(r->parameters), "weight_bytes", bytes,
-                             "needed_bytes", needed, "scratch_bytes", (json_int_t)r->scratch_bytes,
-                             "servable", servable, "layers", layers);
+    json_t *json = json_pack(
+        "{s:s, s:s, s:s?, s:i, s:b, s:o, s:o, s:o, s:I, s:o, s:o}", "name", c->name, "model_type",
+        c->model_type, "experts_only", c->experts_only, "d_model", (int)c->d_model,
+        "random_weights", c->random_weights, "parameters", parameters_json(report->parameters),
+        "weight_bytes", bytes, "needed_bytes", needed, "scratch_bytes",
+        (json_int_t)report->scratch_bytes, "servable", servable, "layers", layers);
     failed = failed || json_dumpf(json, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(7)) != 0;
     json_decref(json);
     return failed || puts("") < 0 ? fail(err, ERR_SYSTEM, "cannot write the report") : OK;

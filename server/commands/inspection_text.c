@@ -32,24 +32,25 @@ struct line {
 
 /* Puts a fact about the report's layer i into words. The text is empty if there is nothing to say.
  */
-typedef struct line layer_line(const struct inspection *r, size_t i);
+typedef struct line layer_line(const struct inspection *report, size_t i);
 
 /* Prints a fact that may differ between layers, such as their format. Each different text names its
  * layers unless it holds for all. `between` goes between two texts. */
-static void print_by_layer(const struct inspection *r, layer_line *line_of, const char *between)
+static void print_by_layer(const struct inspection *report, layer_line *line_of,
+                           const char *between)
 {
-    const struct checkpoint *c = r->checkpoint;
+    const struct checkpoint *c = report->checkpoint;
     bool printed[MOED_MAX_LAYERS] = {0};
     unsigned indexes[MOED_MAX_LAYERS];
     const char *before = "";
 
     for (size_t first = 0; first < c->layer_count; first++) {
-        const struct line line = line_of(r, first);
+        const struct line line = line_of(report, first);
         size_t count = 0;
         if (printed[first] || !*line.text)
             continue;
         for (size_t i = first; i < c->layer_count; i++) {
-            if (strcmp(line_of(r, i).text, line.text) == 0) {
+            if (strcmp(line_of(report, i).text, line.text) == 0) {
                 indexes[count++] = c->layers[i].index;
                 printed[i] = true;
             }
@@ -62,9 +63,9 @@ static void print_by_layer(const struct inspection *r, layer_line *line_of, cons
 }
 
 /* The limit on the activation in the report's layer i, such as ", clamped at 7". */
-static struct line clamp_line(const struct inspection *r, size_t i)
+static struct line clamp_line(const struct inspection *report, size_t i)
 {
-    const float limit = r->checkpoint->layers[i].experts->activation.limit;
+    const float limit = report->checkpoint->layers[i].experts->activation.limit;
     struct line line = {""};
 
     if (limit != 0)
@@ -74,9 +75,9 @@ static struct line clamp_line(const struct inspection *r, size_t i)
 
 /* Prints the lines on the routed and shared experts. The first layer stands for all, except in its
  * clamp. */
-static void print_experts(const struct inspection *r)
+static void print_experts(const struct inspection *report)
 {
-    const struct stored_layer *layer = r->checkpoint->layers;
+    const struct stored_layer *layer = report->checkpoint->layers;
     const struct stored_expert *e = layer->experts;
 
     printf("experts      %u in a layer, %s wide, %s", layer->rule.experts,
@@ -85,7 +86,7 @@ static void print_experts(const struct inspection *r)
         printf(", beta %g", e->activation.beta);
     if (e->activation.gate_soft_cap != 0)
         printf(", soft caps %g and %g", e->activation.gate_soft_cap, e->activation.up_soft_cap);
-    print_by_layer(r, clamp_line, "");
+    print_by_layer(report, clamp_line, "");
     printf("%s%s\n", has_biases(e) ? ", with biases" : "", has_scales(e) ? ", with scales" : "");
     if (layer->latent_in.matrix.rows)
         printf("latent       the experts' tokens are %s wide\n", grouped(e->up.matrix.cols).text);
@@ -119,20 +120,20 @@ static void print_routing(const struct stored_layer *layer)
 }
 
 /* The formats of the routed experts in the report's layer i, such as "q4_k+q6_k". */
-static struct line format_line(const struct inspection *r, size_t i)
+static struct line format_line(const struct inspection *report, size_t i)
 {
     struct line line;
 
-    snprintf(line.text, sizeof line.text, "%s", r->stored->layers[i].format);
+    snprintf(line.text, sizeof line.text, "%s", report->stored->layers[i].format);
     return line;
 }
 
 /* The number and shape of the experts in the report's layer i. In an experts-only model, each layer
  * may have its own. */
-static struct line shape_line(const struct inspection *r, size_t i)
+static struct line shape_line(const struct inspection *report, size_t i)
 {
-    const struct moed_layer_info *layer = &r->stored->layers[i];
-    const struct stored_expert *e = r->checkpoint->layers[i].experts;
+    const struct moed_layer_info *layer = &report->stored->layers[i];
+    const struct stored_expert *e = report->checkpoint->layers[i].experts;
     struct line line;
 
     snprintf(line.text, sizeof line.text, "%u in a layer, %s wide, on tokens of %s, %s%s%s",
@@ -143,25 +144,25 @@ static struct line shape_line(const struct inspection *r, size_t i)
 }
 
 /* Prints the lines on the experts and their routing, or why the routing is unknown. */
-static void print_block(const struct inspection *r)
+static void print_block(const struct inspection *report)
 {
-    const struct checkpoint *c = r->checkpoint;
+    const struct checkpoint *c = report->checkpoint;
 
     if (c->experts_only) {
         printf("experts      ");
-        print_by_layer(r, shape_line, NEXT_LINE);
+        print_by_layer(report, shape_line, NEXT_LINE);
         printf("\nactivation   unknown\nrouting      unknown: %s\n", c->experts_only);
     } else {
-        print_experts(r);
+        print_experts(report);
         print_routing(c->layers);
     }
 }
 
 /* Prints the table of memory for each --weights choice, and whether that fits on this machine. If
  * only some layers are chosen, a last column scales their memory up to the whole model. */
-static void print_memory(const struct inspection *r)
+static void print_memory(const struct inspection *report)
 {
-    const struct checkpoint *c = r->checkpoint;
+    const struct checkpoint *c = report->checkpoint;
     struct memory_limit limit = usable_memory("");
     bool partial = c->layer_count < c->servable_count;
 
@@ -170,21 +171,22 @@ static void print_memory(const struct inspection *r)
         printf("  all %zu layers", c->servable_count);
     putchar('\n');
     for (enum moed_weights w = 0; w < MOED_WEIGHTS_COUNT; w++) {
-        size_t bytes = r->weight_bytes[w];
+        size_t bytes = report->weight_bytes[w];
         printf("%-12s %10s %10s  %4s", moed_weights_names[w], size_text(bytes).text,
-               size_text(r->needed_bytes[w]).text,
-               r->needed_bytes[w] <= limit.bytes ? "yes" : "no");
+               size_text(report->needed_bytes[w]).text,
+               report->needed_bytes[w] <= limit.bytes ? "yes" : "no");
         if (partial)
-            printf("  about %s", size_text(bytes / c->layer_count * c->servable_count).text);
+            printf("  about %s",
+                   size_text(bytes / max_size(c->layer_count, 1) * c->servable_count).text);
         putchar('\n');
     }
     printf("\nServing adds scratch and buffers, and %s has %s.\n", limit.owner,
            size_text(limit.bytes).text);
 }
 
-void inspection_print_text(const struct inspection *r)
+void inspection_print_text(const struct inspection *report)
 {
-    const struct checkpoint *c = r->checkpoint;
+    const struct checkpoint *c = report->checkpoint;
     unsigned indexes[MOED_MAX_LAYERS];
 
     for (size_t i = 0; i < c->layer_count; i++)
@@ -195,13 +197,13 @@ void inspection_print_text(const struct inspection *r)
     if (c->layer_count < c->servable_count)
         printf(" (of %s)", layer_ranges(c->servable, c->servable_count).text);
     putchar('\n');
-    print_block(r);
+    print_block(report);
     printf("format       ");
-    print_by_layer(r, format_line, c->random_weights ? ", random" NEXT_LINE : NEXT_LINE);
+    print_by_layer(report, format_line, c->random_weights ? ", random" NEXT_LINE : NEXT_LINE);
     printf("%s\n", c->random_weights ? ", random" : "");
-    printf("parameters   %s in total", grouped(r->parameters.total).text);
-    if (!r->parameters.active_unknown)
-        printf(", %s active for a token", grouped(r->parameters.active).text);
+    printf("parameters   %s in total", grouped(report->parameters.total).text);
+    if (!report->parameters.active_unknown)
+        printf(", %s active for a token", grouped(report->parameters.active).text);
     putchar('\n');
-    print_memory(r);
+    print_memory(report);
 }

@@ -12,6 +12,6 @@ struct loops;
 MUST_CHECK enum status loops_start(const struct exchanges *shared, int listener, size_t count,
                                    size_t max_connections, struct loops **loops, struct error *err);
 
-/* Ends the threads, closes their connections, and frees loops, which may be NULL. Sockets that
+/* Ends the threads, closes their connections, and frees all, which may be NULL. Sockets that
  * never sent a byte are left for watchdog_stop to close. */
-void loops_stop(struct loops *loops);
+void loops_stop(struct loops *all);

@@ -122,10 +122,13 @@ static void a_token_waits_about_one_slice(void **state)
 /* The mean over a second of requests, in which the watchdog checks its deadlines twice. */
 static double mean_time(int fd, struct body body)
 {
-    double total = 0, runs = 0;
+    double total = 0;
+    int runs = 0;
 
-    for (; total < 1000; runs++)
+    while (total < 1000) {
         total += time_request(fd, body);
+        runs++;
+    }
     return total / runs;
 }
 
