@@ -85,6 +85,13 @@ bool team_resize(struct team *team, unsigned threads)
     return true;
 }
 
+static uint64_t latest_serial(struct team *team)
+{
+    const struct notice notice = team->notice;
+
+    return notice.serial;
+}
+
 /* Choosing and waking helpers ---------------------------------------------------------------- */
 
 enum { LEFT_OUT = MOED_MAX_THREADS };
@@ -177,8 +184,7 @@ static void sleep_until_woken(struct seat seat, uint64_t seen_serial)
     atomic_int *asleep = &seat.team->helpers[seat.number].asleep;
 
     *asleep = 1;
-    while (*asleep && !seat.team->dismissed &&
-           atomic_load(&seat.team->notice).serial == seen_serial)
+    while (*asleep && !seat.team->dismissed && latest_serial(seat.team) == seen_serial)
         syscall(SYS_futex, asleep, FUTEX_WAIT_PRIVATE, 1, NULL);
     *asleep = 0;
     wake_children(seat.team, seat.number);
@@ -360,7 +366,7 @@ static void run_interlude(struct team *team)
     team->interlude(team->interlude_context);
     set_float_mode(mode);
     team->level = OUTER;
-    if (team->called != called || atomic_load(&team->notice).serial != outer.serial) {
+    if (team->called != called || latest_serial(team) != outer.serial) {
         team->called = called;
         team->notice = outer;
         team_wake(team);
