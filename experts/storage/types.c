@@ -178,11 +178,10 @@ static PER_CPU void decode_q2_k(plane *block, size_t s, struct step *step)
 {
     plane *pairs = block + 4 + s / 4 * QUADS;
 
+    read_block_scales(block, s, 80, true, step);
     EACH_ROW (r) {
         uint32_t subscales = bytes_at(block, r, 2 * s);
 
-        step->scale[r] = low_f16(block[20][r]);
-        step->min[r] = -low_f16(block[20][r] >> 16);
         EACH (k, 4)
             step->subscales[k][r] = (int32_t)(subscales >> (k % 2 * 8 + k / 2 * 4) & 15);
         EACH (q, QUADS)
@@ -198,12 +197,11 @@ static PER_CPU void decode_q3_k(plane *block, size_t s, struct step *step)
 {
     plane *pairs = block + (1 + s / 4) * QUADS;
 
+    read_block_scales(block, s, 108, false, step);
     EACH_ROW (r) {
         uint32_t low = fields(bytes_at(block, r, 96 + s % 4 * 2), s / 4 * 4, 4);
         uint32_t high = fields(bytes_at(block, r, 104 + s % 2 * 2), s / 2 * 2, 2);
 
-        step->scale[r] = low_f16(block[27][r]);
-        step->min[r] = 0;
         EACH (k, 2)
             step->subscales[k][r] = (int32_t)((low | high << 4) >> 8 * k & 63) - 32;
         EACH (q, QUADS)
@@ -217,11 +215,10 @@ static PER_CPU void decode_iq4_xs(plane *block, size_t s, struct step *step)
 {
     const uint32_t place = (uint32_t)s;
 
+    read_block_scales(block, s, 0, false, step);
     EACH_ROW (r) {
         uint32_t low = block[1][r] >> 4 * place & 15, high = block[0][r] >> (16 + 2 * place) & 3;
 
-        step->scale[r] = low_f16(block[0][r]);
-        step->min[r] = 0;
         step->subscales[0][r] = (int32_t)(low | high << 4) - 32;
         split_nibbles(block + 2 + 4 * s, r, 0, 0, step);
     }
@@ -243,9 +240,8 @@ static ALWAYS_INLINE void decode_k(plane *block, size_t s, bool has_fifths, stru
 {
     plane *fifths = block + 4, *nibbles = fifths + (has_fifths + s / 2) * QUADS;
 
+    read_block_scales(block, s, 0, true, step);
     EACH_ROW (r) {
-        step->scale[r] = low_f16(block[0][r]);
-        step->min[r] = -low_f16(block[0][r] >> 16);
         EACH (k, 2)
             step->subscales[k][r] = k_subscale(block + 1, r, s, k);
         EACH (q, QUADS)
@@ -270,11 +266,10 @@ static PER_CPU void decode_q6_k(plane *block, size_t s, struct step *step)
 {
     plane *nibbles = block + (s / 4 * 2 + s % 2) * QUADS, *pairs = block + (4 + s / 4) * QUADS;
 
+    read_block_scales(block, s, 208, false, step);
     EACH_ROW (r) {
         uint32_t subscales = bytes_at(block, r, 192 + 2 * s);
 
-        step->scale[r] = low_f16(bytes_at(block, r, 208));
-        step->min[r] = 0;
         EACH (k, 2)
             step->subscales[k][r] = (int32_t)(subscales << (24 - 8 * k)) >> 24;
         EACH (q, QUADS)

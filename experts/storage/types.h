@@ -26,7 +26,7 @@ enum storage {
 };
 
 /* Decodes step s of a run: some whole blocks of each of 32 rows, whose 32-bit words have been
- * transposed into planes. */
+ * transposed into planes. A run's steps are decoded in order, into the same struct. */
 typedef void storage_decoder(plane *run, size_t s, struct step *step);
 
 struct storage_type {
