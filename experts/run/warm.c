@@ -6,6 +6,10 @@
 /* A thread offers its CPU to other threads after reading about this many bytes. */
 enum { YIELD_BYTES = 512 << 10 };
 
+/* A CPU drops most prefetches if they come faster than memory answers. So each cache line is also
+ * loaded, which sets the pace, and the prefetches run this far ahead of the loads. */
+enum { PREFETCH_BYTES = 2048 };
+
 struct warming {
     const struct layer *layer;
     struct team *team;
@@ -35,8 +39,10 @@ static void warm_rows(struct warming *warming, struct seat seat, const struct ma
 
     for (size_t p = item_at(from, matrix_panels(m)); p < end && !should_stop(warming, seat); p++) {
         const uint8_t *panel = matrix_panel(m, p);
-        for (size_t at = 0; at < m->panel_bytes; at += CACHE_LINE)
-            (void)*(const volatile uint8_t *)(panel + at); /* a CPU drops prefetches when busy */
+        for (size_t at = 0; at < m->panel_bytes; at += CACHE_LINE) {
+            __builtin_prefetch(panel + at + PREFETCH_BYTES);
+            (void)*(const volatile uint8_t *)(panel + at);
+        }
     }
 }
 

@@ -257,17 +257,15 @@ static bool can_guess(const struct look_ahead *ahead, const struct moed_layer_in
            routed_weights(layer) <= ahead->cache_weights;
 }
 
-/* Routes the input at a layer, and marks the experts that it chooses as the layer's guess. Returns
- * the number of experts for each token in ahead->choices, or 0 if the tokens cannot be routed. That
- * is half as many again as the layer uses, since a wrong guess has usually just missed. */
-static unsigned guess(struct look_ahead *ahead, const struct moed_layer_info *layer)
+/* Routes the input at a layer, into ahead->choices, and marks the chosen experts as the layer's
+ * guess. Returns false if the tokens cannot be routed. */
+static bool guess(struct look_ahead *ahead, const struct moed_layer_info *layer)
 {
     const struct saved_input *input = &ahead->input;
     struct destination *to = destination_of(ahead, layer);
     struct moed_span span = {
         .operation = MOED_ROUTE,
         .tokens = input->tokens,
-        .top_k = (unsigned)min_size(layer->top_k * 3 / 2, moed_max_top_k(layer->handle, NULL)),
         .x = input->x,
         .experts = ahead->choices,
         .weights = ahead->weights,
@@ -277,23 +275,20 @@ static unsigned guess(struct look_ahead *ahead, const struct moed_layer_info *la
     struct error err;
 
     if (moed_run(ahead->workspace, layer->handle, &span, 1, err.message) != MOED_OK)
-        return 0;
+        return false;
     memset(to->is_guessed, false, layer->experts);
-    for (size_t token = 0; token < span.tokens; token++)
-        for (size_t rank = 0; rank < layer->top_k; rank++) {
-            bool *is_guessed = &to->is_guessed[span.experts[token * span.top_k + rank]];
-            to->guess_count += !*is_guessed;
-            *is_guessed = true;
-        }
-    return span.top_k;
+    for (size_t i = 0; i < span.tokens * layer->top_k; i++) {
+        to->guess_count += !to->is_guessed[span.experts[i]];
+        to->is_guessed[span.experts[i]] = true;
+    }
+    return true;
 }
 
 /* Fills ahead->list with as many experts as fit the cache, the likeliest first: the shared expert,
  * then each token's first choice, then each one's second, and so on. Returns their number. */
-static size_t list_experts(struct look_ahead *ahead, const struct moed_layer_info *layer,
-                           unsigned ranks)
+static size_t list_experts(struct look_ahead *ahead, const struct moed_layer_info *layer)
 {
-    const size_t tokens = ahead->input.tokens;
+    const size_t tokens = ahead->input.tokens, ranks = layer->top_k;
     double room = ahead->cache_weights;
     size_t count = 0;
 
@@ -330,9 +325,9 @@ void look_ahead_use_pause(struct look_ahead *ahead, moed_stop *stop, void *conte
     to->warmed = to->in_trial && trial_choose(&ahead->trial);
 
     bool probes = !to->in_trial && ++to->pauses % PROBE_PAUSES == 0;
-    unsigned ranks = (to->warmed || probes) && !stop(context) ? guess(ahead, layer) : 0;
-    if (to->warmed && ranks > 0 &&
-        moed_warm(ahead->workspace, layer->handle, ahead->list, list_experts(ahead, layer, ranks),
-                  stop, context, err.message) == MOED_OK)
+    bool guessed = (to->warmed || probes) && !stop(context) && guess(ahead, layer);
+    if (to->warmed && guessed &&
+        moed_warm(ahead->workspace, layer->handle, ahead->list, list_experts(ahead, layer), stop,
+                  context, err.message) == MOED_OK)
         ahead->stats->look_ahead.warmed_layers++;
 }
