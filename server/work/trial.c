@@ -7,14 +7,11 @@ enum {
     MIN_STEPS = 16, /* on each side */
     MAX_STEPS = 256,
     SETTLING_STEPS = 32, /* for the mean pause to show the verdict's own effect */
-    VERDICT_STEPS = 2048,
+    MIN_VERDICT_STEPS = 2048,
 };
 
 /* A side is clearly faster if it leads by this many standard errors. */
 static const double clear_lead = 3;
-
-/* In a trial with no clear winner, looking ahead must have gained this share of the time. */
-static const double min_gain = 0.01;
 
 bool trial_choose(struct payoff_trial *trial)
 {
@@ -31,7 +28,8 @@ static double variance_of_mean(const struct trial_side *side)
     return (side->squares / side->count - mean(side) * mean(side)) / (side->count - 1);
 }
 
-/* Ends the trial if it has seen enough. */
+/* Ends the trial if it has seen enough. The verdict stands long enough that only about 3% of all
+ * steps are on the slower side. */
 static void weigh(struct payoff_trial *trial)
 {
     const struct trial_side *without = &trial->sides[false], *with = &trial->sides[true];
@@ -42,8 +40,9 @@ static void weigh(struct payoff_trial *trial)
     double gain = mean(without) - mean(with);
     double variance = variance_of_mean(without) + variance_of_mean(with);
     trial->is_over = gain * gain > clear_lead * clear_lead * variance || steps >= MAX_STEPS;
-    trial->pays = gain > min_gain;
+    trial->pays = gain > 0;
     trial->steps_since = 0;
+    trial->verdict_steps = (unsigned)fmax(MIN_VERDICT_STEPS, 32 * steps);
 }
 
 /* Counts a step under a verdict, and begins a new trial if the verdict is out of date. */
@@ -51,7 +50,7 @@ static void age_verdict(struct payoff_trial *trial)
 {
     if (++trial->steps_since <= SETTLING_STEPS)
         trial->pause_at_the_end = trial->pause;
-    if (trial->steps_since == VERDICT_STEPS ||
+    if (trial->steps_since == trial->verdict_steps ||
         fabs(trial->pause - trial->pause_at_the_end) > log(1.5)) {
         trial->is_over = false;
         memset(trial->sides, 0, sizeof trial->sides);

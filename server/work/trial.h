@@ -3,7 +3,7 @@
  * Whether it does depends on the pause, the caches and whoever else needs the cores, none of which
  * the daemon can see. So a trial tosses a coin for each step from one layer to the next, and times
  * the whole step, the client's pause included. It ends once one side is clearly faster. The verdict
- * then stands for 2,048 steps, or until the pauses change by half.
+ * then stands for 2,048 to 8,192 steps, or until the pauses change by half.
  *
  * This is only the policy, and has no clock.
  */
@@ -21,6 +21,7 @@ struct payoff_trial {
     struct random coin;
 
     bool is_over, pays;
+    unsigned verdict_steps;         /* for which the verdict stands */
     unsigned steps_since;           /* it ended */
     double pause, pause_at_the_end; /* running means of the logarithm */
 };
