@@ -3,6 +3,7 @@
 import re
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
@@ -39,11 +40,24 @@ class Times:
         return Cell(*workload, tokens, ms, median(self.shares), variants)
 
 
-def has_room_to_keep_a_peer(workload: Workload) -> bool:
-    """Whether one more can stay loaded, in two layouts, and leave as much for loading another."""
+def has_room(workload: Workload, peers: int) -> bool:
+    """Whether so many more peers can stay loaded beside moed, each in two layouts."""
     available = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
     assert available
-    return 4 * workload.bytes + 1e9 < int(available[1]) * 1024
+    return (2 * peers + 1) * (workload.bytes + 5e8) < int(available[1]) * 1024
+
+
+def keep_loaded(
+    workload: Workload, peers: list[Peer], settings: Settings, stack: ExitStack
+) -> dict[str, Worker]:
+    """Loads as many peers as there is room for: all at once, if there surely is."""
+
+    def load(peer: Peer) -> Worker | None:
+        return Worker(peer, workload, settings) if has_room(workload, 1) else None
+
+    with ThreadPoolExecutor(None if has_room(workload, len(peers)) else 1) as pool:
+        workers = filter(None, pool.map(load, peers))
+        return {worker.name: stack.enter_context(closing(worker)) for worker in workers}
 
 
 def measure(workload: Workload, peers: list[Peer], settings: Settings) -> list[Cell]:
@@ -57,11 +71,7 @@ def measure(workload: Workload, peers: list[Peer], settings: Settings) -> list[C
                 so_far.peers[worker.name, variant].append(ms)
 
     with ExitStack() as stack:
-        kept = {
-            peer.name: stack.enter_context(closing(Worker(peer, workload, settings)))
-            for peer in peers
-            if has_room_to_keep_a_peer(workload)
-        }
+        kept = keep_loaded(workload, peers, settings, stack)
         for turn in range(settings.rounds):
             print(*workload, f"round {turn + 1} of {settings.rounds}", file=sys.stderr)
             for result in time_moed(model, settings)["results"]:
