@@ -186,6 +186,46 @@ static void every_format_matches_float64(UNUSED void **state)
     check_recipe(usual_recipe(FORMAT_BF16, FORMAT_Q4_K, FORMAT_F16, true));
 }
 
+/* Makes an expert's matrix take input (c + turn) % cols in its column c, and its reference too.
+ * Returns the new order. */
+static int32_t *reorder(size_t expert, enum part part, size_t turn)
+{
+    struct expert *e = &subject.layer.experts[expert];
+    struct projection *projection = part == GATE ? &e->gate : part == UP ? &e->up : &e->down;
+    const size_t cols = projection->matrix.cols;
+    int32_t *order = zeroed(cols, sizeof *order);
+    double *row = subject.parts[expert][part].weights.values, *packed = zeroed(cols, sizeof *row);
+
+    for (size_t c = 0; c < cols; c++)
+        order[c] = (int32_t)((c + turn) % cols);
+    for (size_t r = 0; r < projection->matrix.rows; r++, row += cols) {
+        memcpy(packed, row, cols * sizeof *row);
+        for (size_t c = 0; c < cols; c++)
+            row[order[c]] = packed[c];
+    }
+    free(packed);
+    projection->reordered = true;
+    projection->order = order;
+    return order;
+}
+
+/* Expert 0's gate and up have equal orders, and the others' differ. Rows are over 1,024 long. */
+static void reordered_inputs_match_float64(UNUSED void **state)
+{
+    struct layer_recipe recipe = usual_recipe(FORMAT_INT4, FORMAT_INT4, FORMAT_INT4, false);
+    int32_t *orders[EXPERTS * PARTS];
+
+    recipe.width = 1100;
+    set_up(recipe, 20);
+    for (size_t i = 0; i < COUNT_OF(orders); i++)
+        orders[i] = reorder(i / PARTS, i % PARTS, 7 + i / PARTS * i);
+    run(best_isa(), 2, &whole, 1);
+    check_accuracy(best_isa(), token_count, 2);
+    for (size_t i = 0; i < COUNT_OF(orders); i++)
+        free(orders[i]);
+    tear_down();
+}
+
 enum mode { FORWARD, IN_PLACE, GIVEN_ROUTING, ROUTE_ONLY, MODES };
 
 /* Some tokens of pieces, with whatever of whole's results the mode does not compute. */
@@ -384,6 +424,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_format_matches_float64),
+        cmocka_unit_test(reordered_inputs_match_float64),
         cmocka_unit_test(batch_mates_and_threads_change_no_bit),
         cmocka_unit_test(random_shapes_match_float64_and_themselves),
         cmocka_unit_test(the_smallest_workspace_takes_a_token_to_every_expert),

@@ -58,72 +58,99 @@ static ALWAYS_INLINE void gather_blocks(const struct worker *worker, enum operan
     }
 }
 
+/* Prefetches a token's floats, in steps that are step_stride floats apart. The CPU cannot foresee
+ * reads in a random order. */
+static ALWAYS_INLINE void prefetch_token(const float *values, size_t cols, size_t step_stride)
+{
+    for (size_t s = 0; s < cols / STEP; s++) {
+        __builtin_prefetch(values + s * step_stride);
+        __builtin_prefetch(values + s * step_stride + STEP / 2);
+    }
+}
+
 /* Encodes the input of a job whose matrix is reordered, so that column c gets value order[c].
  * Returns the [step][token] blocks, which replace whatever the thread had gathered. Token t's
  * values begin at starts[t], in steps that are step_stride floats apart. */
 static const uint8_t *gather_reordered(const struct worker *worker, const struct matmul *job,
                                        const int32_t *order, const float *const *starts,
-                                       size_t step_stride)
+                                       uint32_t step_stride)
 {
-    enum { AT_ONCE = 16 };
+    enum { AT_ONCE = 32 }; /* steps, whose offsets and values fit L1 beside one token */
     const enum operand operand = job->kernel->operand;
-    const size_t block_bytes = operand_bytes(operand),
-                 blocks = matrix_steps(job->matrix) * job->tokens;
-    _Alignas(CACHE_LINE) float values[AT_ONCE][STEP];
-    uint8_t *to = worker->scratch->gathered;
-    size_t offsets[STEP], filled = 0, done = 0;
+    const size_t block_bytes = operand_bytes(operand), cols = job->matrix->cols;
+    _Alignas(CACHE_LINE) float values[AT_ONCE * STEP], blocks[AT_ONCE * STEP];
+    uint32_t offsets[AT_ONCE * STEP];
 
     worker->scratch->gathered_pairs = NULL;
-    for (size_t left = 0; left < job->matrix->cols; left += STEP) {
-        const size_t count = min_size(STEP, job->matrix->cols - left);
+    for (size_t left = 0; left < cols; left += COUNT_OF(values)) {
+        const size_t count = min_size(COUNT_OF(values), cols - left),
+                     steps = divide_up(count, STEP);
+        uint8_t *to = worker->scratch->gathered + left / STEP * job->tokens * block_bytes;
 
+#pragma omp simd
         for (size_t i = 0; i < count; i++)
             offsets[i] =
-                (size_t)order[left + i] / STEP * step_stride + (size_t)order[left + i] % STEP;
+                (uint32_t)order[left + i] / STEP * step_stride + (uint32_t)order[left + i] % STEP;
+        memset(values + count, 0, (steps * STEP - count) * sizeof *values);
         for (size_t t = 0; t < job->tokens; t++) {
+            const float *token = starts[t];
+
+            prefetch_token(starts[min_size(t + 1, job->tokens - 1)], cols, step_stride);
+#pragma GCC unroll 8
             for (size_t i = 0; i < count; i++)
-                values[filled][i] = starts[t][offsets[i]];
-            if (count < STEP)
-                memset(values[filled] + count, 0, (STEP - count) * sizeof(float));
-            if (++filled < AT_ONCE && done + filled < blocks)
-                continue;
-            worker->ws->isa->ops->encode(operand, *values, filled, to + done * block_bytes);
-            done += filled;
-            filled = 0;
+                memcpy(&values[i], &token[offsets[i]], sizeof *values);
+            worker->ws->isa->ops->encode(operand, values, steps, blocks);
+            for (size_t s = 0; s < steps; s++)
+                for (size_t at = 0; at < block_bytes; at += 16) /* which divides every size */
+                    memcpy(to + (s * job->tokens + t) * block_bytes + at,
+                           (uint8_t *)blocks + s * block_bytes + at, 16);
         }
     }
-    return to;
+    return worker->scratch->gathered;
+}
+
+/* Whether the thread's scratch already holds these pairs' tokens as the job needs them. Gate and up
+ * have an order each, but the two are mostly equal, since both come from the same inputs. */
+static bool is_gathered(const struct worker *worker, const struct matmul *job,
+                        const struct pair *pairs, const int32_t *order)
+{
+    const struct scratch *scratch = worker->scratch;
+
+    if (scratch->gathered_pairs != pairs || scratch->gathered_operand != job->kernel->operand ||
+        scratch->gathered_batch != worker->ws->batches)
+        return false;
+    return order == scratch->gathered_order ||
+           (order && scratch->gathered_order &&
+            memcmp(order, scratch->gathered_order, job->matrix->cols * sizeof *order) == 0);
 }
 
 /* Lines up the pairs' tokens in the thread's scratch as the job's input, [step][token] blocks, and
- * returns it. A reordered projection gets their values in its own order. Otherwise the copy is
- * skipped if the thread's last job had the same tokens in the same operand. */
+ * returns it. A reordered projection gets their values in its own order. */
 static const uint8_t *gather(const struct worker *worker, const struct projection *projection,
                              const struct matmul *job, const struct pair *pairs)
 {
     struct scratch *scratch = worker->scratch;
-    enum operand operand = job->kernel->operand;
+    const enum operand operand = job->kernel->operand;
+    const int32_t *order = projection->reordered ? projection->order : NULL;
 
-    if (projection->reordered) {
+    if (is_gathered(worker, job, pairs, order))
+        return scratch->gathered;
+    if (order) {
         const float *starts[BUNDLE_TOKENS];
         for (size_t t = 0; t < job->tokens; t++)
             starts[t] = token_values(worker->ws, pairs[t].token, worker->layer->d_model);
-        return gather_reordered(worker, job, projection->order, starts, STEP);
+        gather_reordered(worker, job, order, starts, STEP);
+    } else if (operand == OPERAND_F32) { /* a constant size turns each copy into a few moves */
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_F32));
+    } else if (operand == OPERAND_BF16) {
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_BF16));
+    } else {
+        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_I8));
     }
-    if (scratch->gathered_pairs == pairs && scratch->gathered_operand == operand &&
-        scratch->gathered_batch == worker->ws->batches)
-        return scratch->gathered;
     scratch->gathered_pairs = pairs;
     scratch->gathered_operand = operand;
+    scratch->gathered_order = order;
     scratch->gathered_batch = worker->ws->batches;
-
-    /* A constant size turns each copy into a few moves. */
-    if (operand == OPERAND_F32)
-        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_F32));
-    else if (operand == OPERAND_BF16)
-        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_BF16));
-    else
-        gather_blocks(worker, operand, pairs, job->tokens, operand_bytes(OPERAND_I8));
     return scratch->gathered;
 }
 
@@ -275,7 +302,7 @@ void project_down(const struct worker *worker, struct task task, struct task the
         const float *starts[BUNDLE_TOKENS];
         for (size_t t = 0; t < job.tokens; t++)
             starts[t] = (const float *)(const void *)job.x + t * STEP;
-        job.x = gather_reordered(worker, &job, down->order, starts, job.tokens * STEP);
+        job.x = gather_reordered(worker, &job, down->order, starts, (uint32_t)job.tokens * STEP);
     }
     if (panel_at(down, task.first_panel) != worker->scratch->prefetched)
         matmul_warm(panel_at(down, task.first_panel), down->matrix.panel_bytes);

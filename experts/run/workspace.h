@@ -33,6 +33,7 @@ struct scratch {
     _Alignas(CACHE_LINE) uint8_t *gathered; /* [step][token] blocks */
     const struct pair *gathered_pairs;      /* what gathered now holds, if not NULL */
     enum operand gathered_operand;
+    const int32_t *gathered_order; /* NULL, unless they are in a reordered matrix's order */
     size_t gathered_batch;
     const uint8_t *prefetched; /* the weights that the thread's last task of down named as next */
     float *gate, *up;          /* each [TASK_PANELS][BUNDLE_TOKENS][PANEL_ROWS] */
