@@ -354,7 +354,7 @@ struct moed_span {
     unsigned top_k; /* the experts for each token; 0 means the model's own number */
 
     /* y may be x itself, if the two have one shape. If all the spans of a call fit one batch, y may
-     * overlap x in any way. */
+     * overlap x in any way. But for MOED_PROJECT the two may not overlap at all. */
     const float *x; /* [tokens][d_model] */
     float *y;       /* [tokens][d_model] */
 
@@ -427,11 +427,11 @@ void moed_hold_team(struct moed_workspace *workspace, moed_callback *body, void 
 /* Starts waking a held team, because work is coming. Any thread may call this at any time. */
 void moed_wake_team(struct moed_workspace *workspace);
 
-/* Lets short calls run in the middle of a long batch. During a batch of more than
- * MOED_INTERLUDE_TOKENS, the calling thread calls the interlude every 5 to 100 microseconds, so it
- * must return at once if it has nothing to do. It may call moed_run and moed_multiply on this same
- * workspace, with any layer. Those run in batches of up to MOED_INTERLUDE_TOKENS, on the whole team
- * and in scratch memory of their own. No result changes. NULL removes the interlude. */
+/* Lets short calls run in the middle of a long batch. During a batch of more than 8 tokens, the
+ * calling thread calls the interlude every 5 to 100 microseconds, so it must return at once if it
+ * has nothing to do. It may call moed_run and moed_multiply on this same workspace, with any layer.
+ * Those run in batches of up to MOED_INTERLUDE_TOKENS, on the whole team and in scratch memory of
+ * their own. No result changes. NULL removes the interlude. */
 int moed_workspace_set_interlude(struct moed_workspace *workspace, moed_callback *interlude,
                                  void *context, char *error);
 

@@ -164,7 +164,7 @@ static void y_may_overlap_x_in_any_way_within_one_batch(UNUSED void **state)
     struct moed_workspace *workspace = create_workspace(NULL, 2, 0);
     const size_t inputs = 200 * usual.d_model, shift = 10;
 
-    for (unsigned request = 0; request < REQUEST_COUNT; request++) {
+    for (unsigned request = MERGED; request < REQUEST_COUNT; request++) {
         struct moed_span span = create_span(&s.reference, request, 200, 2, &silu), shifted = span;
         const size_t outputs = span.tokens * reference_outputs(&s.reference, &span);
         float *both = zeroed(shift + max_size(inputs, outputs), sizeof *both);
@@ -359,6 +359,9 @@ static void nothing_runs_if_one_span_is_wrong(UNUSED void **state)
     assert_wrong(span->operation = MOED_PROJECT + 1, "moed_operation");
     assert_wrong(span->operation = MOED_PROJECT, "no projection 0");
     assert_wrong((span->operation = MOED_PROJECT, span->projection = 3), "no projection 3");
+    assert_wrong(
+        (span->operation = MOED_PROJECT, span->projection = MOED_UP, span->x = span->y + 1),
+        "may not overlap");
     assert_wrong(span->top_k = 4, "at most 3");
     assert_wrong(span->x = NULL, "x is NULL");
     assert_wrong(span->y = NULL, "y is NULL");

@@ -323,6 +323,35 @@ static void bad_options_are_refused(UNUSED void **state)
     moed_close(model);
 }
 
+static void a_batch_mates_activation_spares_a_latent_layers_shared_expert(UNUSED void **state)
+{
+    enum { ROOM = 64 };
+    const struct moed_activation gelu = {.function = MOED_GELU};
+    float x[ROOM], alone[ROOM] = {0}, batched[ROOM] = {0}, other[ROOM], weights[ROOM];
+    int32_t experts[ROOM];
+    struct moed_model *model;
+
+    assert_works(moed_open(&(struct moed_options){.model = "tests/fixtures/nemotron_h-latent"},
+                           &model, error));
+    assert_works(moed_load(model, 1, NULL, NULL, error));
+    const struct moed_layer_info *layer = moed_find_layer(model, 1);
+    assert_true(layer->shared_d_hidden && layer->expert_d_model < layer->d_model &&
+                layer->d_model <= ROOM);
+    for (size_t i = 0; i < ROOM; i++)
+        x[i] = random_bell();
+
+    struct moed_workspace *workspace = create_workspace(model, 1, 0);
+    struct moed_span spans[] = {
+        {MOED_EXPERTS, 1, 1, x, other, (int32_t[]){0}, (float[]){1}, .activation = &gelu},
+        {MOED_FORWARD, 1, 0, x, alone, experts, weights, .activation = &gelu}};
+    assert_works(moed_run(workspace, layer->handle, &spans[1], 1, error));
+    spans[1].y = batched;
+    assert_works(moed_run(workspace, layer->handle, spans, 2, error));
+    assert_memory_equal(alone, batched, sizeof alone);
+    moed_workspace_destroy(workspace);
+    moed_close(model);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -331,6 +360,7 @@ int main(void)
         cmocka_unit_test(a_load_reports_its_progress_and_can_be_cancelled),
         cmocka_unit_test(a_loaded_layer_does_every_operation),
         cmocka_unit_test(a_span_may_ask_for_logits_and_exclude_experts),
+        cmocka_unit_test(a_batch_mates_activation_spares_a_latent_layers_shared_expert),
         cmocka_unit_test(bad_options_are_refused),
     };
     return cmocka_run_group_tests(tests, write_mixtral, remove_mixtral);

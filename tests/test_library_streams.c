@@ -89,7 +89,7 @@ static void an_interlude_runs_only_in_long_batches_and_changes_no_bit(UNUSED voi
     struct moed_workspace *workspace = create_workspace(model, THREADS, 0);
     struct known_call inner = create_call(workspace, &layers[1], SHORT_TOKENS),
                       longer = create_call(workspace, &layers[0], LONG_TOKENS),
-                      shorter = create_call(workspace, &layers[0], MOED_INTERLUDE_TOKENS);
+                      shorter = create_call(workspace, &layers[0], 8);
 
     assert_works(moed_workspace_set_interlude(workspace, repeat_call, &inner, error));
     repeat_call(&shorter);

@@ -112,6 +112,19 @@ static enum status check_router_inputs(const struct layer *layer, const struct m
     return OK;
 }
 
+/* Refuses a MOED_PROJECT span whose y overlaps its x. A long one takes several passes, and each
+ * would overwrite the next one's inputs. */
+static enum status check_apart(const struct layer *layer, const struct moed_span *span,
+                               size_t pairs, struct error *err)
+{
+    const struct matrix *m = &expert_projection(layer->experts, span->projection)->matrix;
+
+    if ((uintptr_t)span->x < (uintptr_t)(span->y + pairs * m->rows) &&
+        (uintptr_t)span->y < (uintptr_t)(span->x + span->tokens * m->cols))
+        return fail(err, ERR_USAGE, "a projection's y may not overlap its x");
+    return OK;
+}
+
 enum status check_arguments(const struct moed_layer *handle, const struct moed_span *span,
                             struct error *err)
 {
@@ -130,6 +143,9 @@ enum status check_arguments(const struct moed_layer *handle, const struct moed_s
         return fail(err, ERR_USAGE, "a span's %s is NULL", missing);
     if (uses_router(span))
         return check_router_inputs(handle->layer, span, err);
-    return check_experts(span->experts, span->tokens * (span->top_k ? span->top_k : rule->top_k),
-                         rule->experts, err);
+
+    const size_t pairs = span->tokens * (span->top_k ? span->top_k : rule->top_k);
+    if (span->operation == MOED_PROJECT)
+        TRY(check_apart(handle->layer, span, pairs, err));
+    return check_experts(span->experts, pairs, rule->experts, err);
 }

@@ -62,6 +62,8 @@ static struct moed_span stage_span(const struct latent_batch *batch, enum stage 
         span.tokens = span.routed ? 0 : span.tokens;
     } else if (!is_forward(&span)) {
         span.tokens = stage == STAGE_ROUTED && span.y ? span.tokens : 0;
+        span.activation =
+            stage == STAGE_ROUTED ? span.activation : NULL; /* or the batch takes it */
     } else if (stage == STAGE_ROUTED) {
         span.operation = MOED_EXPERTS;
         span.routed = true;

@@ -57,10 +57,15 @@ static void write_unmerged(const struct batch *batch, struct task task, const fl
     const size_t d_model = batch->layer->d_model;
 
     for (size_t t = 0; t < bundle->count; t++) {
-        struct place place = batch->ws->places[plan->pairs[bundle->first + t].token];
+        const struct pair *pair = &plan->pairs[bundle->first + t];
+        const struct place place = batch->ws->places[pair->token];
         const struct moed_span *span = place.span;
         size_t first = (size_t)place.index * span->top_k;
 
+        /* If a token names an expert twice, the first of the two pairs writes both outputs. */
+        if (pair->index > place.first_pair &&
+            batch->ws->pairs[pair->index - 1].expert == pair->expert)
+            continue;
         for (size_t at = first; span_is_unmerged(span) && at < first + span->top_k; at++)
             if ((uint32_t)span->experts[at] == bundle->expert &&
                 !write_panels(batch->ws->isa, span->y + at * d_model, d_model, task,

@@ -80,11 +80,10 @@ static inline bool workspace_may_spread(size_t threads, size_t d_model)
     return divide_up(d_model, PANEL_ROWS) < 4 * threads;
 }
 
-/* Whether a batch of so many tokens should pause for the team's interlude. */
+/* Whether a batch of so many tokens should pause for the team's interlude; see moed.h. */
 static inline bool workspace_pauses(const struct workspace *ws, size_t tokens)
 {
-    return tokens > MOED_INTERLUDE_TOKENS && team_has_interlude(ws->team) &&
-           !team_in_interlude(ws->team);
+    return tokens > 8 && team_has_interlude(ws->team) && !team_in_interlude(ws->team);
 }
 
 /* The floats of one of the batch's tokens, where its caller has them. */

@@ -52,8 +52,8 @@ static bool claim_in_lot(struct claimer *claimer, struct claim *claim)
 
 bool lots_claim(struct claimer *claimer, struct claim *claim)
 {
-    /* Looking at a lot costs a cache miss, so a thread looks at 4 for each claim that fits in one.
-     */
+    /* Trying a lot costs a cache miss, so a helper tries more lots in a longer phase: 4 for each
+     * smallest claim that a lot holds. */
     const size_t count = claimer->count, repaid = 1 + 4 * LOT_TICKS / claimer->lots->least_ticks;
     const size_t reach = claimer->visits_all ? count : min_size(count, repaid);
 

@@ -54,11 +54,11 @@ static inline size_t item_at(double point, size_t count)
 /* One thread's way through one phase. */
 struct claimer {
     struct lots *lots;
-    uint64_t serial;  /* of the phase: above 0, and above that of every earlier phase */
-    unsigned count;   /* of the phase's lots */
-    unsigned home;    /* the lot to begin with */
-    bool visits_all;  /* one thread must; the others only go as far as the phase's length repays */
-    unsigned visited; /* lots found empty so far */
+    uint64_t serial;     /* of the phase: above 0, and above that of every earlier phase */
+    unsigned count;      /* of the phase's lots */
+    unsigned home;       /* the lot to begin with */
+    bool visits_all;     /* set for the leader, so that no lot is missed; helpers try nearby lots */
+    unsigned visited;    /* lots found empty so far */
     unsigned lot, ticks; /* of the open claim */
 };
 

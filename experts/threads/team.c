@@ -13,7 +13,8 @@
 
 /* How long a thread waits in each way, in seconds. An idle helper spins, which covers the gap
  * between two phases. Then it yields, which covers the gap between a client's layers, and then it
- * sleeps. The leader never yields, because a busy process would keep the CPU for milliseconds. */
+ * sleeps. The leader spins and then naps: if it yielded, a busy process would keep its CPU for
+ * milliseconds. */
 static const double helper_spin = 10e-6, short_yield = 50e-6, long_yield = 1e-3;
 static const double leader_spin = 200e-6;
 enum { LEADER_NAP_MICROSECONDS = 20 };
@@ -109,15 +110,20 @@ static void wake(struct helper *helper)
         syscall(SYS_futex, &helper->asleep, FUTEX_WAKE_PRIVATE, 1);
 }
 
-/* Wakes a thread's children in a tree of the current job's threads. A helper that is missed costs
- * only speed. */
-static void wake_children(struct team *team, unsigned thread)
+/* Wakes a thread's children in a tree of `called` of the present threads. */
+static void wake_children_among(struct team *team, unsigned thread, unsigned present,
+                                unsigned called)
 {
-    const unsigned present = team->present, called = team->called;
     const size_t first = (size_t)rank_among(thread, present, called) * WAKE_FANOUT + 1;
 
     for (size_t child = first; child < min_size(first + WAKE_FANOUT, called); child++)
         wake(&team->helpers[divide_up(child * present, called)]);
+}
+
+/* The same among the current job's threads. A helper that is missed costs only speed. */
+static void wake_children(struct team *team, unsigned thread)
+{
+    wake_children_among(team, thread, team->present, team->called);
 }
 
 void team_wake(struct team *team)
@@ -191,7 +197,8 @@ static void sleep_until_woken(struct seat seat, uint64_t seen_serial)
 }
 
 /* A helper's life in the region: it helps with each phase that it notices, until it is dismissed.
- * It yields for long only if its last long wait would have ended within that time. */
+ * After a wait of over 1 ms, it yields for only 50 microseconds before it sleeps. A wait between
+ * those two times restores the full millisecond. */
 static void serve(struct seat seat)
 {
     double idle_since = clock_now(), awake_since = idle_since, yield_limit = long_yield;
@@ -241,19 +248,20 @@ void team_hold(struct team *team, team_job *body, void *context)
 #pragma omp parallel num_threads(team->threads)
     {
         const struct seat seat = {team, take_number(team)};
+        const unsigned present = (unsigned)omp_get_num_threads();
 
         if (seat.number == 0) {
-            team->present = (unsigned)omp_get_num_threads();
+            team->present = present;
             body(context);
             team->dismissed = true;
-            for (size_t i = 1; i < team->present; i++)
-                wake(&team->helpers[i]);
             team->present = 0;
         } else {
             uint64_t mode = flush_subnormals();
             serve(seat);
             set_float_mode(mode);
         }
+        /* Nobody may sleep through the dismissal, so it goes down a tree of all the threads. */
+        wake_children_among(team, seat.number, present, present);
     }
 }
 
