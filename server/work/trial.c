@@ -4,7 +4,8 @@
 #include <string.h>
 
 enum {
-    MIN_STEPS = 16, /* on each side */
+    MIN_RUN_STEPS = 8,
+    MIN_STEPS = 32, /* on each side */
     MAX_STEPS = 256,
     SETTLING_STEPS = 32, /* for the mean pause to show the verdict's own effect */
     MIN_VERDICT_STEPS = 2048,
@@ -13,9 +14,22 @@ enum {
 /* A side is clearly faster if it leads by this many standard errors. */
 static const double clear_lead = 3;
 
+/* Looking ahead costs power, so it must gain at least this share of the time. */
+static const double min_gain = 0.02;
+
+/* The sides take turns in runs of steps, because looking ahead in one step can slow the next few:
+ * the kernel makes up to a client for the CPU time that it lost. The runs' lengths are random, so
+ * that no layer always falls to the same side. */
 bool trial_choose(struct payoff_trial *trial)
 {
-    return trial->is_over ? trial->pays : random_uniform(&trial->coin) < 0.5;
+    if (trial->is_over)
+        return trial->pays;
+    if (trial->run_left == 0) {
+        trial->looks_ahead = !trial->looks_ahead;
+        trial->run_left = (unsigned)(MIN_RUN_STEPS * (1 + random_uniform(&trial->random)));
+    }
+    trial->run_left--;
+    return trial->looks_ahead;
 }
 
 static double mean(const struct trial_side *side)
@@ -40,7 +54,7 @@ static void weigh(struct payoff_trial *trial)
     double gain = mean(without) - mean(with);
     double variance = variance_of_mean(without) + variance_of_mean(with);
     trial->is_over = gain * gain > clear_lead * clear_lead * variance || steps >= MAX_STEPS;
-    trial->pays = gain > 0;
+    trial->pays = gain > min_gain;
     trial->steps_since = 0;
     trial->verdict_steps = (unsigned)fmax(MIN_VERDICT_STEPS, 32 * steps);
 }

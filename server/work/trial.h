@@ -1,9 +1,9 @@
 /* trial.h - finds out by experiment whether looking ahead makes streams faster.
  *
  * Whether it does depends on the pause, the caches and whoever else needs the cores, none of which
- * the daemon can see. So a trial tosses a coin for each step from one layer to the next, and times
- * the whole step, the client's pause included. It ends once one side is clearly faster. The verdict
- * then stands for 2,048 to 8,192 steps, or until the pauses change by half.
+ * the daemon can see. So a trial looks ahead in half of the steps from one layer to the next, and
+ * times each whole step, the client's pause included. It ends once one side is clearly faster. The
+ * verdict then stands for 2,048 to 8,192 steps, or until the pauses change by half.
  *
  * This is only the policy, and has no clock.
  */
@@ -17,8 +17,10 @@
 struct payoff_trial {
     struct trial_side {
         double count, sum, squares;
-    } sides[2]; /* without and with looking ahead */
-    struct random coin;
+    } sides[2];        /* without and with looking ahead */
+    bool looks_ahead;  /* in the current run of steps */
+    unsigned run_left; /* its steps to come */
+    struct random random;
 
     bool is_over, pays;
     unsigned verdict_steps;         /* for which the verdict stands */
