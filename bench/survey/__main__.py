@@ -13,10 +13,10 @@ from tempfile import TemporaryDirectory
 
 from peers.report import markdown, significant
 
-from . import interfaces, layers, library, loading, plugin, streams, thin
+from . import interfaces, latent, layers, library, loading, plugin, streams, thin
 from .case import Row, Setup, growth
 
-MODULES = layers, library, interfaces, streams, plugin, loading, thin
+MODULES = layers, latent, library, interfaces, streams, plugin, loading, thin
 CASES = [case for module in MODULES for case in module.CASES]
 MOST_GROWTH = 1.25  # more than a linear cost shows when it outgrows a cache
 

@@ -10,7 +10,7 @@ from peers.workload import Shape, random_rows
 from .case import Case, Row, Setup, batch_row
 from .layers import OLMOE
 from .limits import measure_rates
-from .loading import ROUNDS, THREADS, fresh_memory, time_team
+from .loading import THREADS, fresh_memory, race, time_team
 
 TOKENS = 1, 5, 37, 350, 1400
 
@@ -54,25 +54,27 @@ def run(operation: str, setup: Setup) -> Iterator[Row]:
     return time_products(setup, "OLMoE", operation, "q4_k", OLMOE)
 
 
+def time_packing(setup: Setup, type_name: str, shape: Shape) -> float:
+    return time_calls(setup, "pack", type_name, shape, 1)[0] / 1e3
+
+
 def time_copying(size: int) -> float:
-    """The milliseconds to copy so many bytes into fresh memory."""
+    """The seconds to copy so many bytes into fresh memory."""
     source = np.array_split(np.ones(size, np.uint8), THREADS)
-
-    def once() -> float:
-        target = np.array_split(fresh_memory(size), THREADS)
-        return time_team(lambda thread: np.copyto(target[thread], source[thread]))
-
-    return min(once() for _ in range(ROUNDS)) * 1e3
+    target = np.array_split(fresh_memory(size), THREADS)
+    return time_team(lambda thread: np.copyto(target[thread], source[thread]))
 
 
 def pack(setup: Setup) -> Iterator[Row]:
     for type_name in "q4_k", "q8_0", "iq3_xxs", "bf16":
+        matrix_bytes = OLMOE.d_hidden * random_rows(type_name, 1, OLMOE.d_model).nbytes
         for experts in 8, 64:
-            shape = OLMOE._replace(experts=experts)
-            [ms] = time_calls(setup, "pack", type_name, shape, 1)
-            limit = time_copying(experts * (setup.scratch / "matrix").stat().st_size)
-            name = f"{experts} of OLMoE's up in {type_name}"
-            yield Row(name, ms, limit, "copying into fresh memory", type_name, experts)
+            yield race(
+                f"{experts} of OLMoE's up in {type_name}",
+                partial(time_packing, setup, type_name, OLMOE._replace(experts=experts)),
+                partial(time_copying, experts * matrix_bytes),
+                "copying into fresh memory",
+            )._replace(series=type_name, size=experts)
 
 
 CASES = [
