@@ -197,17 +197,19 @@ static ALWAYS_INLINE int32_t correct_wide(const int32_t *restrict codes, bool pa
         both += codes[i] * 65537 + codes[i + HALF_STEP];
     struct two_sums sums = separate(both); /* of all, and of the first half */
 
-    /* x86/zen4.c pairs code i, its xa, with code i + 8, its xb, and needs the sum of xa xb taken
-     * off. No weight with an offset multiplies xa there, so xa's share of the correction is taken
-     * back too. */
+    /* x86/zen4.c pairs code i, its xa, with code i + 8, its xb. It needs the sum of xa xb taken
+     * off, and an offset of 128 that multiplies xb. The second half meets weights with an offset
+     * of 8. */
     for (size_t i = 0; paired && i < HALF_STEP / 2; i++)
-        crossed += codes[i] * (codes[i + HALF_STEP / 2] - 128);
+        crossed += (codes[i] + 128) * codes[i + HALF_STEP / 2];
 
-    block->correction = -128 * sums.low;
-    if (paired)
-        block->paired_correction = block->correction - crossed;
-    else
+    if (paired) {
+        block->correction = -8 * sums.low;
+        block->paired_correction = -8 * (sums.low - sums.high) - crossed;
+    } else {
+        block->correction = -128 * sums.low;
         block->first_correction = -128 * sums.high;
+    }
     return sums.low;
 }
 

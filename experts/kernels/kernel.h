@@ -38,9 +38,9 @@ enum { BOUNDED_SUM = INT16_MAX / 62 };
 /* 32 inputs, rounded to 8 bits: input i is scale * codes[i].
  *
  * x86's byte products need unsigned weights, so a kernel adds an offset to each weight, and starts
- * its dot product from a correction that cancels the offset. The correction is -128 times the sum
- * of the codes. In a narrow or bounded block it is two 16-bit numbers instead: -8 times the sum of
- * codes 0 and 1 of every quad, and the same for codes 2 and 3.
+ * its dot product from a correction that cancels the offset. The correction is minus that offset
+ * times the sum of the codes. In a narrow or bounded block it is two 16-bit numbers instead: -8
+ * times the sum of codes 0 and 1 of every quad, and the same for codes 2 and 3.
  */
 struct i8_block {
     int8_t codes[STEP];
@@ -56,6 +56,13 @@ struct i8_block {
         float second_total;        /* in an OPERAND_I8_HALVES block */
     };
 };
+
+/* The weights' offset that a block's correction cancels. 4-bit codes are stored with an offset of
+ * 8, so the operands that mostly meet those need nothing added to them. */
+static ALWAYS_INLINE unsigned cancelled_offset(enum operand operand)
+{
+    return operand == OPERAND_I8 || operand == OPERAND_I8_HALVES ? 128 : 8;
+}
 
 /* The size of one block. */
 static ALWAYS_INLINE size_t operand_bytes(enum operand operand)

@@ -57,5 +57,3 @@ static ALWAYS_INLINE vi32 multiply_quads(vi32 dots, vu32 unsigned_bytes, vu32 si
 {
     return (vi32)_mm512_dpbusd_epi32((__m512i)dots, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
-
-#include "experts/kernels/x86/dot_vnni.h"

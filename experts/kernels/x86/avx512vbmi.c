@@ -9,6 +9,7 @@
 #define INT_OPERAND OPERAND_I8
 
 #include "experts/kernels/x86/avx512.h"
+#include "experts/kernels/x86/dot_vnni.h"
 
 #include "experts/kernels/grid_step.h"
 

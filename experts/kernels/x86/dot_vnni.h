@@ -4,11 +4,11 @@
 
 #include "experts/kernels/vector.h"
 
-/* Raises the offset of a quad's codes to 128, which is the offset that a block's correction
- * cancels. Codes with no offset stay as they are. */
+/* Raises the offset of a quad's codes to the one that a block's correction cancels. Codes with no
+ * offset stay as they are. */
 static ALWAYS_INLINE vu32 int_weights(struct codes codes, vu32 quad)
 {
-    return codes.offset ? quad + (128 - codes.offset) * 0x01010101 : quad;
+    return codes.offset ? quad + (cancelled_offset(INT_OPERAND) - codes.offset) * 0x01010101 : quad;
 }
 
 /* The value that a dot product starts from: correction - less, or 0 for codes with no offset. */

@@ -14,6 +14,7 @@
 #define INT_OPERAND OPERAND_I8_PAIRED
 
 #include "experts/kernels/x86/avx512.h"
+#include "experts/kernels/x86/dot_vnni.h"
 
 #include "experts/kernels/block_ops.h"
 #include "experts/kernels/grid_gather.h"
@@ -26,8 +27,8 @@ typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
 enum { PAIRS = QUADS / 4, PAIRED_TOKENS = 3 };
 
 /* With fewer tokens than this, working out wa wb costs more than pairing saves, and the plain loop
- * runs. Both give the same bits. */
-enum { LEAST_PAIRED_TOKENS = 9 };
+ * runs, a token at a time. Both give the same bits. */
+enum { LEAST_PAIRED_TOKENS = 7 };
 
 /* Adds four byte products to each lane of dots, as multiply_quads does, but the compiler may not
  * reorder it. */
@@ -44,8 +45,8 @@ static ALWAYS_INLINE vu32 add_bytes(vu32 a, vu32 b)
     return (vu32)((vu8)a + (vu8)b);
 }
 
-/* Readies a patch for pairing. Each wa becomes a signed byte, while the other weights keep their
- * offset of 128. corrections gets each row's sum of wa wb. */
+/* Readies a patch for pairing. Each wa becomes a signed byte, and each wb gets an offset of 128,
+ * while the other weights keep their offset of 8. corrections gets each row's sum of wa wb. */
 static ALWAYS_INLINE void pair_weights(struct int_patch *patch, vi32 corrections[INT_WIDTH])
 {
     UNROLL
@@ -53,7 +54,8 @@ static ALWAYS_INLINE void pair_weights(struct int_patch *patch, vi32 corrections
         corrections[v] = (vi32){0};
         UNROLL
         for (size_t a = 0; a < PAIRS; a++) {
-            patch->weights[a][v] ^= 0x80808080;
+            patch->weights[a][v] = (vu32)((vu8)patch->weights[a][v] - 8);
+            patch->weights[a + PAIRS][v] = (vu32)((vu8)patch->weights[a + PAIRS][v] + 120);
             corrections[v] =
                 dot(corrections[v], patch->weights[a + PAIRS][v], patch->weights[a][v]);
         }
@@ -97,7 +99,7 @@ static ALWAYS_INLINE void paired_multiply(const struct format *f, const struct i
         int_accumulate(f, patch, dots[t], &x[t], out + t * PANEL_ROWS);
 }
 
-/* Runs a tile as int_tile does, but with Winograd's identity. */
+/* Runs a tile as int_steps does, but with Winograd's identity. */
 static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct format *f)
 {
     for (struct step_cursor at = cursor_start(&tile); cursor_next(&at, &tile, f);) {
@@ -122,7 +124,7 @@ static ALWAYS_INLINE void paired_tile(const struct tile tile, const struct forma
     static void tile_##name(const struct tile *tile) \
     {                                                \
         if (tile->tokens < LEAST_PAIRED_TOKENS)      \
-            int_tile(*tile, &formats[id]);           \
+            int_steps(*tile, &formats[id], 1);       \
         else                                         \
             paired_tile(*tile, &formats[id]);        \
     }
