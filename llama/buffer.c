@@ -45,7 +45,7 @@ static bool take_weight(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor
                                          .memory = tensor->data,
                                          .no_numa = plugin_settings.no_numa,
                                          .gate_and_up = expert_role_of(source.name).count == 2};
-    const enum destination destination = intake_destination(&source);
+    const enum tensor_destination destination = intake_destination(&source);
     struct weight *weight = destination == TO_GGML ? NULL : calloc(1, sizeof *weight);
     char error[MOED_ERROR_BYTES];
 

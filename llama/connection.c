@@ -15,7 +15,7 @@ static double half_wait(void)
 
 /* Sends a probe, GET /v1/layers/{n}, and returns whether it got a 200. The probe asks about the
  * request's own layer, so that a proxy passes it to the same daemons. */
-static bool daemon_answers(struct connection *connection)
+static bool daemon_answers(struct daemon_connection *connection)
 {
     struct error ignored;
     char path[32];
@@ -31,7 +31,7 @@ static bool daemon_answers(struct connection *connection)
 static int has_hung(void *context, curl_off_t to_receive, curl_off_t received, curl_off_t to_send,
                     curl_off_t sent)
 {
-    struct connection *connection = context;
+    struct daemon_connection *connection = context;
 
     (void)to_receive, (void)received, (void)to_send, (void)sent;
     if (clock_now() < connection->probe_time)
@@ -42,7 +42,7 @@ static int has_hung(void *context, curl_off_t to_receive, curl_off_t received, c
     return hung;
 }
 
-enum status connection_open(struct connection *connection, struct error *err)
+enum status connection_open(struct daemon_connection *connection, struct error *err)
 {
     struct endpoint impatient = plugin_settings.daemon;
 
@@ -60,7 +60,7 @@ enum status connection_open(struct connection *connection, struct error *err)
     return OK;
 }
 
-void connection_close(struct connection *connection)
+void connection_close(struct daemon_connection *connection)
 {
     client_close(&connection->client);
     client_close(&connection->probe);
@@ -110,7 +110,7 @@ static bool is_worth_retrying(const struct http_client *client)
     }
 }
 
-enum status connection_perform(struct connection *connection, unsigned layer, int threads,
+enum status connection_perform(struct daemon_connection *connection, unsigned layer, int threads,
                                struct error *err)
 {
     struct http_client *client = &connection->client;

@@ -85,7 +85,7 @@ static bool is_wanted(const char *name)
     return expert_role_of(name).count || (plugin_settings.dense && is_dense);
 }
 
-enum destination intake_destination(const struct moed_tensor *tensor)
+enum tensor_destination intake_destination(const struct moed_tensor *tensor)
 {
     if (!is_wanted(tensor->name) || !moed_packed_bytes(tensor, plugin_settings.isa))
         return TO_GGML;

@@ -6,7 +6,7 @@
 
 #include "experts/moed.h"
 
-enum destination {
+enum tensor_destination {
     TO_GGML,   /* the tensor keeps its bytes, and ggml's own code multiplies it */
     TO_MEMORY, /* it is packed for moed's kernels */
     TO_DAEMON, /* the daemon at MOED_URL has it, so nothing is kept here */
@@ -25,7 +25,7 @@ struct expert_role expert_role_of(const char *name);
 /* Where a tensor can go, by its name, type and shape; its data is not read. One that is unwanted or
  * cannot be packed stays with ggml. Routed experts go to the daemon if MOED_URL is set and no other
  * model is using it. The rest go to memory. */
-enum destination intake_destination(const struct moed_tensor *tensor);
+enum tensor_destination intake_destination(const struct moed_tensor *tensor);
 
 /* Whether to take an offered tensor. Besides having a destination, it must fit in memory along with
  * all that has been accepted and is not loaded yet. The verdict is kept for intake_report, and

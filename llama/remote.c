@@ -26,7 +26,7 @@ struct description {
 };
 
 struct remote {
-    struct connection connection;
+    struct daemon_connection connection;
     struct staging body;
     unsigned
         conversion; /* the daemon's --weights, as an enum moed_weights, when it was last asked */
