@@ -18,7 +18,7 @@ enum { MAX_TOTAL_EXPERTS = 1 << 18 };
 /* A checkpoint, with all that it was made from. */
 struct open_checkpoint {
     struct checkpoint checkpoint; /* first, so that a pointer to it can be cast to the whole */
-    struct source source;
+    struct model_source source;
     unsigned servable[MOED_MAX_LAYERS];
 };
 
@@ -81,7 +81,7 @@ static enum status make_layers(struct open_checkpoint *o, const char *asked, str
  * then describes the chosen layers. Fails if no layer is servable. */
 static enum status follow_config(struct open_checkpoint *o, const char *layers, struct error *err)
 {
-    const struct source *s = &o->source;
+    const struct model_source *s = &o->source;
     struct checkpoint *c = &o->checkpoint;
 
     c->name = s->name;
@@ -144,7 +144,7 @@ static enum status open_experts_only(struct open_checkpoint *o, const char *laye
 static enum status fill(struct open_checkpoint *o, const struct checkpoint_options *options,
                         struct error *err)
 {
-    const struct source *s = &o->source;
+    const struct model_source *s = &o->source;
     enum status status = source_open(&o->source, options->model, options->random_weights, err);
     bool has_config = status == OK;
     if (has_config)

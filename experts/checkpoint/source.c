@@ -22,7 +22,8 @@
 
 /* Names the model after the first length bytes of text. Unprintable bytes are replaced, because a
  * file's name can be any bytes but the model's name goes into JSON and logs. */
-static enum status set_name(struct source *s, const char *text, size_t length, struct error *err)
+static enum status set_name(struct model_source *s, const char *text, size_t length,
+                            struct error *err)
 {
     char *name = arena_printf(&s->arena, "%.*s", (int)length, text);
     if (!name)
@@ -34,7 +35,7 @@ static enum status set_name(struct source *s, const char *text, size_t length, s
 
 /* Names the model after its folder. A folder in the hub's cache,
  * models--OWNER--NAME/snapshots/COMMIT, gives the name OWNER/NAME. */
-static enum status name_after_folder(struct source *s, const char *folder, struct error *err)
+static enum status name_after_folder(struct model_source *s, const char *folder, struct error *err)
 {
     char path[PATH_MAX];
 
@@ -57,7 +58,7 @@ static enum status name_after_folder(struct source *s, const char *folder, struc
 
 /* Reads the built-in config with this name, in any case, and names the model after it. Its weights
  * are random: f32 for the demo. An unknown name fails with a list of all the presets. */
-static enum status open_preset(struct source *s, const char *name, struct error *err)
+static enum status open_preset(struct model_source *s, const char *name, struct error *err)
 {
     const struct preset *preset = presets;
 
@@ -78,7 +79,7 @@ static enum status open_preset(struct source *s, const char *name, struct error 
 /* Lists the tensors of a GGUF and of its other parts, and reads the config from its metadata. Names
  * the model after the file. Refuses --random-weights, and a GGUF that is no model. For some
  * architectures, the tensors then decide which layers have experts. */
-static enum status open_gguf(struct source *s, const char *path, struct error *err)
+static enum status open_gguf(struct model_source *s, const char *path, struct error *err)
 {
     const char *file = basename(path);
 
@@ -100,7 +101,7 @@ static enum status open_gguf(struct source *s, const char *path, struct error *e
 
 /* Reads a config file and, unless the weights are random, lists the safetensors beside it. Names
  * the model after the file, or after its folder if the file is config.json. */
-static enum status open_config(struct source *s, const char *path, struct error *err)
+static enum status open_config(struct model_source *s, const char *path, struct error *err)
 {
     bool with_weights = !s->random_weights;
     const char *file = basename(path);
@@ -134,7 +135,7 @@ static bool names_its_weights(const char *path)
 /* Opens the safetensors model in a folder or, failing that, its one GGUF model. A config.json alone
  * does not decide, since GGUF repositories may have one too. A thin folder, and an adapter without
  * its model, are refused. */
-static enum status open_folder(struct source *s, const char *path, struct error *err)
+static enum status open_folder(struct model_source *s, const char *path, struct error *err)
 {
     const char *config = path_join(&s->arena, path, "config.json"), *gguf = NULL;
     struct listing folder;
@@ -166,7 +167,7 @@ static enum status open_folder(struct source *s, const char *path, struct error 
 }
 
 /* Opens the GGUF model in a folder that has this tag, such as "Q4_K_M", in its name. */
-static enum status open_tagged(struct source *s, const char *path, const char *tag,
+static enum status open_tagged(struct model_source *s, const char *path, const char *tag,
                                struct error *err)
 {
     struct listing folder;
@@ -181,7 +182,7 @@ static enum status open_tagged(struct source *s, const char *path, const char *t
 
 /* Opens s->hub_name from the Hugging Face cache: the GGUF that its tag chooses, or else the model
  * in its snapshot's folder. The model is named hub_name. */
-static enum status open_from_hub(struct source *s, struct error *err)
+static enum status open_from_hub(struct model_source *s, struct error *err)
 {
     const char *snapshot, *tag = hub_tag(s->hub_name);
 
@@ -203,7 +204,8 @@ static enum status sniff_gguf(const void *bytes, size_t size, void *is_gguf, str
     return OK;
 }
 
-enum status source_open(struct source *s, const char *model, bool random_weights, struct error *err)
+enum status source_open(struct model_source *s, const char *model, bool random_weights,
+                        struct error *err)
 {
     struct stat file;
 
@@ -236,7 +238,7 @@ enum status source_open(struct source *s, const char *model, bool random_weights
     return is_gguf ? open_gguf(s, model, err) : open_config(s, model, err);
 }
 
-void source_close(struct source *s)
+void source_close(struct model_source *s)
 {
     catalog_close(&s->catalog);
     json_decref(s->json);

@@ -5,7 +5,7 @@
 #include "experts/checkpoint/model_config.h"
 
 /* It starts as zeros, and must not be moved. The arena holds every string. */
-struct source {
+struct model_source {
     struct arena arena;
     struct catalog catalog; /* it has no tensors if the weights are random */
     json_t *json;           /* the config.json, or a GGUF's metadata */
@@ -25,8 +25,8 @@ struct source {
  * cache. NULL is the demo. It refuses an adapter, a bare safetensors file and a GGUF that was cut
  * into pieces. If a GGUF's config is all that fails, is_gguf_model is set and the catalog is
  * complete. Call source_close afterwards, whatever the result. */
-MUST_CHECK enum status source_open(struct source *s, const char *model, bool random_weights,
+MUST_CHECK enum status source_open(struct model_source *s, const char *model, bool random_weights,
                                    struct error *err);
 
 /* Closes the source's files, and frees all that it holds. */
-void source_close(struct source *s);
+void source_close(struct model_source *s);
