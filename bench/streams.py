@@ -218,8 +218,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--before", type=Path, help="an older moed, to time beside this one")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
-    parser.add_argument("--seconds", type=float, default=2, help="for each case in a round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1, help="for each case in a round")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--build", type=Path, default=Path("build"))
     return parser.parse_args()
 

@@ -90,6 +90,17 @@ static void traffic_that_cannot_gain_does_not_lose(void **state)
     }
 }
 
+/* These are a third of a model's layers, and a stream spends 60 ms at the other two machines. */
+static void the_streams_of_a_cluster_stay_spread_out(void **state)
+{
+    struct clients clients = {64, 1, 0, 8, 0.5 * MS, 0.1 * MS, .last_pause = 60 * MS};
+    struct simulation s = run(8, clients, nobody);
+
+    (void)state;
+    assert_at_least(s.clients[0].rate, 1.07 * rate_in_step(&clients));
+    assert_at_least(s.clients[0].rate, 0.95 * in_order(s).clients[0].rate);
+}
+
 static void other_clients_do_not_lose_beside_streams_in_step(void **state)
 {
     const struct clients cases[] = {
@@ -141,6 +152,7 @@ int main(void)
         cmocka_unit_test(streams_come_into_step),
         cmocka_unit_test(a_lone_stream_never_waits),
         cmocka_unit_test(traffic_that_cannot_gain_does_not_lose),
+        cmocka_unit_test(the_streams_of_a_cluster_stay_spread_out),
         cmocka_unit_test(other_clients_do_not_lose_beside_streams_in_step),
         cmocka_unit_test(nobody_is_held_for_longer_than_the_limit),
         cmocka_unit_test(decoding_and_prefill_share_the_time),

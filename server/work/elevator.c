@@ -11,9 +11,10 @@ enum {
     MAX_PARTIES = 256,
     IN_USE_LAPS = 8,   /* a layer is in use for this long after a batch */
     CROWDED_LAPS = 2,  /* requests ride only this long after two of them last overlapped */
-    REVIEW_LAPS = 8,   /* between checks that holding riders helps */
-    MIN_REST_LAPS = 2, /* if it does not, nobody rides for this long, and then twice as long */
-    MAX_REST_LAPS = 256,
+    REVIEW_LAPS = 8,   /* between reviews of the strays */
+    LONG_ABSENCES = 3, /* in a row, that show a cluster */
+    MIN_REST_LAPS = 2, /* while the elevator rests, nobody rides */
+    MAX_REST_LAPS = 512,
 };
 
 static const double first_trust = 0.5, min_trust = 0.65;
@@ -48,15 +49,6 @@ struct party {
     uint64_t late_since; /* in batches */
 };
 
-/* What has happened since the last review. */
-struct period {
-    double seconds;       /* its length, without the longer spells of no traffic */
-    double seconds_apart; /* that its requests would have taken, each in a batch of its own */
-    bool held;            /* whether any plan could hold a rider */
-    size_t awaited;       /* the arrivals at the rear while the team idled for them */
-    size_t strays;        /* the arrivals elsewhere meanwhile */
-};
-
 struct elevator {
     const struct moed_layer_info *layers;
     size_t layer_count;
@@ -64,12 +56,17 @@ struct elevator {
     double read_seconds; /* to read one hidden unit of one expert, as batches have measured it */
     size_t waiting, boarded, boarded_in_time;
     uint64_t batches;
-    double last_departure;
     uint64_t crowded_until, resting_until; /* in batches */
 
+    /* For review_strays. */
     const struct stop *idling_for; /* NULL, or the rear, if the last plan was to wait there */
-    struct period period;
-    uint64_t rest_laps; /* the length of the last rest; 0 once a review has gone well */
+    size_t awaited, strays;        /* the arrivals meanwhile: at the rear, and elsewhere */
+    uint64_t rest_laps;            /* the length of the last rest; 0 once a review goes well */
+
+    /* For review_absence. */
+    const struct moed_layer_info *last_layer;
+    double last_departure, lap_began;
+    unsigned long_absences; /* in a row */
 
     size_t party_count;
     struct party parties[MAX_PARTIES]; /* the oldest first */
@@ -236,6 +233,35 @@ static void welcome(struct elevator *e, struct stop *stop, struct ticket *ticket
         set_due(e, party, ticket->arrived);
 }
 
+/* Resting: the two kinds of traffic that come as expected, and yet lose by being held ---------- */
+
+/* Streams are in step after a lap, and then arrive only at the rear. If requests keep arriving
+ * elsewhere, they are no streams, but dense random traffic on a few layers. Each bad review in a
+ * row doubles the rest, so a mistaken one costs little. */
+static void review_strays(struct elevator *e)
+{
+    if (e->strays > e->awaited / 3) {
+        e->rest_laps = min_size(max_size(2 * e->rest_laps, MIN_REST_LAPS), MAX_REST_LAPS);
+        e->resting_until = e->batches + e->rest_laps * e->layer_count;
+    } else if (e->awaited > 8 * e->strays) {
+        e->rest_laps = 0;
+    }
+    e->awaited = e->strays = 0;
+}
+
+/* Call this when a lap begins with nothing else to do. If streams in step keep staying away for
+ * about as long as their laps take, the other layers are on other machines of a cluster. Spread
+ * out, those streams would keep all the machines busy at once. */
+static void review_absence(struct elevator *e, double now)
+{
+    bool is_long = now - e->last_departure > 0.6 * (e->last_departure - e->lap_began);
+
+    e->long_absences = is_long && e->batches < e->crowded_until ? e->long_absences + 1 : 0;
+    e->lap_began = now;
+    if (e->long_absences >= LONG_ABSENCES)
+        e->resting_until = e->batches + MAX_REST_LAPS * e->layer_count;
+}
+
 /* A request's way ------------------------------------------------------------------------------ */
 
 struct ticket elevator_arrive(struct elevator *e, const struct moed_layer_info *layer,
@@ -245,6 +271,8 @@ struct ticket elevator_arrive(struct elevator *e, const struct moed_layer_info *
 
     if (e->waiting + e->boarded > 0)
         e->crowded_until = e->batches + CROWDED_LAPS * e->layer_count;
+    else if (e->last_layer && layer < e->last_layer)
+        review_absence(e, now);
     e->waiting++;
     expire_parties(e, now);
 
@@ -256,8 +284,8 @@ struct ticket elevator_arrive(struct elevator *e, const struct moed_layer_info *
         stop->tokens += tokens;
     }
     if (e->idling_for) {
-        e->period.awaited += e->idling_for == stop;
-        e->period.strays += e->idling_for != stop;
+        e->awaited += e->idling_for == stop;
+        e->strays += e->idling_for != stop;
     }
     return ticket;
 }
@@ -275,25 +303,6 @@ void elevator_board(struct elevator *e, const struct ticket *ticket)
     }
 }
 
-/* Makes the elevator rest if holding riders has not helped. That shows in two ways:
- *
- * - Streams are in step after a lap, and then arrive only at the rear. If requests keep arriving
- *   elsewhere, they are no streams: dense random traffic on a few layers also comes "as expected".
- * - The team could about have run every request by itself in the time. So the streams spend their
- * time elsewhere, perhaps at other machines of a cluster, and are better off spread out. */
-static void review(struct elevator *e)
-{
-    const struct period *p = &e->period;
-
-    if (p->held && (p->strays > p->awaited / 3 || p->seconds_apart < 1.1 * p->seconds)) {
-        e->rest_laps = min_size(max_size(2 * e->rest_laps, MIN_REST_LAPS), MAX_REST_LAPS);
-        e->resting_until = e->batches + e->rest_laps * e->layer_count;
-    } else if (p->awaited > 8 * p->strays) {
-        e->rest_laps = 0;
-    }
-    e->period = (struct period){0};
-}
-
 void elevator_depart(struct elevator *e, const struct moed_layer_info *layer, size_t requests,
                      size_t tokens, double batch_seconds, double now)
 {
@@ -304,11 +313,10 @@ void elevator_depart(struct elevator *e, const struct moed_layer_info *layer, si
         return;
     stop_of(e, layer)->last_batch = ++e->batches;
     estimate(&e->read_seconds, batch_seconds / batch_cost(layer, (double)tokens));
-    e->period.seconds += fmin(now - e->last_departure, ELEVATOR_MAX_HOLD);
+    e->last_layer = layer;
     e->last_departure = now;
-    e->period.seconds_apart += seconds_apart(e, stop_of(e, layer), requests, tokens);
     if (e->batches % (REVIEW_LAPS * e->layer_count) == 0)
-        review(e);
+        review_strays(e);
 
     const struct moed_layer_info *next = elevator_next_layer(e, layer);
     if (!next)
@@ -424,7 +432,6 @@ struct elevator_plan elevator_plan(struct elevator *e, double now)
     double saved = saving(e, rear, stock);
     if (saved <= rear->pause)
         return (struct elevator_plan){0};
-    e->period.held = true;
 
     struct elevator_plan plan = {layer_of(e, rear), .reach = reach_from(e, layer_of(e, rear))};
     if (rear->expected > 0 && saved > 2 * rear->pause) {
