@@ -19,7 +19,7 @@ static const double min_hit_rate = 0.45;
 static const double max_pause = 0.1;
 
 /* What is known of the steps to one layer. */
-struct destination {
+struct layer_steps {
     double hit_rate;      /* a running mean, which starts at 1 */
     double usual_seconds; /* from the end of the layer before to the end of this; a running mean */
     unsigned pauses;      /* so far */
@@ -57,7 +57,7 @@ struct look_ahead {
     int32_t *list;    /* [experts + 1] */
     bool *is_listed;  /* [experts] */
 
-    struct destination destinations[]; /* one for each layer */
+    struct layer_steps steps[]; /* one for each layer */
 };
 
 /* The weights in one projection of a routed expert, and of the shared expert. */
@@ -80,9 +80,9 @@ static bool allocate(struct look_ahead *ahead)
         const struct moed_layer_info *layer = &ahead->model->layers[i];
         experts = max_size(experts, layer->experts);
         width = max_size(width, layer->d_model);
-        ahead->destinations[i].hit_rate = 1;
-        ahead->destinations[i].is_guessed = calloc(layer->experts, sizeof(bool));
-        if (!ahead->destinations[i].is_guessed)
+        ahead->steps[i].hit_rate = 1;
+        ahead->steps[i].is_guessed = calloc(layer->experts, sizeof(bool));
+        if (!ahead->steps[i].is_guessed)
             return false;
     }
     ahead->input.x = calloc(MAX_TOKENS * width, sizeof(float));
@@ -98,8 +98,7 @@ static bool allocate(struct look_ahead *ahead)
 struct look_ahead *look_ahead_create(const struct moed_model_info *model, size_t cache_bytes,
                                      struct moed_workspace *workspace, struct stats *stats)
 {
-    struct look_ahead *ahead =
-        calloc(1, sizeof *ahead + model->layer_count * sizeof *ahead->destinations);
+    struct look_ahead *ahead = calloc(1, sizeof *ahead + model->layer_count * sizeof *ahead->steps);
     double weights = 0;
 
     if (!ahead)
@@ -125,7 +124,7 @@ void look_ahead_destroy(struct look_ahead *ahead)
     if (!ahead)
         return;
     for (size_t i = 0; i < ahead->model->layer_count; i++)
-        free(ahead->destinations[i].is_guessed);
+        free(ahead->steps[i].is_guessed);
     free(ahead->input.x);
     free(ahead->input.router_x);
     free(ahead->choices);
@@ -135,10 +134,9 @@ void look_ahead_destroy(struct look_ahead *ahead)
     free(ahead);
 }
 
-static struct destination *destination_of(struct look_ahead *ahead,
-                                          const struct moed_layer_info *layer)
+static struct layer_steps *steps_to(struct look_ahead *ahead, const struct moed_layer_info *layer)
 {
-    return &ahead->destinations[layer - ahead->model->layers];
+    return &ahead->steps[layer - ahead->model->layers];
 }
 
 /* Watching the batches ------------------------------------------------------------------------- */
@@ -180,7 +178,7 @@ static bool copy_tokens(struct saved_input *input, const struct moed_span *span)
 
 void look_ahead_before(struct look_ahead *ahead, const struct layer_batch *batch, double now)
 {
-    struct destination *to = destination_of(ahead, batch->layer);
+    struct layer_steps *to = steps_to(ahead, batch->layer);
     struct saved_input *input = &ahead->input;
 
     if (to->pause == 0)
@@ -198,7 +196,7 @@ void look_ahead_before(struct look_ahead *ahead, const struct layer_batch *batch
 }
 
 /* Counts the guessed experts that a batch used. */
-static void score_guess(struct look_ahead *ahead, struct destination *to,
+static void score_guess(struct look_ahead *ahead, struct layer_steps *to,
                         const struct layer_batch *batch)
 {
     size_t hits = 0;
@@ -215,7 +213,7 @@ static void score_guess(struct look_ahead *ahead, struct destination *to,
 
 /* Counts a step that took so long in the trial. Steps to different layers take different times, so
  * each is measured against the usual for its layer. */
-static void time_step(struct look_ahead *ahead, struct destination *to, double seconds)
+static void time_step(struct look_ahead *ahead, struct layer_steps *to, double seconds)
 {
     if (to->usual_seconds == 0)
         to->usual_seconds = seconds;
@@ -225,7 +223,7 @@ static void time_step(struct look_ahead *ahead, struct destination *to, double s
 
 void look_ahead_after(struct look_ahead *ahead, const struct layer_batch *batch, double now)
 {
-    struct destination *to = destination_of(ahead, batch->layer);
+    struct layer_steps *to = steps_to(ahead, batch->layer);
 
     ahead->next_layer = NULL;
     if (!ends_layer(batch->spans))
@@ -262,7 +260,7 @@ static bool can_guess(const struct look_ahead *ahead, const struct moed_layer_in
 static bool guess(struct look_ahead *ahead, const struct moed_layer_info *layer)
 {
     const struct saved_input *input = &ahead->input;
-    struct destination *to = destination_of(ahead, layer);
+    struct layer_steps *to = steps_to(ahead, layer);
     struct moed_span span = {
         .operation = MOED_ROUTE,
         .tokens = input->tokens,
@@ -317,7 +315,7 @@ void look_ahead_use_pause(struct look_ahead *ahead, moed_stop *stop, void *conte
     if (!layer || !can_guess(ahead, layer))
         return;
 
-    struct destination *to = destination_of(ahead, layer);
+    struct layer_steps *to = steps_to(ahead, layer);
     to->began = ahead->ended;
     to->pause = 0;
     to->guess_count = 0;

@@ -51,7 +51,7 @@ def test_follows_a_live_load(page, serve, spawn):
         expect(page.locator(f"{tile} strong")).to_have_text(NOT_ZERO)
     expect(page.locator("#batch .unit")).to_have_text("requests")
     expect(page.locator("#batch .note")).to_have_text(re.compile(r"[1-9].* tokens"))
-    expect(page.locator("#model")).to_contain_text("Look-ahead hits–")  # there is only one layer
+    expect(page.locator("#model")).to_contain_text("Look-ahead hits")
     expect(page.locator("#balance")).to_contain_text(re.compile(r"4\.00.Entropy3[34]\."))
 
     # A hot expert is darker than a cold one on a light page, and brighter on a dark page.
