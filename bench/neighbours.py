@@ -114,7 +114,9 @@ def main() -> None:
             name: [stack.enter_context(serving(options.moed, *serve, *extra)) for _ in range(2)]
             for name, extra in settings.items()
         }
-        for _, (name, (port, other_port)) in itertools.product(range(options.rounds), ports.items()):
+        for _, (name, (port, other_port)) in itertools.product(
+            range(options.rounds), ports.items()
+        ):
             rounds[name].append(time_places(port, other_port, options.seconds))
 
     print("| Mean milliseconds |", " | ".join(settings), "| Ratio |\n|---|--:|--:|--:|")

@@ -294,11 +294,11 @@ static double error_of(const struct peer_layer *layer, const float *token, const
 /* The protocol -------------------------------------------------------------------------------- */
 
 /* A variant's graph for one batch size. It is kept, so that its memory is touched only once. */
-struct batch {
+struct batch_graph {
     enum variant variant;
     tensor *x, *y;
     struct ggml_cgraph *graph;
-    struct batch *next;
+    struct batch_graph *next;
 };
 
 /* A run's tokens begin at one of this many places in a stream of normal values. */
@@ -310,22 +310,22 @@ struct bench {
     volatile char *sweep;
     size_t sweep_bytes;
     float *normal; /* TOKEN_PLACES + d_model values */
-    struct batch *batches;
+    struct batch_graph *batches;
 };
 
-static struct batch *batch_for(struct bench *bench, enum variant variant, int tokens)
+static struct batch_graph *batch_for(struct bench *bench, enum variant variant, int tokens)
 {
-    for (struct batch *batch = bench->batches; batch; batch = batch->next)
+    for (struct batch_graph *batch = bench->batches; batch; batch = batch->next)
         if (batch->variant == variant && batch->x->ne[1] == tokens)
             return batch;
 
     context *c = new_context();
-    struct batch *batch = malloc(sizeof *batch);
+    struct batch_graph *batch = malloc(sizeof *batch);
     tensor *x = new_tensor(ggml_new_tensor_2d(c, GGML_TYPE_F32, bench->layer.d_model, tokens),
                            ggml_backend_cpu_buffer_type());
 
-    *batch = (struct batch){variant, x, forward(c, &bench->layer, variant, x), ggml_new_graph(c),
-                            bench->batches};
+    *batch = (struct batch_graph){variant, x, forward(c, &bench->layer, variant, x),
+                                  ggml_new_graph(c), bench->batches};
     ggml_set_output(batch->y);
     ggml_build_forward_expand(batch->graph, batch->y);
     GGML_ASSERT(
@@ -339,7 +339,7 @@ static float *token_of(const tensor *tokens, int64_t token)
 }
 
 /* Drives the weights out of the caches, draws tokens, and returns the seconds that a run takes. */
-static double run(const struct bench *bench, const struct batch *batch, bool same_experts)
+static double run(const struct bench *bench, const struct batch_graph *batch, bool same_experts)
 {
     const float *drawn = NULL;
 
@@ -358,7 +358,7 @@ static double run(const struct bench *bench, const struct batch *batch, bool sam
 }
 
 /* Runs a batch once, and prints the errors of its first, middle and last tokens. */
-static void check(const struct bench *bench, const struct batch *batch, bool same_experts)
+static void check(const struct bench *bench, const struct batch_graph *batch, bool same_experts)
 {
     run(bench, batch, same_experts);
     for (int i = 0; i < 3; i++) {
@@ -368,7 +368,7 @@ static void check(const struct bench *bench, const struct batch *batch, bool sam
     }
 }
 
-static void time_runs(const struct bench *bench, const struct batch *batch, bool same_experts,
+static void time_runs(const struct bench *bench, const struct batch_graph *batch, bool same_experts,
                       double seconds)
 {
     double deadline = omp_get_wtime() + seconds;
@@ -393,7 +393,7 @@ int main(int argc, char **argv)
     printf("ready plain%s\n", count_variants(&bench.layer) > 1 ? " repacked" : "");
     while (fflush(stdout) == 0 &&
            scanf("%d %d %d %lf", &variant, &tokens, &same_experts, &seconds) == 4) {
-        const struct batch *batch = batch_for(&bench, variant, tokens);
+        const struct batch_graph *batch = batch_for(&bench, variant, tokens);
 
         if (seconds == 0)
             check(&bench, batch, same_experts);
