@@ -28,6 +28,7 @@ struct load_options {
     /* Clients that walk through the layers. */
     unsigned streams; /* in a sweep, the most to try */
     double think_ms;
+    double turn_ms; /* after each layer, on one processor that all the clients share */
     bool in_step;
     unsigned prompt_tokens; /* 0 if the streams have no prompts */
     unsigned reply_tokens;

@@ -113,10 +113,11 @@ static json_t *describe_streams(const struct tally *t)
     double generated = tally_generated_per_second(t);
 
     // clang-format off
-    return json_pack("{si sb sf si si si si sf so so so so so so so so so so}",
+    return json_pack("{si sb sf sf si si si si sf so so so so so so so so so so}",
                      "streams", (int)t->streams,
                      "in_step", options->in_step,
                      "think_ms", options->think_ms,
+                     "turn_ms", options->turn_ms,
                      "prompt_tokens", (int)options->prompt_tokens,
                      "reply_tokens", (int)options->reply_tokens,
                      "prefills", (int)options->prefills,

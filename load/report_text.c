@@ -24,7 +24,10 @@ static void print_clients(const struct load_options *options)
     if (options->prefills)
         printf("%s%u client%s sending prefills of %u tokens", options->streams ? ", and " : "",
                options->prefills, plural(options->prefills), options->prefill_tokens);
-    printf("; %g ms between layers\n", options->think_ms);
+    printf("; %g ms between layers", options->think_ms);
+    if (options->turn_ms > 0)
+        printf(", after turns of %g ms", options->turn_ms);
+    putchar('\n');
 }
 
 void print_heading(const struct traffic *traffic)
@@ -139,7 +142,7 @@ static void print_own_cost(const struct tally *t)
 
     printf("moed-load       %.0f%% of a core%s", 100 * cores,
            cores > 0.9 ? ": it may be the limit, so run several" : "");
-    if (t->target->options->think_ms > 0)
+    if (t->target->options->think_ms + t->target->options->turn_ms > 0)
         printf("; its mean pause was %s ms", figure(tally_mean_pause_ms(t)).text);
     putchar('\n');
 }

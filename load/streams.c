@@ -32,10 +32,11 @@ struct crowd {
     const struct load_options *options;
     struct walker *walkers;                /* one for each connection */
     TAILQ_HEAD(pause_list, walker) paused; /* by wakes_at */
+    double turns_end;                      /* when the last --turn-ms that was begun will be over */
 };
 
-/* Lets a walker send its next call so many seconds after the time now. Most pauses are equally
- * long, so the search for its place in the list starts at the end. */
+/* Lets a walker send its next call so many seconds after the time now. Most pauses end in the
+ * order that they began, so the search for its place in the list starts at the end. */
 static void pause_walker(struct crowd *crowd, struct walker *walker, double now, double seconds)
 {
     struct walker *earlier = TAILQ_LAST(&crowd->paused, pause_list);
@@ -97,7 +98,8 @@ static void count_progress(struct crowd *crowd, struct walker *walker, double no
         generation->prefill_tokens += share * (double)walker->call.tokens;
 }
 
-/* Moves a walker on after an answer: to the next layer, or to its next lap. */
+/* Moves a walker on after an answer, to the next layer or to its next lap. First it waits for its
+ * turn, takes that, and thinks. */
 static void advance(struct crowd *crowd, struct walker *walker, double now)
 {
     const struct run *run = crowd->run;
@@ -113,7 +115,8 @@ static void advance(struct crowd *crowd, struct walker *walker, double now)
         walker->tokens_left -= walker->tokens_left > 0;
         begin_lap(crowd->options, walker, now);
     }
-    pause_walker(crowd, walker, now, crowd->options->think_ms / 1000);
+    crowd->turns_end = fmax(crowd->turns_end, now) + crowd->options->turn_ms / 1000;
+    pause_walker(crowd, walker, now, crowd->turns_end - now + crowd->options->think_ms / 1000);
 }
 
 /* Tallies each transfer that has ended, and decides what its walker does next. */

@@ -366,6 +366,14 @@ def test_a_stream_keeps_one_token_through_the_layers(layered, marked):
     assert report["first_token_ms"]["p50"] is None
 
 
+def test_streams_take_their_turns_one_at_a_time(layered):
+    """After the first call of each, the eight streams together can make one every 20 ms."""
+    run_load(layered.url, "--streams 8 --turn-ms 20 --duration 0.3")
+    times = sorted(post.time for post in layered.posts)
+    assert len(times) > 8 * LAYERS - 1
+    assert times[-1] - times[0] >= 0.02 * (len(times) - 8)
+
+
 def test_streams_in_step_send_the_same_tokens_in_one_request(layered, marked):
     report, _ = run_load(layered.url, f"{marked} --streams 3 --in-step --duration 0.2")
     calls = calls_of(layered.posts)
