@@ -9,10 +9,14 @@ enum { SWEEP_RUNGS = 8, SWEEP_HALVINGS = 3, STREAMS_PRECISION = 32 };
 static unsigned next_streams(const struct load_sweep *sweep, unsigned most)
 {
     unsigned held = sweep->best ? sweep->best->streams : 0, missed = 0;
+    const struct tally *last = &sweep->steps[sweep->step_count - 1];
 
+    /* The daemon can take seconds to bring more streams into step, so a miss gets a second try. */
+    if (last != sweep->best && (last == sweep->steps || last[-1].streams != last->streams))
+        return last->streams;
     for (size_t i = 0; i < sweep->step_count; i++)
         if (sweep->steps[i].streams > held)
-            missed = sweep->steps[i].streams; /* each miss has fewer streams than the last */
+            missed = sweep->steps[i].streams; /* no miss has more streams than the last */
     if (!missed)
         return held == most ? 0 : (unsigned)min_size(most, max_size(1, 2 * (size_t)held));
     return missed - held > max_size(1, missed / STREAMS_PRECISION) ? (held + missed) / 2 : 0;

@@ -3,8 +3,9 @@
 
 #include "load/run.h"
 
-/* Enough to double from 1 stream to the 65,536 that --streams allows, and then to bisect. */
-enum { MOST_SWEEP_STEPS = 24 };
+/* Enough to double from 1 stream to the 65,536 that --streams allows, and then to bisect, with
+ * two tries for each number. */
+enum { MOST_SWEEP_STEPS = 48 };
 
 /* Each step is one run, with one number of streams or at one rate. */
 struct load_sweep {
@@ -18,6 +19,7 @@ struct load_sweep {
 
 /* With --streams, it doubles their number from 1 until a step misses the target or has them all.
  * Then it bisects, until the answer is exact or within 1/32 of the least number that missed.
+ * A number has missed only if it does so twice in a row.
  *
  * Otherwise it first runs flat out, to measure the saturation rate. Then it offers 1/8, 2/8 and so
  * on up to all of that rate: the rungs. Then it bisects three times between the highest rung that

@@ -449,7 +449,7 @@ def test_a_sweep_finds_the_most_users_within_the_target(proxy):
 
     proxy.backend, proxy.interfere = backend, interfere
     report, _ = run_load(proxy.url, "--sweep --streams 64 --duration 0.2 --p99-ms 450")
-    assert [step["streams"] for step in report["steps"]] == [1, 2, 4, 8, 6, 5]
+    assert [step["streams"] for step in report["steps"]] == [1, 2, 4, 8, 8, 6, 6, 5]
     assert report["best_streams"] == 5
 
     options = "--sweep --streams 3 --duration 0.1 --p99-ms 5000 --prompt-tokens 2 --reply-tokens 2"
