@@ -42,8 +42,9 @@ static double variance_of_mean(const struct trial_side *side)
     return (side->squares / side->count - mean(side) * mean(side)) / (side->count - 1);
 }
 
-/* Ends the trial if it has seen enough. The verdict stands long enough that only about 3% of all
- * steps are on the slower side. */
+/* Ends the trial if it has seen enough. A verdict in favour stands long enough that trials take
+ * only about 3% of the steps from it. One against is soon checked, since the share of the cache
+ * that a virtual machine gets changes from second to second. */
 static void weigh(struct payoff_trial *trial)
 {
     const struct trial_side *without = &trial->sides[false], *with = &trial->sides[true];
@@ -56,7 +57,7 @@ static void weigh(struct payoff_trial *trial)
     trial->is_over = gain * gain > clear_lead * clear_lead * variance || steps >= MAX_STEPS;
     trial->pays = gain > min_gain;
     trial->steps_since = 0;
-    trial->verdict_steps = (unsigned)fmax(MIN_VERDICT_STEPS, 32 * steps);
+    trial->verdict_steps = (unsigned)fmax(MIN_VERDICT_STEPS, trial->pays ? 32 * steps : 0);
 }
 
 /* Counts a step under a verdict, and begins a new trial if the verdict is out of date. */
