@@ -35,7 +35,8 @@ def describe_model() -> dict[str, object]:
 
 @app.get("/v1/layers/0")
 def describe_layer() -> dict[str, int]:
-    return {"index": 0, "experts": arguments.experts, "top_k": arguments.top_k}
+    sizes = {"d_model": arguments.d_model, "experts": arguments.experts, "top_k": arguments.top_k}
+    return {"index": 0, **sizes}
 
 
 # In the event loop, requests take turns. In FastAPI's pool, each would start a team of threads.
