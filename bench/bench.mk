@@ -25,7 +25,7 @@ bench-streams: all $(VENV)/bin/uv ## Time streams of MODEL=...: in step, beside 
 
 REPLAYED := team_work team_run team_job_threads
 
-$(BUILD)/bench/replay: $(BUILD)/bench/replay.o $(BUILD)/libmoed.a
+$(BUILD)/bench/replay: $(BUILD)/bench/replay.o $(ARCHIVES)
 	$(call link,$(REPLAYED:%=-Xlinker --wrap=%))
 
 replay: $(BUILD)/bench/replay ## Simulate batches on 16 to 192 threads; needs 9 GiB of memory

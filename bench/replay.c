@@ -23,10 +23,10 @@
 #include "experts/api/workspace.h"
 #include "experts/run/workspace.h"
 #include "experts/storage/normal.h"
+#include "experts/timing/hardware.h"
 
 enum { MOST_THREADS = 192, MOST_TOKENS = 512, MOST_PHASES = 6, ROUNDS = 7 };
 enum { MOST_CLAIMS = 16 }; /* in one lot, of which each claim takes a third */
-enum { EVICTING_TOKENS = 8 };
 static const unsigned team_sizes[] = {1, 16, 64, MOST_THREADS};
 static const size_t batch_sizes[] = {1, 8, MOST_TOKENS};
 
@@ -153,6 +153,7 @@ void replay_team_work(struct team *team, size_t threads, team_job *job, void *co
 }
 
 static char error[MOED_ERROR_BYTES];
+static struct bandwidth_probe probe;
 
 static void require(bool condition)
 {
@@ -190,8 +191,8 @@ static void share_scratch(const struct moed_workspace *workspace)
         scratch[thread] = scratch[0];
 }
 
-/* Prints a table's row for one batch. The teams take turns, and before each turn other tokens drive
- * the batch's weights out of the cache. */
+/* Prints a table's row for one batch. The teams take turns. Before each turn, a long read empties
+ * the caches, and another token brings the code back. */
 static void print_row(const char *name, const struct moed_layer_info *layer,
                       struct moed_workspace **workspaces, struct moed_span span, bool phases)
 {
@@ -200,9 +201,10 @@ static void print_row(const char *name, const struct moed_layer_info *layer,
     struct moed_span others = span;
 
     require(histories);
-    others.tokens = EVICTING_TOKENS;
+    others.tokens = 1;
     for (size_t round = 0; round < ROUNDS; round++) {
         for (size_t t = 0; t < COUNT_OF(team_sizes); t++) {
+            probe_bandwidth(&probe);
             replay_batch(workspaces[t], layer, others, NULL);
             outcomes[t] = replay_batch(workspaces[t], layer, span, &histories[t]);
         }
@@ -270,10 +272,12 @@ int main(int argc, char **argv)
         fprintf(stderr, "usage: replay [--phases] [WAIT_MICROSECONDS [MODEL...]]\n");
         return 2;
     }
+    require(probe_create(1, &probe, as_error(error)) == OK);
     printf("Simulated use of the threads, and in brackets their work over one thread's.\n\n"
            "| Shape | Tokens | 16 threads | 64 | 192 |\n|---|--:|--:|--:|--:|\n");
     for (const char *const *name = *arguments ? (const char *const *)arguments : presets; *name;
          name++)
         replay_model(*name, phases);
+    probe_destroy(&probe);
     return 0;
 }
