@@ -130,7 +130,9 @@ def test_the_debian_package_builds_that_program_too(tmp_path):
 def test_the_library_exports_its_header_and_neither_prints_nor_speaks_http(prefix):
     library = prefix / "lib/libmoed.so"
     code = run("cc", "-E", "-P", prefix / "include/moed.h")
-    declared = set(re.findall(r"\bmoed_\w+(?=[(\[])", code)) - {"moed_progress"}  # a typedef
+    declared = set(re.findall(r"\bmoed_\w+(?=[(\[])", code)) - set(
+        re.findall(r"typedef \w+ (moed_\w+)\(", code)
+    )
     assert set(run("nm", "--dynamic", "--defined-only", "-j", library).split()) == declared
 
     needed = set(re.findall(r"NEEDED +lib([\w-]+)", run("objdump", "-p", library)))
