@@ -54,6 +54,7 @@ struct history {
 
 static struct {
     struct history *history; /* NULL while a batch is not being timed */
+    struct scratch *scratch; /* of the running batch's threads */
     struct outcome outcome;
     size_t phase_count;
     unsigned threads;
@@ -98,6 +99,11 @@ static double simulate(struct team *team, const struct phase *phase, unsigned co
         unsigned next = 0;
         for (unsigned i = 1; i < count; i++)
             next = clocks[i] < clocks[next] ? i : next;
+
+        /* The routing must be right, so it may not trust what share_scratch lets others overwrite.
+         */
+        if (replay.phase_count == 0)
+            replay.scratch[next].gathered_pairs = NULL;
 
         struct claim claim;
         const double start = clock_now();
@@ -172,6 +178,7 @@ static struct outcome replay_batch(struct moed_workspace *workspace,
     for (size_t token = 0; token < span.tokens; token++)
         normal_row(history != NULL, token, layer->d_model, span.y + token * layer->d_model);
     replay.history = history;
+    replay.scratch = workspace->main.workspace->scratch;
     replay.outcome = (struct outcome){0};
     replay.phase_count = 0;
     replay.serial_since = clock_now();
@@ -182,7 +189,7 @@ static struct outcome replay_batch(struct moed_workspace *workspace,
 }
 
 /* A real thread keeps its scratch in a cache of its own. To get the same effect from one cache, all
- * the threads use one thread's buffers. That spoils the results, which nobody reads. */
+ * the threads use one thread's buffers. That spoils the outputs, which nobody reads. */
 static void share_scratch(const struct moed_workspace *workspace)
 {
     struct scratch *scratch = workspace->main.workspace->scratch;
