@@ -250,6 +250,49 @@ static void a_failed_job_gives_up_its_other_slices(void **state)
     batcher_destroy(b);
 }
 
+static void a_short_job_is_dropped_only_after_a_longer_wait_than_any_hold(void **state)
+{
+    struct batcher *b = batcher_create(&model, 1000, BATCH_TOKENS, virtual_clock);
+    static struct sample_job older, newer;
+
+    (void)state;
+    submit(b, prepare(&older, 0, 1, 2));
+    virtual_seconds += 1;
+    submit(b, prepare(&newer, 0, 1, 2));
+    virtual_seconds += ELEVATOR_MAX_HOLD + 0.05;
+    older.gone = newer.gone = true;
+    expect_batch(b, 1, 1);
+    assert_int_equal(older.status, ERR_CANCELLED);
+    assert_true(ran_once(&newer));
+    batcher_destroy(b);
+}
+
+static void count_wake(void *wakes)
+{
+    ++*(int *)wakes;
+}
+
+static void a_job_that_wakes_the_compute_thread_calls_back(void **state)
+{
+    struct batcher *b = batcher_create(&model, 1000, BATCH_TOKENS, virtual_clock);
+    static struct sample_job s;
+    int wakes = 0;
+
+    (void)state;
+    batcher_on_wake(b, count_wake, &wakes);
+    submit(b, prepare(&s, 0, 1, 2)); /* the compute thread has not slept yet */
+    expect_batch(b, 1, 1);
+    assert_int_equal(wakes, 0);
+
+    /* With the clock set back, the sleep times out at once, and still counts as one. */
+    virtual_seconds = batcher_deadline(b) - 1e-6;
+    batcher_await(b);
+    submit(b, prepare(&s, 0, 1, 2));
+    assert_int_equal(wakes, 1);
+    batcher_close(b);
+    batcher_destroy(b);
+}
+
 /* Many threads at once, in the daemon's pattern: a buffer, a worker, and then the batcher. */
 
 struct client {
@@ -438,6 +481,8 @@ int main(void)
         cmocka_unit_test(an_interlude_counts_as_waiting_for_the_long_job),
         cmocka_unit_test(the_queue_is_bounded_and_leaves_room_beside_the_longest),
         cmocka_unit_test(a_failed_job_gives_up_its_other_slices),
+        cmocka_unit_test(a_short_job_is_dropped_only_after_a_longer_wait_than_any_hold),
+        cmocka_unit_test(a_job_that_wakes_the_compute_thread_calls_back),
         cmocka_unit_test(every_job_is_done_once_whenever_it_closes),
         cmocka_unit_test(of_uploads_that_grow_together_one_always_finishes_intact),
     };

@@ -50,7 +50,7 @@ static void streams_come_into_step(void **state)
     (void)state;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct simulation s = run(24, cases[i], nobody);
-        assert_at_least(s.clients[0].rate, 0.95 * rate_in_step(&cases[i]));
+        assert_at_least(s.clients[0].rate, 0.95 * rate_in_step(&s));
         assert_at_least(s.clients[0].rate, 1.3 * in_order(s).clients[0].rate);
     }
 }
@@ -97,8 +97,33 @@ static void the_streams_of_a_cluster_stay_spread_out(void **state)
     struct simulation s = run(8, clients, nobody);
 
     (void)state;
-    assert_at_least(s.clients[0].rate, 1.07 * rate_in_step(&clients));
+    assert_at_least(s.clients[0].rate, 1.07 * rate_in_step(&s));
     assert_at_least(s.clients[0].rate, 0.95 * in_order(s).clients[0].rate);
+}
+
+/* So many streams on so few layers make full batches by themselves, and keep the team busy. */
+static void a_deep_queue_is_left_alone(void **state)
+{
+    (void)state;
+    for (enum simulated_model model = GRANITE; model <= QWEN3; model++) {
+        struct simulation s = {4, 2, .clients = {streams(400, 4, 0.5 * MS)}, .model = model};
+        simulate(&s);
+        assert_at_least(s.clients[0].rate, 0.95 * in_order(s).clients[0].rate);
+    }
+}
+
+/* The first clients make the elevator rest, as a cluster's do, and have left when the next come.
+ */
+static void a_rest_ends_when_the_load_changes(void **state)
+{
+    struct clients cluster = {8, 1, 0, 8, 0.05 * MS, .last_pause = 20 * MS, .ends = 0.4};
+    struct clients later = streams(16, 8, 0.05 * MS);
+
+    (void)state;
+    later.begins = 0.42;
+    struct simulation s = run(8, cluster, later);
+    assert_at_least(s.clients[1].rate,
+                    0.9 * run(8, streams(16, 8, 0.05 * MS), nobody).clients[0].rate);
 }
 
 static void other_clients_do_not_lose_beside_streams_in_step(void **state)
@@ -153,6 +178,8 @@ int main(void)
         cmocka_unit_test(a_lone_stream_never_waits),
         cmocka_unit_test(traffic_that_cannot_gain_does_not_lose),
         cmocka_unit_test(the_streams_of_a_cluster_stay_spread_out),
+        cmocka_unit_test(a_deep_queue_is_left_alone),
+        cmocka_unit_test(a_rest_ends_when_the_load_changes),
         cmocka_unit_test(other_clients_do_not_lose_beside_streams_in_step),
         cmocka_unit_test(nobody_is_held_for_longer_than_the_limit),
         cmocka_unit_test(decoding_and_prefill_share_the_time),

@@ -10,8 +10,9 @@
 #include <unistd.h>
 
 /* Checking whether a client has left costs a system call, so the check is made only for a job that
- * has waited this many seconds. */
-static const double long_wait = 0.005;
+ * has waited this many seconds. A short job gets far longer: a batch may have hundreds of them,
+ * each is little work, and the elevator makes them wait on purpose. */
+static const double long_job_check_wait = 0.005, short_job_check_wait = 2 * ELEVATOR_MAX_HOLD;
 
 /* The most seconds of their share that short jobs can save up while a long batch runs. */
 static const double max_credit = 0.004;
@@ -36,6 +37,8 @@ struct job_batch {
 struct batcher {
     size_t max_queued, max_batch_tokens;
     double (*clock)(void);
+    moed_callback *on_wake; /* may be NULL */
+    void *on_wake_context;
 
     pthread_mutex_t lock;
     struct queue short_jobs, long_jobs;
@@ -162,10 +165,14 @@ static void enqueue(struct batcher *b, struct job *job)
     append(queue, job);
 }
 
-static void announce(struct batcher *b)
+/* Tells the compute thread that there is news, and returns whether it had to be woken. */
+static bool announce(struct batcher *b)
 {
-    if (atomic_exchange(&b->state, NEWS) == NO_NEWS_AND_ASLEEP)
+    bool was_asleep = atomic_exchange(&b->state, NEWS) == NO_NEWS_AND_ASLEEP;
+
+    if (was_asleep)
         syscall(SYS_futex, &b->state, FUTEX_WAKE_PRIVATE, 1);
+    return was_asleep;
 }
 
 enum status batcher_submit(struct batcher *b, struct job *job, struct error *err)
@@ -175,13 +182,14 @@ enum status batcher_submit(struct batcher *b, struct job *job, struct error *err
     job->span.overflow = job->span.tokens;
 
     pthread_mutex_lock(&b->lock);
+    bool was_empty = b->queued == 0;
     enum status status = b->closed ? fail(err, ERR_BUSY, "the server is shutting down")
                                    : batcher_check_room(b, work_left(job), err);
     if (status == OK)
         enqueue(b, job);
     pthread_mutex_unlock(&b->lock);
-    if (status == OK)
-        announce(b);
+    if (status == OK && announce(b) && was_empty && b->on_wake)
+        b->on_wake(b->on_wake_context);
     return status;
 }
 
@@ -206,6 +214,12 @@ void batcher_await(struct batcher *b)
         struct timespec timeout = {(time_t)seconds, (long)(fmod(seconds, 1) * 1e9)};
         syscall(SYS_futex, &b->state, FUTEX_WAIT_PRIVATE, NO_NEWS_AND_ASLEEP, &timeout);
     }
+}
+
+void batcher_on_wake(struct batcher *b, moed_callback *callback, void *context)
+{
+    b->on_wake = callback;
+    b->on_wake_context = context;
 }
 
 bool batcher_closed(struct batcher *b)
@@ -374,11 +388,12 @@ static void drop(struct batcher *b, struct job *job, enum status status)
 static void drop_abandoned(struct batcher *b, struct job_batch *taken, double now)
 {
     struct layer_batch *batch = &taken->batch;
+    double check_wait = batch->is_long ? long_job_check_wait : short_job_check_wait;
     size_t kept = 0;
 
     for (size_t i = 0; i < batch->count; i++) {
         struct job *job = taken->jobs[i];
-        if (now - job->submitted > long_wait && job->abandoned(job)) {
+        if (now - job->submitted > check_wait && job->abandoned(job)) {
             drop(b, job, ERR_CANCELLED);
         } else {
             taken->jobs[kept] = job;

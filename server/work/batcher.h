@@ -5,7 +5,7 @@
  *   short jobs   Up to MOED_INTERLUDE_TOKENS, as in decoding. A batch holds the oldest job that the
  *                elevator does not hold back, and the other short jobs for its layer.
  *   long jobs    As in prefill. A batch holds the oldest job, and the other long jobs for its
- * layer. A job that does not fit runs in slices, and goes to the back after each.
+ *                layer. A job that does not fit runs in slices, and goes to the back after each.
  *
  * While both have work, each gets half of the time. Short batches take theirs as interludes in the
  * middle of a long batch, so they need not wait for its end.
@@ -20,7 +20,7 @@ struct job {
     struct moed_span span; /* at least one token; comes back with overflow set */
 
     /* Whether the job's client has left. The compute thread calls this before each slice of a job
-     * that has had to wait, and drops the job if so. */
+     * that has waited long, and drops the job if so. */
     bool (*abandoned)(struct job *job);
     /* Called when the job ends: with OK, with ERR_OVERFLOW, with ERR_CANCELLED if it was abandoned,
      * or with ERR_BUSY if the batcher closed. */
@@ -37,9 +37,7 @@ struct job {
 
 /* The work in that many of a span's tokens. Its unit is a token that goes to the layer's usual
  * number of experts, so a token sent to twice as many counts twice. A token sent to fewer still
- * counts once, except in a projection: there, the down matrix gets a row for each expert of a
- * token.
- */
+ * counts once, except in a projection, whose down matrix gets a row for each expert of a token. */
 static inline size_t work_of(const struct moed_layer_info *layer, const struct moed_span *span,
                              size_t tokens)
 {
@@ -105,6 +103,11 @@ double batcher_deadline(struct batcher *batcher);
 
 /* Sleeps until there is news, or until the deadline. Only the compute thread calls this. */
 void batcher_await(struct batcher *batcher);
+
+/* Sets a callback that batcher_submit calls when its job wakes the compute thread. It is left out
+ * if other jobs are waiting, since the elevator is then likely to hold the new job with them. Only
+ * the compute thread calls this, before its first batcher_await. */
+void batcher_on_wake(struct batcher *batcher, moed_callback *callback, void *context);
 
 bool batcher_closed(struct batcher *batcher);
 

@@ -7,7 +7,8 @@
  *     HTTP threads              send the replies . . . . . . . . .  batcher_submit
  *
  * The compute thread sleeps at once, so that the kernel has an idle CPU on which to wake an HTTP
- * thread.
+ * thread. The thread that wakes it starts to wake the helpers too, so that they need not wait until
+ * it is running.
  */
 #include "server/work/compute.h"
 
@@ -65,8 +66,14 @@ static void serve_batches(void *context)
     }
 }
 
+static void wake_team(void *workspace)
+{
+    moed_wake_team(workspace);
+}
+
 enum status compute_prepare(struct compute *compute, struct error *err)
 {
+    batcher_on_wake(compute->batcher, wake_team, compute->workspace);
     return moed_workspace_set_interlude(compute->workspace, run_ready_batches, compute,
                                         err->message);
 }

@@ -12,8 +12,9 @@ struct compute {
     struct look_ahead *look_ahead; /* may be NULL */
 };
 
-/* Has the workspace's long batches make way for the batcher's short ones. The struct must stay
- * where it is for as long as the workspace is used. */
+/* Has the workspace's long batches make way for the batcher's short ones, and new jobs wake
+ * its team. The struct must stay where it is for as long as the workspace is used, and the
+ * workspace must outlive every call of batcher_submit. */
 MUST_CHECK enum status compute_prepare(struct compute *compute, struct error *err);
 
 /* Runs batches until the batcher is closed. When it returns, every job that it began has been

@@ -54,6 +54,7 @@ struct elevator {
     size_t layer_count;
 
     double read_seconds; /* to read one hidden unit of one expert, as batches have measured it */
+    size_t layers_in_use;
     size_t waiting, boarded, boarded_in_time;
     uint64_t batches;
     uint64_t crowded_until, resting_until; /* in batches */
@@ -62,10 +63,12 @@ struct elevator {
     const struct stop *idling_for; /* NULL, or the rear, if the last plan was to wait there */
     size_t awaited, strays;        /* the arrivals meanwhile: at the rear, and elsewhere */
     uint64_t rest_laps;            /* the length of the last rest; 0 once a review goes well */
+    size_t rest_clients;           /* the clients that there were when it began */
 
     /* For review_absence. */
     const struct moed_layer_info *last_layer;
-    double last_departure, lap_began;
+    double last_departure;
+    double lap_gain;        /* the seconds that being in step has saved in this lap */
     unsigned long_absences; /* in a row */
 
     size_t party_count;
@@ -142,6 +145,20 @@ static double seconds_apart(const struct elevator *e, const struct stop *stop, s
            batch_cost(layer_of(e, stop), (double)tokens / (double)requests);
 }
 
+/* The seconds that one batch for all these requests would save. Left alone they would batch too, in
+ * about one batch for every two layers in use. And they would overlap their replies with the team's
+ * work, while in step the team idles through the replies. Each of those counts as reading 0.7 of an
+ * expert, not as a fixed time, since a machine that reads faster also has more HTTP threads. */
+static double saving(const struct elevator *e, const struct stop *stop, size_t requests,
+                     size_t tokens)
+{
+    const size_t batches = min_size(requests, max_size(e->layers_in_use / 2, 1));
+    const double reply_seconds = 0.7 * e->read_seconds * (double)layer_of(e, stop)->d_hidden;
+
+    return seconds_apart(e, stop, batches, tokens) - seconds_apart(e, stop, 1, tokens) -
+           (double)(requests - 1) * reply_seconds;
+}
+
 /* Moves an estimate towards a sample: quickly down and slowly up, since a busy machine makes some
  * samples far too long, and none too short. An estimate of 0 takes the sample as it is. */
 static void estimate(double *value, double sample)
@@ -198,8 +215,8 @@ static void expire_parties(struct elevator *e, double now)
  *
  * That is the oldest that is on its way here, or else the oldest that was due here. Failing
  * both, the request's client has gone somewhere unexpected, and the oldest party of all loses a
- * member. Otherwise, with random traffic on a few layers, every party would in time be "completed"
- * by strangers, and win trust. */
+ * member, unless it is still on its way. Otherwise, with random traffic on a few layers, every
+ * party would in time be "completed" by strangers, and win trust. */
 static struct party *party_of(struct elevator *e, const struct stop *stop)
 {
     struct party *found = e->party_count > 0 ? e->parties : NULL;
@@ -210,7 +227,7 @@ static struct party *party_of(struct elevator *e, const struct stop *stop)
         if (party->stop == stop && found->stop != stop)
             found = party;
     }
-    return found;
+    return found && found->stop != stop && found->state == ON_ITS_WAY ? NULL : found;
 }
 
 /* Counts an arrival against its party, and learns the pause from it. Sets the ticket's in_time, and
@@ -235,31 +252,56 @@ static void welcome(struct elevator *e, struct stop *stop, struct ticket *ticket
 
 /* Resting: the two kinds of traffic that come as expected, and yet lose by being held ---------- */
 
+/* The requests that are here, and those that are expected. */
+static size_t count_clients(const struct elevator *e)
+{
+    size_t clients = e->waiting + e->boarded;
+
+    for (const struct party *party = e->parties; party < e->parties + e->party_count; party++)
+        clients += party->missing;
+    return clients;
+}
+
+/* Starts a rest twice as long as the last, within least_laps and MAX_REST_LAPS. */
+static void rest(struct elevator *e, uint64_t least_laps)
+{
+    e->rest_laps = min_size(max_size(2 * e->rest_laps, least_laps), MAX_REST_LAPS);
+    e->resting_until = e->batches + e->rest_laps * e->layer_count;
+    e->rest_clients = count_clients(e);
+}
+
+/* A rest is a verdict on one load. It ends if the clients grow by half, or fall to a half. */
+static void review_load(struct elevator *e)
+{
+    size_t clients = count_clients(e);
+
+    if (2 * clients > 3 * e->rest_clients || 2 * clients < e->rest_clients)
+        e->resting_until = e->rest_laps = e->long_absences = 0;
+}
+
 /* Streams are in step after a lap, and then arrive only at the rear. If requests keep arriving
  * elsewhere, they are no streams, but dense random traffic on a few layers. Each bad review in a
  * row doubles the rest, so a mistaken one costs little. */
 static void review_strays(struct elevator *e)
 {
-    if (e->strays > e->awaited / 3) {
-        e->rest_laps = min_size(max_size(2 * e->rest_laps, MIN_REST_LAPS), MAX_REST_LAPS);
-        e->resting_until = e->batches + e->rest_laps * e->layer_count;
-    } else if (e->awaited > 8 * e->strays) {
+    if (e->strays > e->awaited / 3)
+        rest(e, MIN_REST_LAPS);
+    else if (e->awaited > 8 * e->strays && e->batches >= e->resting_until)
         e->rest_laps = 0;
-    }
     e->awaited = e->strays = 0;
 }
 
 /* Call this when a lap begins with nothing else to do. If streams in step keep staying away for
- * about as long as their laps take, the other layers are on other machines of a cluster. Spread
- * out, those streams would keep all the machines busy at once. */
+ * longer than being in step saves in a lap, the other layers are on other machines of a cluster.
+ * Spread out, those streams would keep all the machines busy at once. */
 static void review_absence(struct elevator *e, double now)
 {
-    bool is_long = now - e->last_departure > 0.6 * (e->last_departure - e->lap_began);
+    bool is_long = now - e->last_departure > e->lap_gain;
 
     e->long_absences = is_long && e->batches < e->crowded_until ? e->long_absences + 1 : 0;
-    e->lap_began = now;
+    e->lap_gain = 0;
     if (e->long_absences >= LONG_ABSENCES)
-        e->resting_until = e->batches + MAX_REST_LAPS * e->layer_count;
+        rest(e, MAX_REST_LAPS);
 }
 
 /* A request's way ------------------------------------------------------------------------------ */
@@ -313,6 +355,9 @@ void elevator_depart(struct elevator *e, const struct moed_layer_info *layer, si
         return;
     stop_of(e, layer)->last_batch = ++e->batches;
     estimate(&e->read_seconds, batch_seconds / batch_cost(layer, (double)tokens));
+    e->layers_in_use = 0;
+    for (size_t i = 0; i < e->layer_count; i++)
+        e->layers_in_use += is_in_use(e, &e->stops[i]);
     e->last_layer = layer;
     e->last_departure = now;
     if (e->batches % (REVIEW_LAPS * e->layer_count) == 0)
@@ -330,6 +375,10 @@ void elevator_depart(struct elevator *e, const struct moed_layer_info *layer, si
     party->trusted = stop->trust >= min_trust && e->batches >= e->resting_until;
     party->is_punctual = is_punctual;
     set_due(e, party, now);
+    if (next > layer)
+        e->lap_gain += fmax(saving(e, stop, requests, tokens) - stop->pause, 0);
+    if (e->rest_laps > 0)
+        review_load(e);
 }
 
 /* Planning ------------------------------------------------------------------------------------- */
@@ -385,13 +434,6 @@ static struct stop *find_rear(struct elevator *e, size_t riders)
     return rear;
 }
 
-/* The seconds that one batch for all the riders would save, against a batch for each. */
-static double saving(const struct elevator *e, const struct stop *stop, struct stock stock)
-{
-    return seconds_apart(e, stop, stock.requests, stock.tokens) -
-           e->read_seconds * batch_cost(layer_of(e, stop), (double)stock.tokens);
-}
-
 /* How many layers the streams at a layer can be trusted to go on for. */
 static size_t reach_from(const struct elevator *e, const struct moed_layer_info *layer)
 {
@@ -417,8 +459,8 @@ static double last_due(const struct elevator *e, const struct stop *stop)
 }
 
 /* Streams in step leave the team idle through every pause, while streams out of step fill each
- * other's pauses. So nobody is held unless sharing saves more than a pause. And a few groups that
- * take turns get about half of that saving with no idling, so it takes twice as much to idle. */
+ * other's pauses. So riders are held only if one shared batch saves more than a pause. The team
+ * idles for missing riders only if it saves two, since groups that take turns already save half. */
 struct elevator_plan elevator_plan(struct elevator *e, double now)
 {
     expire_parties(e, now);
@@ -429,7 +471,7 @@ struct elevator_plan elevator_plan(struct elevator *e, double now)
         return (struct elevator_plan){0};
 
     const struct stop *rear = find_rear(e, stock.requests);
-    double saved = saving(e, rear, stock);
+    double saved = saving(e, rear, stock.requests, stock.tokens);
     if (saved <= rear->pause)
         return (struct elevator_plan){0};
 

@@ -5,10 +5,13 @@
 
 enum {
     MIN_RUN_STEPS = 8,
-    MIN_STEPS = 32, /* on each side */
+    MIN_STEPS = 32, /* that a trial takes with looking ahead, and as many again without */
     MAX_STEPS = 256,
-    SETTLING_STEPS = 32, /* for the mean pause to show the verdict's own effect */
     MIN_VERDICT_STEPS = 2048,
+
+    /* Following a verdict may itself change the clients' pauses. So the mean pause against which
+     * later ones are compared is taken only this many steps after the trial. */
+    SETTLING_STEPS = 32,
 };
 
 /* A side is clearly faster if it leads by this many standard errors. */

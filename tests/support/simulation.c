@@ -7,10 +7,15 @@
 #include "server/work/batcher.h"
 #include "tests/support/test.h"
 
-enum { MAX_LAYERS = 64, MAX_CLIENTS = 512, EXPERTS = 32, TOP_K = 8, BATCH_TOKENS = 512 };
+enum { MAX_LAYERS = 64, MAX_CLIENTS = 512, TOP_K = 8, BATCH_TOKENS = 512 };
 
 static const double reply_seconds = 20e-6;      /* a batch's replies leave one after another */
 static const double interlude_seconds = 100e-6; /* between a long batch's chances for one */
+
+static const struct {
+    unsigned experts;
+    double expert_seconds, token_seconds;
+} models[] = {[GRANITE] = {32, 25e-6, 22e-6}, [QWEN3] = {128, 27e-6, 44e-6}};
 
 struct simulated_client {
     struct job job;
@@ -34,20 +39,23 @@ static double virtual_clock(void)
     return world.now;
 }
 
-static double batch_seconds(size_t tokens)
+static double batch_seconds(enum simulated_model model, size_t tokens)
 {
-    double experts = EXPERTS * (1 - pow(1 - (double)TOP_K / EXPERTS, (double)tokens));
+    double experts = models[model].experts;
+    double used = experts * (1 - pow(1 - TOP_K / experts, (double)tokens));
 
-    return 70e-6 + 25e-6 * experts + 22e-6 * (double)tokens;
+    return 70e-6 + models[model].expert_seconds * used +
+           models[model].token_seconds * (double)tokens;
 }
 
-double rate_in_step(const struct clients *clients)
+double rate_in_step(const struct simulation *simulation)
 {
+    const struct clients *clients = simulation->clients;
     double count = (double)clients->count;
 
-    return count /
-           (batch_seconds(clients->count * clients->tokens) + count * reply_seconds +
-            clients->pause + clients->jitter + clients->last_pause / (double)clients->layer_count);
+    return count / (batch_seconds(simulation->model, clients->count * clients->tokens) +
+                    count * reply_seconds + clients->pause + clients->jitter +
+                    clients->last_pause / (double)clients->layer_count);
 }
 
 static size_t calls_of(const struct clients *kind)
@@ -79,6 +87,8 @@ static void on_reply(struct job *job, enum status status)
         world.last_reply + kind->pause + kind->jitter * random_uniform(&world.random);
     if (++client->step % (kind->layer_count * calls_of(kind)) == 0)
         client->sends_at += kind->last_pause;
+    if (kind->ends > 0 && client->sends_at > kind->ends)
+        client->sends_at = INFINITY;
 }
 
 static size_t random_below(size_t count)
@@ -130,7 +140,7 @@ static void run(void *runner, const struct layer_batch *batch)
         tokens += batch->spans[i].tokens;
     }
 
-    double seconds = batch_seconds(tokens);
+    double seconds = batch_seconds(world.simulation->model, tokens);
     size_t pieces = batch->is_long ? (size_t)ceil(seconds / interlude_seconds) : 1;
     for (size_t i = 0; i < pieces; i++) {
         pass_until(world.now + seconds / (double)pieces);
@@ -153,7 +163,7 @@ static void add_clients(struct clients *kind)
         world.clients[world.count++] = (struct simulated_client){
             .kind = kind,
             .step = random_below(kind->layer_count) * calls_of(kind),
-            .sends_at = 1e-3 * random_uniform(&world.random),
+            .sends_at = kind->begins + 1e-3 * random_uniform(&world.random),
         };
 }
 
@@ -166,8 +176,11 @@ void simulate(struct simulation *simulation)
     world = (__typeof__(world)){simulation, .random = {.seed = 1}};
     assert_in_range(simulation->layers, 1, MAX_LAYERS);
     for (unsigned i = 0; i < simulation->layers; i++)
-        world.layers[i] = (struct moed_layer_info){
-            .index = i, .experts = EXPERTS, .top_k = TOP_K, .d_model = 1, .d_hidden = 512};
+        world.layers[i] = (struct moed_layer_info){.index = i,
+                                                   .experts = models[simulation->model].experts,
+                                                   .top_k = TOP_K,
+                                                   .d_model = 1,
+                                                   .d_hidden = 512};
     world.batcher = batcher_create(&model, 1 << 20, BATCH_TOKENS, virtual_clock);
     for (size_t i = 0; i < COUNT_OF(simulation->clients); i++)
         add_clients(&simulation->clients[i]);
