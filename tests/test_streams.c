@@ -55,6 +55,31 @@ static void streams_come_into_step(void **state)
     }
 }
 
+static void streams_come_into_step_on_a_few_large_layers(void **state)
+{
+    const struct clients cases[] = {streams(16, 8, 0.05 * MS), streams(16, 8, 0.5 * MS),
+                                    streams(64, 8, 0.05 * MS), streams(64, 8, 0.5 * MS)};
+
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct simulation s = {8, 4, .clients = {cases[i]}, QWEN3};
+        simulate(&s);
+        assert_at_least(s.clients[0].rate, 0.95 * rate_in_step(&s));
+    }
+}
+
+/* The elevator expects only 8 of the 16, and must not take the other 8 for strays of those. */
+static void streams_come_into_step_after_fewer_streams(void **state)
+{
+    struct simulation s = {24, 4, .clients = {streams(8, 24, 0.5 * MS), streams(16, 24, 0.5 * MS)}};
+
+    (void)state;
+    s.clients[0].ends = s.clients[1].begins = 1;
+    simulate(&s);
+    assert_at_least(s.clients[1].rate,
+                    0.9 * run(24, streams(16, 24, 0.5 * MS), nobody).clients[0].rate);
+}
+
 static void a_lone_stream_never_waits(void **state)
 {
     const struct clients cases[] = {
@@ -77,6 +102,8 @@ static void traffic_that_cannot_gain_does_not_lose(void **state)
         {16, 1, 0, 2, 0.05 * MS, .at_random = true},
         {400, 1, 0, 3, .jitter = 60 * MS, .at_random = true}, /* nearly Poisson arrivals */
         streams(16, 1, 0.05 * MS),
+        streams(200, 8, 0.5 * MS), /* so deep a queue batches well by itself */
+        {200, 1, 0, 8, 0.5 * MS, 0.1 * MS, .last_pause = 5 * MS},
         streams(2, 24, 0.5 * MS), /* each fills the other's pause */
         {16, 1, 0, 24, .pause = 3 * MS, .jitter = 4 * MS},
         {16, 1, 0, 24, .pause = 0.1 * MS, .calls = 2},
@@ -175,6 +202,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(streams_come_into_step),
+        cmocka_unit_test(streams_come_into_step_on_a_few_large_layers),
+        cmocka_unit_test(streams_come_into_step_after_fewer_streams),
         cmocka_unit_test(a_lone_stream_never_waits),
         cmocka_unit_test(traffic_that_cannot_gain_does_not_lose),
         cmocka_unit_test(the_streams_of_a_cluster_stay_spread_out),
