@@ -355,13 +355,13 @@ void elevator_depart(struct elevator *e, const struct moed_layer_info *layer, si
         return;
     stop_of(e, layer)->last_batch = ++e->batches;
     estimate(&e->read_seconds, batch_seconds / batch_cost(layer, (double)tokens));
-    e->layers_in_use = 0;
-    for (size_t i = 0; i < e->layer_count; i++)
-        e->layers_in_use += is_in_use(e, &e->stops[i]);
     e->last_layer = layer;
     e->last_departure = now;
     if (e->batches % (REVIEW_LAPS * e->layer_count) == 0)
         review_strays(e);
+    e->layers_in_use = 0;
+    for (size_t i = 0; i < e->layer_count; i++)
+        e->layers_in_use += is_in_use(e, &e->stops[i]);
 
     const struct moed_layer_info *next = elevator_next_layer(e, layer);
     if (!next)
