@@ -18,7 +18,8 @@ static const double long_job_check_wait = 0.005, short_job_check_wait = 2 * ELEV
 static const double max_credit = 0.004;
 
 /* A short job with more tokens than this would read most of a layer's weights by itself. So if a
- * long job waits for the same layer, it joins that one's queue, and shares its pass. */
+ * long job waits for the same layer, it joins that one's queue, and shares its pass. So does any
+ * short job while only one layer is in use, since no stream can then be waiting for it. */
 enum { FEW_TOKENS = 8 };
 
 enum state { NO_NEWS, NO_NEWS_AND_ASLEEP, NEWS };
@@ -143,8 +144,9 @@ static bool is_short(const struct batcher *b, const struct job *job)
 
     if (work > min_size(MOED_INTERLUDE_TOKENS, b->max_batch_tokens))
         return false;
-    for (const struct job *other = b->long_jobs.head; other && work > FEW_TOKENS;
-         other = other->next)
+    if (work <= FEW_TOKENS && elevator_next_layer(b->elevator, job->layer))
+        return true;
+    for (const struct job *other = b->long_jobs.head; other; other = other->next)
         if (other->layer == job->layer)
             return false;
     return true;
