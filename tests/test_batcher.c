@@ -170,7 +170,7 @@ static void long_jobs_take_turns_by_slices(void **state)
     batcher_destroy(b);
 }
 
-static void with_one_layer_in_use_a_token_shares_a_long_jobs_pass(void **state)
+static void with_one_layer_in_use_a_token_queues_with_the_long_jobs(void **state)
 {
     struct batcher *b = batcher_create(&model, 1000, BATCH_TOKENS, virtual_clock);
     static struct sample_job s[2];
@@ -183,7 +183,8 @@ static void with_one_layer_in_use_a_token_shares_a_long_jobs_pass(void **state)
     submit(b, prepare(&s[0], 0, 18, 2));
     submit(b, prepare(&s[1], 0, 1, 2));
     expect_batch(b, 1, 16);
-    expect_batch(b, 2, 3);
+    expect_batch(b, 1, 1);
+    expect_batch(b, 1, 2);
     assert_true(ran_once(&s[0]) && ran_once(&s[1]));
     batcher_destroy(b);
 }
@@ -496,7 +497,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_batch_takes_all_that_waits_for_its_layer),
         cmocka_unit_test(long_jobs_take_turns_by_slices),
-        cmocka_unit_test(with_one_layer_in_use_a_token_shares_a_long_jobs_pass),
+        cmocka_unit_test(with_one_layer_in_use_a_token_queues_with_the_long_jobs),
         cmocka_unit_test(an_interlude_counts_as_waiting_for_the_long_job),
         cmocka_unit_test(the_queue_is_bounded_and_leaves_room_beside_the_longest),
         cmocka_unit_test(a_failed_job_gives_up_its_other_slices),
