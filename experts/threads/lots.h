@@ -3,9 +3,9 @@
  * The work is a line from 0 to 1, cut into one equal lot for each thread. A thread claims its own
  * lot from left to right, and then helps with its neighbours' lots:
  *
- *     0                       lot 0 | lot 1                 | lot 2                       1
- *     [ 0 0 0 0 | 0 0 0 | 0 0 | 0 ] | [ 0 0 0 0 | 2 2 2 | 0 | [ 2 2 2 2 | 2 2 2 | 2 2 | 2 ]
- *                                     thread 1 is asleep
+ *                 lot 0                 lot 1, whose thread sleeps   lot 2
+ *     claims    |-------|----|---|--| |-------|----|---|--|        |-------|----|---|--|
+ *     taken by      0     0    0   0      0     2    2   0             2     2    2   2
  *
  * Claims shrink towards a lot's end, so that the threads finish together. Each lot has a cache line
  * of its own, so threads do not contend until they help one another.
