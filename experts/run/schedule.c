@@ -49,7 +49,10 @@ static struct mark mark_at(const struct schedule *schedule, double point)
     size_t item = 0;
     for (size_t end = schedule->count; end - item > 1;) {
         size_t middle = (item + end) / 2;
-        *((double)schedule->items[middle].start <= cost ? &item : &end) = middle;
+        if ((double)schedule->items[middle].start <= cost)
+            item = middle;
+        else
+            end = middle;
     }
 
     const struct schedule_item *found = &schedule->items[item];

@@ -8,7 +8,7 @@ enum { YIELD_BYTES = 512 << 10 };
 
 /* A CPU drops most prefetches if they come faster than memory answers. So each cache line is also
  * loaded, which sets the pace, and the prefetches run this far ahead of the loads. */
-enum { PREFETCH_BYTES = 2048 };
+enum { LEAD_BYTES = 2048 };
 
 struct warming {
     const struct layer *layer;
@@ -40,7 +40,7 @@ static void warm_rows(struct warming *warming, struct seat seat, const struct ma
     for (size_t p = item_at(from, matrix_panels(m)); p < end && !should_stop(warming, seat); p++) {
         const uint8_t *panel = matrix_panel(m, p);
         for (size_t at = 0; at < m->panel_bytes; at += CACHE_LINE) {
-            __builtin_prefetch(panel + at + PREFETCH_BYTES);
+            __builtin_prefetch(panel + at + LEAD_BYTES);
             (void)*(const volatile uint8_t *)(panel + at);
         }
     }

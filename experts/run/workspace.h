@@ -11,6 +11,9 @@
 /* The router takes a batch at most this many tokens at a time. */
 enum { ROUTER_TOKENS = 24 };
 
+/* A batch of up to this many tokens ends too soon to pause for an interlude, as moed.h says. */
+enum { UNPAUSED_TOKENS = 8 };
+
 /* The cost of encoding one step of a token, in the unit of schedule.h. */
 enum { ENCODE_COST = 4 };
 
@@ -80,10 +83,10 @@ static inline bool workspace_may_spread(size_t threads, size_t d_model)
     return divide_up(d_model, PANEL_ROWS) < 4 * threads;
 }
 
-/* Whether a batch of so many tokens should pause for the team's interlude; see moed.h. */
+/* Whether a batch of so many tokens should pause for the team's interlude. */
 static inline bool workspace_pauses(const struct workspace *ws, size_t tokens)
 {
-    return tokens > 8 && team_has_interlude(ws->team) && !team_in_interlude(ws->team);
+    return tokens > UNPAUSED_TOKENS && team_has_interlude(ws->team) && !team_in_interlude(ws->team);
 }
 
 /* The floats of one of the batch's tokens, where its caller has them. */
